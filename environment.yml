@@ -1,0 +1,38 @@
+name: etvk-lab
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch-cpu=2.14
+  # Vulkan: the loader, the shader compiler, a CPU driver and the validation layer.
+  - libvulkan-loader
+  - shaderc
+  - mesa-lavapipe
+  - vulkan-validation-layers
+  - cffi
+  - jinja2
+  - platformdirs
+  - safetensors
+  - tqdm
+  - pandas
+  - matplotlib-base
+  - jupyterlab
+  - ipywidgets
+  - anywidget
+  - pip
+  - pip:
+      - vulkan==1.3.275.1
+      - executorch==1.5.1
+      - pygraphviz>=2
+      - transformers
+      # Tests and checks.
+      - pytest
+      - pytest-xdist
+      - hypothesis
+      - nbclient
+      - playwright
+      - distributed
+      - build
+      - ruff
+      - mypy

@@ -1,0 +1,278 @@
+"""The second half of compiling: give each value a layout, and each node its dispatches."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from .. import dtypes, sizes
+from ..errors import LabError
+from ..graph.nodes import Node, Value, map_arguments, with_sizes
+from ..kernels.builder import Builder, Dispatch, ElementRange, has_aligned_rows, holds
+from ..kernels.formats import padding_multiples
+from ..kernels.views import Tensor, View
+from ..ops.scalars import on_host
+from ..options import PACKINGS, STORAGES, Layout
+from ..sizes import Condition
+from .partition import Partition
+
+
+@dataclass(eq=False)
+class Segment:
+    """One submission: uploads, dispatches, downloads. Then `cpu_nodes` run on the host."""
+
+    uploads: dict[Value, View] = field(default_factory=dict)
+    dispatches: list[Dispatch] = field(default_factory=list)
+    downloads: dict[Value, View] = field(default_factory=dict)
+    cpu_nodes: list[Node] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Plan:
+    """How the graph runs at all the dims for which the guards hold."""
+
+    segments: list[Segment]
+    views: dict[Value, View]
+    guards: dict[Condition, bool]
+    ranges: list[ElementRange]
+    results: dict[tuple[str, Value], tuple[View, Dispatch | None]]
+    """By a node's name and a value that it writes: where that lies, and the dispatch that completes it."""
+
+    @property
+    def dispatches(self) -> list[Dispatch]:
+        return [dispatch for segment in self.segments for dispatch in segment.dispatches]
+
+    def serves(self, dims: Mapping[str, int]) -> bool:
+        return all(holds(condition, dims) == answer for condition, answer in self.guards.items())
+
+
+def lower(
+    partition: Partition, dims: Mapping[str, int], persistent: dict[Hashable, Tensor]
+) -> Plan:
+    """`persistent` gathers the weights and state, which all of a program's plans share."""
+    return _Lowering(partition, dims, persistent).plan()
+
+
+def fits_device(value: Value, partition: Partition) -> bool:
+    return value.dtype in dtypes.ALL and (partition.device.int64 or value.dtype != torch.int64)
+
+
+def _overflows_half(data: torch.Tensor | None) -> bool:
+    if data is None or data.dtype != torch.float32 or not data.numel():
+        return False
+    low, high = torch.aminmax(data)
+    if max(-low, high) <= dtypes.HALF_MAX:
+        return False
+    return bool((data.isfinite() & (data.abs() > dtypes.HALF_MAX)).any())
+
+
+class _Lowering:
+    def __init__(
+        self, partition: Partition, dims: Mapping[str, int], persistent: dict[Hashable, Tensor]
+    ) -> None:
+        self.partition, self.graph, self.options = partition, partition.graph, partition.options
+        self.build = Builder(
+            partition.device, self.options, list(self.graph.symbols.values()), dims, persistent
+        )
+        self.segments = [Segment()]
+        self.views: dict[Value, View] = {}
+        self.results: dict[tuple[str, Value], tuple[View, Dispatch | None]] = {}
+        self.last_write: dict[Tensor, Dispatch] = {}
+        self.on_gpu_only = {state for state in self.graph.states if fits_device(state, partition)}
+        self.writers = {value: node for node in self.graph.nodes for value in node.mutated}
+        self.overwritten: set[Tensor] = set()
+        self.read = {
+            *self.graph.outputs,
+            *(value for node in self.graph.nodes for value in node.inputs),
+        }
+
+    def plan(self) -> Plan:
+        for node in self.graph.nodes:
+            try:
+                if node in self.partition.refusals:
+                    self._on_cpu(node)
+                elif node.op.lower is not on_host:
+                    self._on_gpu(node)
+            except LabError as error:
+                raise type(error)(f"{node.name}: {error}") from error
+        for value in (*self.graph.outputs, *(v for v in self.graph.inputs if v in self.writers)):
+            self._bring_to_host(value)
+        return Plan(self.segments, self.views, self.build.guards, self.build.ranges, self.results)
+
+    @property
+    def segment(self) -> Segment:
+        """The segment that takes more GPU work."""
+        if self.segments[-1].cpu_nodes:
+            self.segments.append(Segment())
+        return self.segments[-1]
+
+    # Layouts
+
+    def _layout(self, value: Value) -> Layout:
+        options = self.options
+        storage, packing, pad = options.storage, options.packing, dict(options.pad)
+        if storage == "exported":
+            tagged = self.graph.exported.get(value.name, Layout())
+            storage, packing = tagged.storage, tagged.packing if packing == "auto" else packing
+        if value.kind == "constant":
+            storage, packing = "buffer", "width"
+        if own := options.layouts.get(value.name):
+            storage = storage if own.storage == "auto" else own.storage
+            packing = packing if own.packing == "auto" else own.packing
+            pad |= own.pad
+        # Buffers are the faster on desktop GPUs, have the fewest limits, and make views free.
+        return Layout(
+            "buffer" if storage == "auto" else storage,
+            "width" if packing == "auto" else packing,
+            pad,
+        )
+
+    def _tensor(self, value: Value, role: str) -> Tensor:
+        layout, note, exact = self._layout(value), "", False
+        if writer := self.writers.get(value):
+            # What is written in place cannot be converted on the way.
+            features = writer.op.features
+            accepted = _nearest(layout, features.input_storage, features.input_packing)
+            if accepted != layout:
+                layout, note = (
+                    accepted,
+                    f"{accepted.packing}-packed, as {writer.name} writes it in place",
+                )
+        if self.options.precision and value.kind == "constant" and _overflows_half(value.data):
+            exact, note = True, "kept as float32: it holds a constant beyond the range of a half"
+        tensor = self.build.tensor(value.name, value.shape, value.dtype, role, layout, exact, note)
+        if writer:
+            self.overwritten.add(tensor)
+        if tensor.persistent and value.data is not None:
+            tensor.data = lambda: value.data  # type: ignore[return-value,assignment]
+        return tensor
+
+    def _view(self, value: Value) -> View:
+        if value not in self.views:
+            if value.kind in ("constant", "state"):
+                role = "weight" if value.kind == "constant" else "state"
+                self.views[value] = self.build.lasting(value, lambda: self._tensor(value, role))
+            else:
+                role = "input" if value.kind == "input" else "activation"
+                self.views[value] = self.segment.uploads[value] = self._tensor(value, role).view()
+        return self.views[value]
+
+    # Nodes
+
+    def _bring_to_host(self, value: Value) -> None:
+        if value in self.on_gpu_only:
+            self.segment.downloads[value] = self._view(value)
+            self.on_gpu_only.remove(value)
+
+    def _on_cpu(self, node: Node) -> None:
+        for value in node.inputs:
+            self._bring_to_host(value)
+        self.segments[-1].cpu_nodes.append(node)
+        for value in node.mutated:
+            if value in self.views:
+                self.segment.uploads[value] = self.views[value]
+                self.build.forget_conversions(self.views[value].tensor)
+
+    def _on_gpu(self, node: Node) -> None:
+        build, features = self.build, node.op.features
+        build.node, build.op = node.name, node.label
+        first = len(build.dispatches)
+
+        def operand(argument: Any) -> Any:
+            if not isinstance(argument, Value):
+                return argument
+            view = self._view(argument)
+            if argument.kind == "constant" and features.supports_prepacking:
+                return view
+            layout = _needed(view, features.input_storage, features.input_packing, self.options.pad)
+            return view if layout is None else build.converted(view, layout)
+
+        arguments = map_arguments(operand, with_sizes(node.arguments)).values()
+        finals, targets = {}, []
+        for position, value in enumerate(node.outputs):
+            if position in node.op.optional_outputs and value not in self.read:
+                targets.append(None)
+                continue
+            final = finals[value] = self._tensor(value, "activation").view()
+            layout = _needed(
+                final, features.output_storage, features.output_packing, self.options.pad
+            )
+            name = f"as_{layout.packing}_{position}" if layout else ""
+            targets.append(
+                build.scratch(name, value.shape, value.dtype, layout=layout) if layout else final
+            )
+
+        assert node.op.lower
+        returned = node.op.lower(
+            build, tuple(targets) if node.returns_list else targets[0], *arguments
+        )
+        results = targets if returned is None else returned if node.returns_list else [returned]
+        for value, result in zip(node.outputs, results, strict=True):
+            if value in finals:
+                self.views[value] = self._settle(value, finals[value], result, returned is not None)
+
+        self.segment.dispatches += build.dispatches[first:]
+        for dispatch in build.dispatches[first:]:
+            self.last_write.update(dict.fromkeys(dispatch.written, dispatch))
+        for value in (*finals, *node.mutated):
+            view = self.views[value]
+            self.results[node.name, value] = view, self.last_write.get(view.tensor)
+            self.on_gpu_only.add(value)
+
+    def _settle(self, value: Value, final: View, result: View, returned: bool) -> View:
+        """The view that stands for a node's output: the op's own, or a copy in the value's layout."""
+        if result is final:
+            return final
+        if not returned:
+            self.build.convert(final, result)
+        elif self._may_alias(value, final, result):
+            return result
+        else:
+            self.build.copy(final, result)
+        return final
+
+    def _may_alias(self, value: Value, final: View, result: View) -> bool:
+        if (
+            value in self.writers
+            or result.tensor.role == "state"
+            or result.tensor in self.overwritten
+        ):
+            return False
+        if value.name in self.options.layouts or result.dtype != value.dtype:
+            return False
+        if final.format.packing != "width" or final.format.storage != result.format.storage:
+            return False
+        multiples = padding_multiples(value.shape, self.options.pad)
+        if max(multiples, default=1) > 1 and result.format.padded == result.format.shape:
+            return False
+        # Downloading a slice would move its whole tensor.
+        if value in self.graph.outputs and result.numel != sizes.product(result.format.shape):
+            return False
+        # A texture's views are dispatches, as in ET-VK, but an op may hand over a texture that it made.
+        if result.format.is_texture:
+            return result.tensor.role == "scratch" and result.tensor not in self.last_write
+        return bool(result.strided)
+
+
+def _nearest(layout: Layout, storages: Collection[str], packings: Collection[str]) -> Layout:
+    return replace(
+        layout,
+        storage=next(s for s in (layout.storage, *STORAGES) if s in storages),
+        packing=next(p for p in (layout.packing, *PACKINGS) if p in packings),
+    )
+
+
+def _needed(
+    view: View, storages: Collection[str], packings: Collection[str], pad: Mapping[str, int]
+) -> Layout | None:
+    """The layout to which a view must be converted for a kernel, or None if it will do."""
+    form = view.format
+    as_good = (
+        not form.is_texture and (not view.rank or has_aligned_rows(view, 1)) and "width" in packings
+    )
+    if form.storage in storages and (form.packing in packings or as_good):
+        return None
+    return _nearest(Layout(form.storage, form.packing, pad), storages, packings)

@@ -1,0 +1,73 @@
+"""The first half of compiling: rewrite the graph, and decide where each node runs."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from ..capabilities import Capabilities
+from ..errors import LabError, suggest
+from ..graph.graph import Graph
+from ..graph.nodes import Node
+from ..options import Options
+from . import rules  # noqa: F401 (registers the built-in rules)
+from .rewriter import apply_rules, chosen_rules
+from .support import refusal
+
+
+@dataclass(frozen=True)
+class Partition:
+    original: Graph
+    graph: Graph
+    """After the rewrites."""
+    options: Options
+    device: Capabilities
+    refusals: dict[Node, str]
+    """The nodes of `graph` that run on the CPU, with the reason."""
+    applied: dict[str, int]
+
+    @functools.cached_property
+    def reasons(self) -> dict[str, str]:
+        """`refusals` by the names of the user's own nodes."""
+        return {
+            own.name: reason for node, reason in self.refusals.items() for own in node.originals
+        }
+
+
+def partition(graph: Graph, options: Options, device: Capabilities) -> Partition:
+    if not isinstance(graph, Graph):
+        raise LabError(
+            f"Expected a lab.Graph; got {type(graph).__name__}. lab.trace makes one from a module."
+        )
+    if not graph.outputs and not any(node.mutated for node in graph.nodes):
+        raise LabError("The graph has no outputs. Name its results with g.output(...).")
+    _check_names(graph, options)
+    device = device.within(options.limits)
+    verdict = functools.cache(lambda node: refusal(node, device))
+    rewritten, applied = apply_rules(
+        graph, chosen_rules(options.fuse), options.layouts, lambda node: verdict(node) is None
+    )
+    refusals = {node: reason for node in rewritten.nodes if (reason := verdict(node))}
+    # The user may go on editing their graph.
+    return Partition(
+        graph.derive(graph.nodes, graph.outputs), rewritten, options, device, refusals, applied
+    )
+
+
+def _check_names(graph: Graph, options: Options) -> None:
+    if options.storage == "exported" and not graph.exported:
+        raise LabError(
+            'storage="exported" needs a graph from a .pte file. Use "buffer" or "texture".'
+        )
+    for name in options.pad.keys() - graph.dims.keys():
+        advice = (
+            suggest(name, graph.dims) or " Declare one with lab.Dim, or pad an axis with layouts=."
+        )
+        raise LabError(f"pad= names {name!r}, which is not a Dim of the graph.{advice}")
+    for name, layout in options.layouts.items():
+        shape = graph[name].shape
+        axes = {*range(-len(shape), len(shape)), *(getattr(size, "name", None) for size in shape)}
+        for axis in layout.pad.keys() - axes:
+            raise LabError(
+                f"The layout of {name!r} pads {axis!r}, and the tensor is {graph[name].type}."
+            )

@@ -1,0 +1,151 @@
+"""Named rules, and the editable graph that they work on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..errors import LabError, suggest
+from ..graph.graph import Graph
+from ..graph.nodes import Node, Value, map_arguments
+from ..ops.registry import Op
+
+
+class Rewriter:
+    """A graph that knows each value's producer and users, so that an edit costs only its own size."""
+
+    def __init__(
+        self, graph: Graph, keep: Collection[str], supported: Callable[[Node], bool]
+    ) -> None:
+        self._graph, self.supported = graph, supported
+        self.outputs = list(graph.outputs)
+        self.mutable = {value for node in graph.nodes for value in node.mutated}
+        self.keep = keep
+        """Names of values that must stay real tensors."""
+        self.position: dict[Node, int] = {}
+        self.at: dict[int, Node] = {}
+        self.producer: dict[Value, Node] = {}
+        self.users: defaultdict[Value, dict[Node, None]] = defaultdict(dict)
+        for position, node in enumerate(graph.nodes):
+            self._insert(node, position)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return sorted(self.position, key=self.position.__getitem__)
+
+    def graph(self) -> Graph:
+        return self._graph.derive(self.nodes, self.outputs).pruned()
+
+    def _insert(self, node: Node, position: int) -> None:
+        self.position[node], self.at[position] = position, node
+        self.producer.update(dict.fromkeys(node.outputs, node))
+        for value in node.inputs:
+            self.users[value][node] = None
+
+    def remove(self, node: Node) -> None:
+        del self.at[self.position.pop(node)]
+        for value in node.inputs:
+            self.users[value].pop(node, None)
+        for value in node.outputs:
+            del self.producer[value]
+
+    def can_move(self, node: Node) -> bool:
+        """Whether the node gives the same result at any later place in the order."""
+        return self.mutable.isdisjoint((*node.inputs, *node.outputs))
+
+    def only_feeds(self, value: Value, users: Collection[Node]) -> bool:
+        """Whether nothing but `users` needs the value, so that it can vanish into them."""
+        if value.name in self.keep or value in self.outputs or value in self.mutable:
+            return False
+        return all(user in users for user in self.users[value])
+
+    def absorbable(self, value: Any, user: Node) -> Node | None:
+        """The producer of `value`, if it runs on the GPU and can become part of `user`."""
+        node = self.producer.get(value) if isinstance(value, Value) else None
+        if node is None or not self.can_move(node) or not self.supported(node):
+            return None
+        return node if all(self.only_feeds(output, [user]) for output in node.outputs) else None
+
+    def fuse(
+        self,
+        parts: Iterable[Node],
+        op: Op,
+        arguments: Sequence[Any],
+        outputs: Sequence[Value],
+        at: Node | None = None,
+        name: str | None = None,
+    ) -> Node:
+        """Replace `parts` with one call of `op`, in the place of `at`: by default the last of them."""
+        parts = sorted(parts, key=self.position.__getitem__)
+        position = self.position[at or parts[-1]]
+        for part in parts:
+            self.remove(part)
+        node = Node(
+            name or "+".join(part.name for part in parts),
+            op,
+            dict(zip(op.signature.parameters, arguments, strict=True)),
+            tuple(outputs),
+            returns_list=len(outputs) != 1,
+            parts=tuple(parts),
+        )
+        self._insert(node, position)
+        return node
+
+    def forward(self, old: Value, new: Value) -> None:
+        """Make every user of `old` read `new`."""
+        for user in list(self.users[old]):
+            position = self.position[user]
+            self.remove(user)
+            arguments = map_arguments(lambda a: new if a is old else a, user.arguments)
+            self._insert(replace(user, arguments=arguments), position)
+        if old in self.outputs:
+            self.outputs = [new if value is old else value for value in self.outputs]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    apply: Callable[[Rewriter, Node], Any]
+    """Tries the rule at one node, and gives a true value if it changed the graph."""
+    stage: int
+    """Rules run by stage: 0 cleans, 1 matches patterns of plain ops, and later ones merge dispatches."""
+    description: str
+    builtin: bool = True
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(stage: int) -> Callable[[Any], Any]:
+    """Register a built-in rule under its function's name. Its docstring's first line describes it."""
+
+    def decorate(apply: Any) -> Any:
+        RULES[apply.__name__] = Rule(apply.__name__, apply, stage, apply.__doc__.partition("\n")[0])
+        return apply
+
+    return decorate
+
+
+def chosen_rules(fuse: bool | Collection[str]) -> list[Rule]:
+    names = ({"builtin"} if fuse else set()) if isinstance(fuse, bool) else set(fuse)
+    for name in names - {"builtin", *RULES}:
+        raise LabError(f"fuse= names no rule {name!r}.{suggest(name, ['builtin', *RULES])}")
+    chosen = (r for r in RULES.values() if r.name in names or (r.builtin and "builtin" in names))
+    return sorted(chosen, key=lambda r: (r.stage, r.builtin))
+
+
+def apply_rules(
+    graph: Graph, rules: Sequence[Rule], keep: Collection[str], supported: Callable[[Node], bool]
+) -> tuple[Graph, dict[str, int]]:
+    """The rewritten graph, and how often each rule applied."""
+    rewriter = Rewriter(graph.pruned(), keep, supported)
+    counts: dict[str, int] = {}
+    for chosen in rules:
+        # An edit may replace nodes further on, so the walk goes by position.
+        for position in sorted(rewriter.at):
+            node = rewriter.at.get(position)
+            if node is not None and chosen.apply(rewriter, node):
+                counts[chosen.name] = counts.get(chosen.name, 0) + 1
+    return rewriter.graph(), counts

@@ -1,0 +1,40 @@
+"""Rules that remove work."""
+
+from __future__ import annotations
+
+from ...graph.nodes import Node
+from ...ops.copies import COPIES
+from ...ops.scalars import ITEM, SELECT_AS_SYMINT
+from ...ops.views import SELECT
+from ..rewriter import Rewriter, rule
+
+
+@rule(stage=0)
+def remove_copies(graph: Rewriter, node: Node) -> bool:
+    """A copy that changes neither dtype nor shape is dropped."""
+    if node.op not in COPIES or not graph.can_move(node):
+        return False
+    source, copy = node.inputs[0], node.outputs[0]
+    if (source.shape, source.dtype) != (copy.shape, copy.dtype) or copy.name in graph.keep:
+        return False
+    graph.remove(node)
+    graph.forward(copy, source)
+    return True
+
+
+@rule(stage=0)
+def select_as_symint(graph: Rewriter, node: Node) -> Node | None:
+    """select + item on an integer input is read by the host, and nothing waits for the GPU."""
+    if node.op is not ITEM:
+        return None
+    source, *ends = node.arguments.values()
+    place, parts = [0, 0], [node]
+    select = graph.producer.get(source)
+    if select is not None and select.op is SELECT:
+        parts += [select] * graph.only_feeds(source, [node])
+        source, *place = select.arguments.values()
+    if source.kind != "input" or source in graph.mutable or not isinstance(place[1], int):
+        return None
+    return graph.fuse(
+        parts, SELECT_AS_SYMINT, [source, *place, *ends], node.outputs, name=node.name
+    )

@@ -1,0 +1,63 @@
+"""The partitioner: which nodes the device can run, and why not the others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from .. import dtypes, sizes
+from ..capabilities import Capabilities
+from ..graph.nodes import Node, Value, with_sizes
+from ..ops.registry import DtypeSets
+from ..ops.scalars import on_host
+
+MAX_RANK = 8
+
+
+def refusal(node: Node, device: Capabilities) -> str | None:
+    """Why the node runs on the CPU, or None. The checks are dtype, arguments, rank and resize."""
+    if node.op.lower is None:
+        return node.op.refusal
+    if node.op.lower is on_host:
+        return None
+    return next(_objections(node, device), None)
+
+
+def _objections(node: Node, device: Capabilities) -> Iterator[str]:
+    features = node.op.features
+    inputs, outputs = ([v for v in values if v.is_tensor] for values in (node.inputs, node.outputs))
+    yield from _dtype_objections("input", inputs, features.input_dtypes, device)
+    yield from _dtype_objections("output", outputs, features.output_dtypes, device)
+    if features.check and (reason := features.check(*with_sizes(node.arguments).values())):
+        yield reason
+    places = [
+        (f"{side} {position} ({value.name})", value)
+        for side, values in (("input", inputs), ("output", outputs))
+        for position, value in enumerate(values)
+    ]
+    most = MAX_RANK if features.supports_highdim else 4
+    for place, value in places:
+        if len(value.shape) > most:
+            yield f"{place} has rank {len(value.shape)}; allowed: at most {most}"
+    for place, value in places:
+        if sizes.symbols_in(*value.shape) and not features.supports_resize:
+            yield f"{place} has the dynamic shape {sizes.show_shape(value.shape)}; allowed: static shapes"
+        if any(sizes.largest(size) >= sizes.INT_MAX for size in value.shape):
+            yield f"{place} has a length with no upper bound; give its scalar a max"
+
+
+def _dtype_objections(
+    side: str, values: Sequence[Value], accepted: DtypeSets, device: Capabilities
+) -> Iterator[str]:
+    for position, value in enumerate(values):
+        allowed = (
+            accepted
+            if isinstance(accepted, frozenset)
+            else accepted[min(position, len(accepted) - 1)]
+        )
+        found = f"{side} {position} ({value.name}) has dtype {dtypes.name(value.dtype)}"
+        if value.dtype not in allowed:
+            yield f"{found}; allowed: {dtypes.names(allowed)}"
+        elif value.dtype == torch.int64 and not device.int64:
+            yield f"{found}, which the device lacks (shaderInt64); narrowing it could change values"

@@ -1,0 +1,171 @@
+"""Physical devices: what each offers, and which one a name or an index means."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import cffi
+
+from ..capabilities import Capabilities
+from ..errors import LabError
+from .api import NULL, chain, enumerate_all, ffi, lib, struct, text, vk
+from .instance import NO_DRIVER, function, instance
+
+_KINDS = {2: "discrete GPU", 1: "integrated GPU", 3: "virtual GPU", 0: "other", 4: "CPU"}
+_MATRIX = "VK_KHR_cooperative_matrix"
+_MATRIX2 = "VK_NV_cooperative_matrix2"
+_ROBUSTNESS = "VK_EXT_pipeline_robustness"
+
+# The features that the lab turns on where they exist, by the version or extension that has them.
+_WANTED: dict[str, tuple[Any, str]] = {
+    "Vulkan11": ((1, 2), "storageBuffer16BitAccess"),
+    "Vulkan12": (
+        (1, 2),
+        "shaderFloat16 shaderInt8 storageBuffer8BitAccess shaderSubgroupExtendedTypes "
+        "vulkanMemoryModel vulkanMemoryModelDeviceScope bufferDeviceAddress",
+    ),
+    "Vulkan13": ((1, 3), "maintenance4 subgroupSizeControl computeFullSubgroups"),
+    "CooperativeMatrixFeaturesKHR": (_MATRIX, "cooperativeMatrix"),
+    "PipelineRobustnessFeaturesEXT": (_ROBUSTNESS, "pipelineRobustness"),
+}
+
+# The `vulkan` package predates cooperative matrix 2.
+_extra = cffi.FFI()
+_extra.cdef("typedef struct { int sType; void* pNext; uint32_t features[7]; } Matrix2Features;")
+_MATRIX2_FEATURES_TYPE = 1000593000
+
+
+class Adapter:
+    """A device before it is opened."""
+
+    def __init__(self, index: int, handle: Any) -> None:
+        self.index, self.handle = index, handle
+        self._properties = struct("VkPhysicalDeviceProperties")
+        lib.vkGetPhysicalDeviceProperties(handle, self._properties)
+        self.limits = self._properties.limits
+        self.name = text(self._properties.deviceName)
+        self.kind = _KINDS[self._properties.deviceType]
+        self.cache_key = bytes(self._properties.pipelineCacheUUID).hex()
+        version = self._properties.apiVersion
+        self.version = min((version >> 22, version >> 12 & 0x3FF), (1, 3))
+        offered = enumerate_all(
+            lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", handle, NULL
+        )
+        wanted = {_MATRIX, _MATRIX2, _ROBUSTNESS, "VK_KHR_portability_subset"}
+        self.extensions = wanted & {text(entry.extensionName) for entry in offered}
+        if self.version >= (1, 2):
+            self._query_features()
+            self._query_properties()
+
+    @property
+    def label(self) -> str:
+        """The name to print beside a timing."""
+        return f"{self.name}, a CPU driver (lavapipe)" if "llvmpipe" in self.name else self.name
+
+    def _query_features(self) -> None:
+        """Fill `features` with the names that hold, and `feature_chain` with just those turned on."""
+        parts = {
+            f"VkPhysicalDevice{name}{'Features' * name.startswith('Vulkan')}": names.split()
+            for name, (need, names) in _WANTED.items()
+            if (need in self.extensions if isinstance(need, str) else self.version >= need)
+        }
+        found = [struct(name) for name in parts]
+        root = chain(struct("VkPhysicalDeviceFeatures2"), *found)
+        self._matrix2 = _extra.new("Matrix2Features*", {"sType": _MATRIX2_FEATURES_TYPE})
+        matrix2 = ffi.cast("void*", self._matrix2) if _MATRIX2 in self.extensions else NULL
+        found[-1].pNext = matrix2
+        lib.vkGetPhysicalDeviceFeatures2(self.handle, root)
+
+        core = {name: 1 for name in ("shaderInt64", "shaderInt16") if getattr(root.features, name)}
+        self.features = set(core)
+        enabled = []
+        for (name, wanted), offered in zip(parts.items(), found, strict=True):
+            held = [feature for feature in wanted if getattr(offered, feature)]
+            self.features.update(held)
+            enabled.append(struct(name, **dict.fromkeys(held, 1)))
+        enabled[-1].pNext = matrix2
+        self.feature_chain = chain(struct("VkPhysicalDeviceFeatures2", features=core), *enabled)
+
+    def _query_properties(self) -> None:
+        names = ("11", "12", "13")[: self.version[1]]
+        parts = [struct(f"VkPhysicalDeviceVulkan{name}Properties") for name in names]
+        lib.vkGetPhysicalDeviceProperties2(
+            self.handle, chain(struct("VkPhysicalDeviceProperties2"), *parts)
+        )
+        first, second = parts[:2]
+        self.driver = f"{text(second.driverName)} {text(second.driverInfo)}"
+        self.max_allocation_bytes = first.maxMemoryAllocationSize
+        # Some GPUs vary the subgroup size by shader; the lab's kernels need it to be known.
+        varies = len(parts) == 3 and parts[2].minSubgroupSize != parts[2].maxSubgroupSize
+        self.pins_subgroups = bool(
+            varies
+            and {"subgroupSizeControl", "computeFullSubgroups"} <= self.features
+            and parts[2].requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
+        )
+        operations = vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+        subgroups = bool(
+            first.subgroupSupportedOperations & operations == operations
+            and first.subgroupSupportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
+            and (self.pins_subgroups or not varies)
+        )
+        fp16 = {"shaderFloat16", "storageBuffer16BitAccess"} <= self.features
+        matrices = (
+            fp16 and subgroups and {"cooperativeMatrix", "vulkanMemoryModel"} <= self.features
+        )
+        limits = self.limits
+        self.capabilities = Capabilities(
+            max_buffer_bytes=min(limits.maxStorageBufferRange, self.max_allocation_bytes),
+            max_texture_extent=limits.maxImageDimension3D,
+            max_workgroup_count=tuple(limits.maxComputeWorkGroupCount),
+            max_workgroup_size=tuple(limits.maxComputeWorkGroupSize),
+            max_threads=limits.maxComputeWorkGroupInvocations,
+            max_shared_bytes=limits.maxComputeSharedMemorySize,
+            max_buffer_bindings=limits.maxPerStageDescriptorStorageBuffers,
+            subgroup_size=first.subgroupSize,
+            fp16=fp16,
+            int8={"shaderInt8", "storageBuffer8BitAccess"} <= self.features,
+            int64="shaderInt64" in self.features,
+            subgroups=subgroups,
+            cooperative_matrix=self._matrix_size() if matrices else None,
+            cooperative_matrix2=matrices and all(self._matrix2.features),
+            keeps_nan=bool(second.shaderSignedZeroInfNanPreserveFloat32),
+        )
+
+    def _matrix_size(self) -> tuple[int, int, int] | None:
+        query = function("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
+        half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        offered = enumerate_all(query, "VkCooperativeMatrixPropertiesKHR", self.handle)
+        sizes = [
+            (entry.MSize, entry.NSize, entry.KSize)
+            for entry in offered
+            if (entry.AType, entry.BType, entry.CType, entry.ResultType)
+            == (half, half, single, single)
+            and entry.scope == vk.VK_SCOPE_SUBGROUP_KHR
+            and {entry.MSize, entry.NSize, entry.KSize} <= {8, 16}
+        ]
+        return max(sizes, default=None)
+
+
+@functools.cache
+def adapters() -> list[Adapter]:
+    handles = enumerate_all(lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", instance())
+    found = [Adapter(index, handle) for index, handle in enumerate(handles)]
+    usable = [adapter for adapter in found if adapter.version >= (1, 2)]
+    if not usable:
+        raise LabError(
+            f"{found[0].name} lacks Vulkan 1.2: update its driver." if found else NO_DRIVER
+        )
+    return usable
+
+
+def choose(device: int | str | None) -> Adapter:
+    """The adapter with this index or this part of a name; by default, the best GPU."""
+    ranked = sorted(adapters(), key=lambda adapter: list(_KINDS.values()).index(adapter.kind))
+    for adapter in ranked:
+        if device in (None, adapter.index) or (
+            isinstance(device, str) and device.lower() in adapter.label.lower()
+        ):
+            return adapter
+    listing = "; ".join(f"{adapter.index}: {adapter.label}" for adapter in adapters())
+    raise LabError(f"No Vulkan device matches {device!r}. The devices are {listing}.")

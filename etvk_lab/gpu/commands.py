@@ -1,0 +1,232 @@
+"""A command buffer that is recorded once and submitted many times."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from .api import NULL, WHOLE_SIZE, VulkanError, array, check, ffi, lib, struct, vk
+from .device import Device, Owner
+from .memory import WHOLE_IMAGE, Buffer, Image, Resource
+from .pipelines import DESCRIPTORS, Pipeline
+
+# What a command does, as Vulkan's (stage, access).
+_USES = {
+    "compute": (
+        vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+        vk.VK_ACCESS_SHADER_READ_BIT
+        | vk.VK_ACCESS_SHADER_WRITE_BIT
+        | vk.VK_ACCESS_UNIFORM_READ_BIT,
+    ),
+    "transfer": (
+        vk.VK_PIPELINE_STAGE_TRANSFER_BIT,
+        vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT,
+    ),
+    "host": (vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT),
+}
+EVERYTHING = ("compute", "transfer")
+_GENERAL = vk.VK_IMAGE_LAYOUT_GENERAL
+_COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_SETS_PER_POOL = 256
+_WAIT_SLICE_NS = 100_000_000  # between slices Python can see an interrupt
+_LOST = (
+    "The Vulkan device was lost, most likely to a shader that ran too long or left its memory. "
+    "Compile the graph again to reopen the device; if that fails too, restart the kernel."
+)
+
+
+class Commands(Owner):
+    """Owns its pools and fence, so that threads share nothing but the queue."""
+
+    def __init__(self, device: Device, timestamps: int = 0) -> None:
+        super().__init__(device)
+        self._used: list[Any] = []  # must outlive the recording
+        self._sets: dict[tuple[Any, ...], Any] = {}
+        self._room: Counter[str] = Counter()
+        self._fence = self._create("Fence")
+        self._fences = array("VkFence", [self._fence])
+        info = struct(
+            "VkCommandBufferAllocateInfo",
+            commandPool=self._create("CommandPool", queueFamilyIndex=device.family),
+            commandBufferCount=1,
+        )
+        handle = ffi.new("VkCommandBuffer*")
+        check(lib.vkAllocateCommandBuffers(device.handle, info, handle), "allocate commands")
+        self.handle = handle[0]
+        self._submit = struct("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=handle)
+        begin = struct("VkCommandBufferBeginInfo")
+        check(lib.vkBeginCommandBuffer(self.handle, begin), "begin commands")
+        self._stamps = 0
+        if timestamps:
+            if not device.timestamp_bits:
+                raise VulkanError(f"{device.adapter.name} has no GPU timestamps to profile with.")
+            self._queries = self._create(
+                "QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=timestamps
+            )
+            lib.vkCmdResetQueryPool(self.handle, self._queries, 0, timestamps)
+
+    def barrier(
+        self,
+        before: Sequence[str] = ("compute",),
+        after: Sequence[str] = ("compute",),
+        fresh: Sequence[Image] = (),
+    ) -> None:
+        """Order all earlier work before all later work. `fresh` images lose their contents."""
+        (source, written), (target, accessed) = (
+            map(sum, zip(*(_USES[use] for use in uses), strict=True)) for uses in (before, after)
+        )
+        masks = {"srcAccessMask": written, "dstAccessMask": accessed}
+        images = [
+            struct(
+                "VkImageMemoryBarrier",
+                **masks,
+                oldLayout=vk.VK_IMAGE_LAYOUT_UNDEFINED,
+                newLayout=_GENERAL,
+                srcQueueFamilyIndex=self.device.family,
+                dstQueueFamilyIndex=self.device.family,
+                image=image.handle,
+                subresourceRange=WHOLE_IMAGE,
+            )
+            for image in fresh
+        ]
+        self._used += fresh
+        memory = struct("VkMemoryBarrier", **masks)
+        transitions = array("VkImageMemoryBarrier", images)
+        lib.vkCmdPipelineBarrier(
+            self.handle, source, target, 0, 1, memory, 0, NULL, len(images), transitions
+        )
+
+    def dispatch(
+        self, pipeline: Pipeline, resources: Sequence[Resource], groups: Sequence[int], tag: int = 0
+    ) -> None:
+        """Run a shader. It can read `tag` as its push constant."""
+        key = (pipeline, *resources)
+        if key not in self._sets:
+            self._sets[key] = self._descriptor_set(pipeline, resources)
+        lib.vkCmdBindPipeline(self.handle, _COMPUTE, pipeline.handle)
+        lib.vkCmdBindDescriptorSets(
+            self.handle, _COMPUTE, pipeline.layout, 0, 1, self._sets[key], 0, NULL
+        )
+        stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
+        lib.vkCmdPushConstants(self.handle, pipeline.layout, stage, 0, 4, ffi.new("int*", tag))
+        lib.vkCmdDispatch(self.handle, *groups)
+
+    def _descriptor_set(self, pipeline: Pipeline, resources: Sequence[Resource]) -> Any:
+        needs = Counter((*pipeline.bindings, "set"))
+        if not needs <= self._room:
+            each = 4 * _SETS_PER_POOL
+            self._room = Counter(dict.fromkeys(DESCRIPTORS, each), set=_SETS_PER_POOL)
+            self._pool = self._create(
+                "DescriptorPool",
+                maxSets=_SETS_PER_POOL,
+                poolSizeCount=len(DESCRIPTORS),
+                pPoolSizes=[(kind, each) for kind in DESCRIPTORS.values()],
+            )
+        self._room -= needs
+        info = struct(
+            "VkDescriptorSetAllocateInfo",
+            descriptorPool=self._pool,
+            descriptorSetCount=1,
+            pSetLayouts=[pipeline.set_layout],
+        )
+        handle = ffi.new("VkDescriptorSet*")
+        check(lib.vkAllocateDescriptorSets(self.device.handle, info, handle), "allocate bindings")
+        writes, details = ffi.new("VkWriteDescriptorSet[]", len(resources)), []
+        for slot, (write, resource) in enumerate(zip(writes, resources, strict=True)):
+            write.sType = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
+            write.dstSet, write.dstBinding, write.descriptorCount = handle[0], slot, 1
+            write.descriptorType = DESCRIPTORS[pipeline.bindings[slot]]
+            if isinstance(resource, Image):
+                detail = ffi.new("VkDescriptorImageInfo*", (NULL, resource.view, _GENERAL))
+                write.pImageInfo = detail
+            else:
+                detail = ffi.new("VkDescriptorBufferInfo*", (resource.handle, 0, WHOLE_SIZE))
+                write.pBufferInfo = detail
+            details.append(detail)
+        lib.vkUpdateDescriptorSets(self.device.handle, len(resources), writes, 0, NULL)
+        return handle
+
+    def copy(
+        self, source: Buffer, source_offset: int, target: Buffer, target_offset: int, size: int
+    ) -> None:
+        self._used += (source, target)
+        region = ffi.new("VkBufferCopy*", (source_offset, target_offset, size))
+        lib.vkCmdCopyBuffer(self.handle, source.handle, target.handle, 1, region)
+
+    def copy_texels(
+        self, image: Image, extents: Sequence[int], buffer: Buffer, offset: int, to_image: bool
+    ) -> None:
+        """Copy the corner of an image that `extents` spans to or from a buffer, x fastest."""
+        self._used += (image, buffer)
+        region = struct(
+            "VkBufferImageCopy",
+            bufferOffset=offset,
+            imageSubresource={"aspectMask": vk.VK_IMAGE_ASPECT_COLOR_BIT, "layerCount": 1},
+            imageExtent=tuple(extents),
+        )
+        if to_image:
+            lib.vkCmdCopyBufferToImage(
+                self.handle, buffer.handle, image.handle, _GENERAL, 1, region
+            )
+        else:
+            lib.vkCmdCopyImageToBuffer(
+                self.handle, image.handle, _GENERAL, buffer.handle, 1, region
+            )
+
+    def fill(self, resource: Resource, poison: bool = False) -> None:
+        """Clear every bit, or set every bit, which makes each float a NaN."""
+        self._used.append(resource)
+        word = 0xFFFFFFFF * poison
+        if isinstance(resource, Image):
+            if resource.texel_format == "rgba8ui":
+                word &= 0xFF
+            colour = ffi.new("VkClearColorValue*", {"uint32": [word] * 4})
+            whole = ffi.new("VkImageSubresourceRange*", WHOLE_IMAGE)
+            lib.vkCmdClearColorImage(self.handle, resource.handle, _GENERAL, colour, 1, whole)
+        else:
+            lib.vkCmdFillBuffer(self.handle, resource.handle, 0, WHOLE_SIZE, word)
+
+    def timestamp(self) -> None:
+        """Note the time at which all earlier commands have finished."""
+        stage = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+        lib.vkCmdWriteTimestamp(self.handle, stage, self._queries, self._stamps)
+        self._stamps += 1
+
+    def finish(self) -> Commands:
+        self.barrier(EVERYTHING, (*EVERYTHING, "host"))
+        check(lib.vkEndCommandBuffer(self.handle), "record commands")
+        return self
+
+    def run(self) -> None:
+        """Submit, and wait."""
+        device, fences = self.device, self._fences
+        if device.lost:
+            raise VulkanError(_LOST)
+        device.settle()
+        try:
+            with device.queue_lock:
+                code = lib.vkQueueSubmit(device.queue, 1, self._submit, self._fence)
+            if code == 0:
+                code = vk.VK_TIMEOUT
+                while code == vk.VK_TIMEOUT:
+                    code = lib.vkWaitForFences(device.handle, 1, fences, 1, _WAIT_SLICE_NS)
+                lib.vkResetFences(device.handle, 1, fences)
+        except KeyboardInterrupt:
+            device.abandoned.append(self._fence)
+            raise
+        if code == vk.VK_ERROR_DEVICE_LOST:
+            device.lost = True
+            raise VulkanError(_LOST, code)
+        check(code, "run the commands")
+
+    def intervals(self) -> list[float]:
+        """Microseconds between successive timestamps of the last run."""
+        ticks = ffi.new("uint64_t[]", self._stamps)
+        flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
+        code = lib.vkGetQueryPoolResults(
+            self.device.handle, self._queries, 0, self._stamps, ffi.sizeof(ticks), ticks, 8, flags
+        )
+        check(code, "read timestamps")
+        period, wrap = self.device.adapter.limits.timestampPeriod, 1 << self.device.timestamp_bits
+        return [(ticks[i] - ticks[i - 1]) % wrap * period / 1000 for i in range(1, self._stamps)]

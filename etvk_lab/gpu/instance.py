@@ -1,0 +1,98 @@
+"""The process's one Vulkan instance, and the validation layer's reports."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..errors import LabError
+from .api import NULL, check, enumerate_all, ffi, lib, struct, text, vk
+
+NO_DRIVER = (
+    "No Vulkan driver was found. Install your GPU's driver, or the CPU driver lavapipe: "
+    "`apt install mesa-vulkan-drivers`, or conda-forge's `mesa-lavapipe`."
+)
+_LAYER = "VK_LAYER_KHRONOS_validation"
+_PORTABILITY = "VK_KHR_portability_enumeration"
+
+validation_messages: list[str] = []
+_validate = False
+
+
+def enable_validation() -> None:
+    """Run under the validation layer, with synchronisation checks. Call before any device opens."""
+    global _validate
+    if instance.cache_info().currsize and not _validate:
+        raise LabError("Validation must be enabled before the first device is opened.")
+    _validate = True
+    # The layer sees races between compute shaders only with both of these.
+    os.environ["VK_LAYER_VALIDATE_SYNC"] = "1"
+    os.environ["VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "1"
+
+
+@ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT")
+def _report(severity: int, kind: int, data: Any, user: Any) -> int:
+    validation_messages.append(text(data.pMessage))
+    return 0
+
+
+def _search_environment(variable: str, folder: str) -> None:
+    """The loader does not look inside a conda environment by itself."""
+    path = Path(sys.prefix, "share", "vulkan", folder)
+    known = [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
+    if path.is_dir() and str(path) not in known:
+        os.environ[variable] = os.pathsep.join([*known, str(path)])
+
+
+def function(name: str) -> Any:
+    """An extension's function, which the loader does not export."""
+    return ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance(), name.encode()))
+
+
+@functools.cache
+def instance() -> Any:
+    _search_environment("VK_ADD_DRIVER_FILES", "icd.d")
+    _search_environment("VK_ADD_LAYER_PATH", "explicit_layer.d")
+    offered = enumerate_all(
+        lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", NULL
+    )
+    # Drivers such as MoltenVK stay hidden from an instance that does not ask for them.
+    portability = any(text(entry.extensionName) == _PORTABILITY for entry in offered)
+    extensions = [_PORTABILITY] * portability + ["VK_EXT_debug_utils"] * _validate
+    info = struct(
+        "VkInstanceCreateInfo",
+        flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR * portability,
+        pApplicationInfo=struct(
+            "VkApplicationInfo", pApplicationName="etvk_lab", apiVersion=vk.VK_MAKE_VERSION(1, 3, 0)
+        ),
+        enabledLayerCount=int(_validate),
+        ppEnabledLayerNames=[_LAYER],
+        enabledExtensionCount=len(extensions),
+        ppEnabledExtensionNames=extensions,
+    )
+    handle = ffi.new("VkInstance*")
+    code = lib.vkCreateInstance(info, NULL, handle)
+    if code == vk.VK_ERROR_INCOMPATIBLE_DRIVER:
+        raise LabError(NO_DRIVER)
+    if code == vk.VK_ERROR_LAYER_NOT_PRESENT:
+        raise LabError("The validation layer is missing: install `vulkan-validationlayers`.")
+    check(code, "start")
+    if _validate:
+        _listen(handle[0])
+    return handle[0]
+
+
+def _listen(handle: Any) -> None:
+    name = "vkCreateDebugUtilsMessengerEXT"
+    create = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(handle, name.encode()))
+    info = struct(
+        "VkDebugUtilsMessengerCreateInfoEXT",
+        messageSeverity=vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT
+        | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT,
+        messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT,
+        pfnUserCallback=_report,
+    )
+    check(create(handle, info, NULL, ffi.new("VkDebugUtilsMessengerEXT*")), "attach validation")

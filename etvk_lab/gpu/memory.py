@@ -1,0 +1,139 @@
+"""Device memory, and the buffers and images that are bound into it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .api import NULL, WHOLE_SIZE, VulkanError, check, ffi, lib, struct, vk
+from .device import Device, Owner
+
+_LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+_MAPPED = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+_CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+
+# By GLSL's name. Every Vulkan device must support these as storage images.
+_FORMATS = {
+    "rgba32f": vk.VK_FORMAT_R32G32B32A32_SFLOAT,
+    "rgba16f": vk.VK_FORMAT_R16G16B16A16_SFLOAT,
+    "rgba32i": vk.VK_FORMAT_R32G32B32A32_SINT,
+    "rgba8i": vk.VK_FORMAT_R8G8B8A8_SINT,
+    "rgba8ui": vk.VK_FORMAT_R8G8B8A8_UINT,
+}
+WHOLE_IMAGE = {"aspectMask": vk.VK_IMAGE_ASPECT_COLOR_BIT, "levelCount": 1, "layerCount": 1}
+
+
+def _memory_type(device: Device, allowed: int, *preferences: int) -> int:
+    for flags in preferences:
+        for index in range(device.memory.memoryTypeCount):
+            offered = device.memory.memoryTypes[index].propertyFlags
+            if allowed >> index & 1 and offered & flags == flags:
+                return index
+    raise VulkanError(f"{device.adapter.name} has no suitable memory type.")
+
+
+def capacity(device: Device) -> int:
+    """Bytes in the heap that holds tensors."""
+    heap = device.memory.memoryTypes[_memory_type(device, ~0, _LOCAL, 0)].heapIndex
+    return device.memory.memoryHeaps[heap].size
+
+
+class Memory(Owner):
+    def __init__(self, device: Device, size: int, memory_type: int) -> None:
+        super().__init__(device)
+        self.size, self.memory_type = size, memory_type
+        info = struct("VkMemoryAllocateInfo", allocationSize=size, memoryTypeIndex=memory_type)
+        handle = ffi.new("VkDeviceMemory*")
+        check(lib.vkAllocateMemory(device.handle, info, NULL, handle), f"allocate {size:,} bytes")
+        self.handle = self._own("Memory", handle[0])
+
+
+class Resource(Owner):
+    """A buffer or an image. It exists, and knows what memory it needs, before it is given any."""
+
+    handle: Any
+
+    def _measure(self, query: Any, *preferences: int) -> None:
+        needs = struct("VkMemoryRequirements")
+        query(self.device.handle, self.handle, needs)
+        self.allocated_bytes: int = needs.size
+        # Buffers and images that share memory must keep this far apart.
+        granularity = self.device.adapter.limits.bufferImageGranularity
+        self.alignment: int = max(needs.alignment, granularity)
+        self.memory_type = _memory_type(self.device, needs.memoryTypeBits, *preferences)
+
+    def bind(self, memory: Memory, offset: int) -> None:
+        raise NotImplementedError
+
+
+class Buffer(Resource):
+    _preferences: tuple[int, ...] = (_LOCAL, 0)
+
+    def __init__(self, device: Device, size: int) -> None:
+        super().__init__(device)
+        self.size = size
+        self.handle = self._create(
+            "Buffer",
+            size=size,
+            usage=vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+            | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
+            | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+            | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT,
+        )
+        self._measure(lib.vkGetBufferMemoryRequirements, *self._preferences)
+
+    def bind(self, memory: Memory, offset: int) -> None:
+        self.memory = memory
+        code = lib.vkBindBufferMemory(self.device.handle, self.handle, memory.handle, offset)
+        check(code, "bind a buffer")
+
+
+class HostBuffer(Buffer):
+    """A buffer that the host sees as `bytes`. That array must not be used after `close`."""
+
+    _preferences = (_MAPPED | _CACHED, _MAPPED)  # reading uncached memory is many times slower
+
+    def __init__(self, device: Device, size: int) -> None:
+        super().__init__(device, size)
+        self.bind(Memory(device, self.allocated_bytes, self.memory_type), 0)
+        pointer = ffi.new("void**")
+        code = lib.vkMapMemory(device.handle, self.memory.handle, 0, WHOLE_SIZE, 0, pointer)
+        check(code, "map memory")
+        self.bytes = np.frombuffer(ffi.buffer(pointer[0], size), np.uint8)
+        self.memory.close.detach()
+        self._handles[:0] = self.memory._handles
+
+
+class Image(Resource):
+    """A 3-D texture of four-lane texels."""
+
+    def __init__(self, device: Device, extents: tuple[int, ...], texel_format: str) -> None:
+        super().__init__(device)
+        self.extents, self.texel_format = extents, texel_format
+        self.handle = self._create(
+            "Image",
+            imageType=vk.VK_IMAGE_TYPE_3D,
+            format=_FORMATS[texel_format],
+            extent=extents,
+            mipLevels=1,
+            arrayLayers=1,
+            samples=vk.VK_SAMPLE_COUNT_1_BIT,
+            tiling=vk.VK_IMAGE_TILING_OPTIMAL,
+            usage=vk.VK_IMAGE_USAGE_STORAGE_BIT
+            | vk.VK_IMAGE_USAGE_TRANSFER_SRC_BIT
+            | vk.VK_IMAGE_USAGE_TRANSFER_DST_BIT,
+        )
+        self._measure(lib.vkGetImageMemoryRequirements, _LOCAL, 0)
+
+    def bind(self, memory: Memory, offset: int) -> None:
+        self.memory = memory
+        code = lib.vkBindImageMemory(self.device.handle, self.handle, memory.handle, offset)
+        check(code, "bind an image")
+        self.view = self._create(
+            "ImageView",
+            image=self.handle,
+            viewType=vk.VK_IMAGE_VIEW_TYPE_3D,
+            format=_FORMATS[self.texel_format],
+            subresourceRange=WHOLE_IMAGE,
+        )

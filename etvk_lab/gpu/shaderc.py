@@ -1,0 +1,76 @@
+"""GLSL to SPIR-V inside this process, through libshaderc's C interface."""
+
+from __future__ import annotations
+
+import ctypes.util
+import functools
+import sys
+from pathlib import Path
+from typing import Any
+
+import cffi
+
+from ..errors import LabError
+
+_ffi = cffi.FFI()
+_ffi.cdef("""
+    void* shaderc_compiler_initialize(void);
+    void* shaderc_compile_options_initialize(void);
+    void shaderc_compile_options_set_target_env(void*, int, uint32_t);
+    void shaderc_compile_options_release(void*);
+    void* shaderc_compile_into_spv(void*, const char*, size_t, int, const char*, const char*, void*);
+    int shaderc_result_get_compilation_status(void*);
+    size_t shaderc_result_get_length(void*);
+    const char* shaderc_result_get_bytes(void*);
+    const char* shaderc_result_get_error_message(void*);
+    void shaderc_result_release(void*);
+""")
+_COMPUTE_SHADER = 2
+_VULKAN = 0
+
+
+class ShaderError(LabError):
+    """GLSL that does not compile. `log` is the compiler's own report."""
+
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log
+
+
+@functools.cache
+def _library() -> tuple[Any, Any]:
+    environment = [
+        str(path) for path in Path(sys.prefix).glob("lib/libshaderc*") if path.suffix != ".a"
+    ]
+    for name in (*environment, "libshaderc.so.1", "shaderc_shared"):
+        try:
+            library = _ffi.dlopen(name if "." in name else ctypes.util.find_library(name) or name)
+        except OSError:
+            continue
+        return library, library.shaderc_compiler_initialize()
+    raise LabError(
+        "The shader compiler libshaderc is missing: `apt install libshaderc1`, "
+        "conda-forge's `shaderc`, or the Vulkan SDK provides it."
+    )
+
+
+def compile_glsl(source: str, vulkan: tuple[int, int] = (1, 2)) -> bytes:
+    library, compiler = _library()
+    options = library.shaderc_compile_options_initialize()
+    library.shaderc_compile_options_set_target_env(
+        options, _VULKAN, vulkan[0] << 22 | vulkan[1] << 12
+    )
+    code = source.encode()
+    result = library.shaderc_compile_into_spv(
+        compiler, code, len(code), _COMPUTE_SHADER, b"generated", b"main", options
+    )
+    try:
+        if library.shaderc_result_get_compilation_status(result):
+            log = _ffi.string(library.shaderc_result_get_error_message(result))
+            report = log.decode(errors="replace").strip()
+            raise ShaderError(f"The shader does not compile:\n{report}", report)
+        length = library.shaderc_result_get_length(result)
+        return bytes(_ffi.buffer(library.shaderc_result_get_bytes(result), length))
+    finally:
+        library.shaderc_result_release(result)
+        library.shaderc_compile_options_release(options)

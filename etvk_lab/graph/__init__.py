@@ -1,0 +1,1 @@
+"""Values and nodes: what a model computes, with no word on how."""

@@ -1,0 +1,62 @@
+"""Running nodes in PyTorch: the CPU fallback, the oracle and the constant folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import sympy
+import torch
+
+from .. import sizes
+from ..errors import LabError
+from .nodes import Node, Value, map_arguments
+
+
+def run_node(
+    node: Node,
+    tensors: Mapping[Value, torch.Tensor],
+    numbers: MutableMapping[str, int],
+    prepare: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
+) -> dict[Value, torch.Tensor]:
+    """The node's tensor outputs. The symbols that it defines are added to `numbers`."""
+
+    def concrete(argument: Any) -> Any:
+        if isinstance(argument, Value):
+            if argument.is_tensor:
+                return prepare(argument.data if argument.kind == "constant" else tensors[argument])  # type: ignore[arg-type]
+            argument = argument.size
+        return sizes.evaluate(argument, numbers) if isinstance(argument, sympy.Basic) else argument
+
+    try:
+        with torch.no_grad():
+            result = node.op.call(map_arguments(concrete, node.arguments))
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise LabError(f"{node.name} ({node.op.name}) failed in PyTorch: {error}") from error
+    results = list(
+        zip(node.outputs, (result or ()) if node.returns_list else [result], strict=False)
+    )
+    if node.defines_symbol:
+        for value, found in results:
+            pairs = (
+                zip(value.shape, found.shape, strict=True)
+                if value.is_tensor
+                else [(value.size, found)]
+            )
+            for symbol, number in pairs:
+                if isinstance(symbol, sizes.Bounded):
+                    if not symbol.min <= number <= symbol.max:
+                        raise LabError(
+                            f"{node.name} is {number}, outside {symbol.min} to {symbol.max}."
+                        )
+                    numbers[symbol.name] = number
+    # Values are logically contiguous and share nothing, whatever views PyTorch returns.
+    return {
+        value: found.clone(memory_format=torch.contiguous_format)
+        if found._is_view()
+        or not found.is_contiguous()
+        or any(found is tensors.get(v) for v in node.inputs)
+        else found
+        for value, found in results
+        if value.is_tensor
+    }

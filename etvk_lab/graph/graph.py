@@ -1,0 +1,307 @@
+"""A graph, and how one is built."""
+
+from __future__ import annotations
+
+import numbers
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+
+from .. import sizes
+from ..errors import LabError, suggest
+from ..ops import registry
+from ..ops.registry import Op, Spec, Unknown
+from ..options import Layout
+from ..sizes import INT_MAX, Bounded, Dim, Shape
+from .inference import infer
+from .nodes import Node, Value, leaves, map_arguments
+
+
+def as_tensor(data: Any, what: str) -> torch.Tensor:
+    if isinstance(data, np.ndarray | np.generic) and data.dtype.kind in "biuf":
+        # PyTorch takes neither negative strides, nor read-only or byte-swapped arrays.
+        return torch.from_numpy(np.require(data, data.dtype.newbyteorder("="), "CW"))
+    if not isinstance(data, torch.Tensor):
+        raise LabError(f"{what} must be a tensor or a NumPy array; got {type(data).__name__}.")
+    return data.detach().cpu()
+
+
+class Graph:
+    """Inputs, constants, state, and nodes in the order in which they run."""
+
+    def __init__(self) -> None:
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.outputs: list[Value] = []
+        self.values: dict[str, Value] = {}
+        self.symbols: dict[str, Bounded] = {}
+        """Dims, scalars and integers read from tensors, by name."""
+        self.exported: dict[str, Layout] = {}
+        """The layout that a `.pte` file gave each value."""
+        self._node_names: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    @property
+    def dims(self) -> dict[str, Dim]:
+        return {name: symbol for name, symbol in self.symbols.items() if isinstance(symbol, Dim)}
+
+    @property
+    def states(self) -> list[Value]:
+        return [value for value in self.values.values() if value.kind == "state"]
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self.values:
+            raise LabError(f"The graph has no value named {name!r}.{suggest(name, self.values)}")
+        return self.values[name]
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{value.name}: {value.type}" for value in self.inputs)
+        lines = [*map(repr, self.nodes), f"return {', '.join(v.name for v in self.outputs)}"]
+        return "\n    ".join([f"Graph({inputs}):", *lines])
+
+    def _repr_svg_(self) -> str:
+        from .drawing import draw
+
+        return draw(self)
+
+    # Declarations
+
+    def input(self, name: str, shape: Sequence[Any], dtype: torch.dtype = torch.float32) -> Value:
+        """A tensor given at each call. A dim may be a `Dim`, or an expression such as `2 * S`."""
+        value = Value(name, _checked_shape(name, shape, dtype), dtype, "input")
+        self.inputs.append(self._declare(value, sizes.symbols_in(*value.shape)))
+        return value
+
+    def scalar(self, name: str, max: int = INT_MAX, min: int = -INT_MAX) -> Value:
+        """An int given at each call. It needs a `max` only if a tensor's size depends on it."""
+        symbol = Bounded(str(name), max, min)
+        self.inputs.append(self._declare(Value(name, (), torch.int64, "input", symbol), {symbol}))
+        return self.inputs[-1]
+
+    def constant(self, name: str, data: Any) -> Value:
+        """A weight. The graph shares `data`'s memory, and `compile` copies it to the device."""
+        data = as_tensor(data, f"The constant {name!r}")
+        return self._declare(Value(name, tuple(data.shape), data.dtype, "constant", data=data))
+
+    def state(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: torch.dtype = torch.float32,
+        initial: Any = None,
+    ) -> Value:
+        """A tensor that lasts between calls. It starts as `initial`, or as zeros."""
+        shape = _checked_shape(name, shape, dtype)
+        if sizes.symbols_in(*shape):
+            raise LabError(
+                f"The state {name!r} lasts between calls, so its shape cannot have a Dim."
+            )
+        if initial is not None:
+            initial = as_tensor(initial, f"The initial value of {name!r}").to(dtype, copy=True)
+            if initial.shape != shape:
+                raise LabError(
+                    f"The state {name!r} is {sizes.show_shape(shape)}, "
+                    f"and its initial value is {sizes.show_shape(initial.shape)}."
+                )
+        return self._declare(Value(name, shape, dtype, "state", data=initial))
+
+    def output(self, *values: Any) -> None:
+        """Add results of the graph."""
+        self.outputs += [self._own(value, "output") for value in leaves(values)]
+
+    def _is_taken(self, name: str) -> bool:
+        return name in self.values or name in self._node_names or name in self.symbols
+
+    def _check_name(self, name: object) -> None:
+        if not isinstance(name, str) or not name:
+            raise LabError(f"A name must be a non-empty string; got {name!r}.")
+        if self._is_taken(name):
+            raise LabError(f"The graph already has something named {name!r}. Choose another name.")
+
+    def unique_name(self, stem: str) -> str:
+        name = stem
+        while self._is_taken(name):
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        return name
+
+    def _declare(self, value: Value, symbols: set[Bounded] = frozenset()) -> Value:  # type: ignore[assignment]
+        self._check_name(value.name)
+        known = dict(self.symbols)
+        for symbol in sorted(symbols, key=str):
+            if known.setdefault(symbol.name, symbol) != symbol:
+                raise LabError(
+                    f"The graph has two dims or scalars named {symbol.name!r} that differ."
+                )
+        self.symbols = known
+        self.values[value.name] = value
+        return value
+
+    def _own(self, value: Any, user: str) -> Value:
+        if not isinstance(value, Value):
+            raise LabError(f"{user} takes values of the graph; got {type(value).__name__}.")
+        if self.values.get(value.name) is not value:
+            raise LabError(f"{user} was given {value.name!r}, which belongs to another graph.")
+        return value
+
+    # Nodes
+
+    def assign(self, state: Value, value: Value) -> None:
+        """Overwrite a state. Later nodes, and later calls, see the new value."""
+        self.op("lab.assign", state, value)
+
+    def op(self, op: Any, /, *args: Any, name: str | None = None, **kwargs: Any) -> Any:
+        """Add a node, and return its value, or a tuple of them.
+
+        `op` is a name such as "linear" or "aten.add.Tensor", a PyTorch overload or a custom op.
+        An op that only writes to a tensor returns that tensor.
+        """
+        if name is not None:
+            self._check_name(name)
+        constants: list[Value] = []
+        args, kwargs = map_arguments(lambda a: self._argument(a, constants), [args, kwargs])
+        tensors = any(isinstance(a, Value) and a.is_tensor for a in leaves([args, kwargs]))
+        choices = _choices(op, tensors)
+        failures: list[tuple[bool, Exception, Op]] = []
+        for choice in choices:
+            arguments = None
+            try:
+                arguments = _bind(choice, args, kwargs)
+                results, conditions = infer(choice, arguments)
+            except Exception as error:  # PyTorch reports a bad argument in many ways
+                failures.append((arguments is None, error, choice))
+                continue
+            return self._add(name, choice, arguments, results, conditions, constants)
+        _, cause, choice = min(failures, key=lambda failure: failure[0])
+        given = ", ".join([*map(repr, args), *(f"{key}={a!r}" for key, a in kwargs.items())])
+        reason = str(cause).strip().partition("\n")[0].rstrip(".")
+        raise LabError(
+            f"{name or self.unique_name(choice.short_name)}: {choice.name} cannot take ({given}): "
+            f"{reason}. Its arguments are ({', '.join(choice.signature.parameters)})."
+        ) from cause
+
+    def _argument(self, argument: Any, constants: list[Value]) -> Any:
+        if isinstance(argument, Value):
+            return self._own(argument, "op")
+        if isinstance(argument, torch.Tensor | np.ndarray):
+            data = as_tensor(argument, "An argument")
+            constants.append(Value("tensor", tuple(data.shape), data.dtype, "constant", data=data))
+            return constants[-1]
+        if isinstance(argument, sympy.Basic):
+            for symbol in sizes.symbols_in(argument):
+                if self.symbols.get(symbol.name) != symbol:
+                    raise LabError(f"No input of the graph has the dim {symbol.name!r}.")
+            return sizes.tidy(argument) if isinstance(argument, sympy.Expr) else argument
+        return argument.item() if isinstance(argument, np.generic) else argument
+
+    def _add(
+        self,
+        name: str | None,
+        op: Op,
+        arguments: dict[str, Any],
+        results: Any,
+        conditions: list[Any],
+        constants: list[Value],
+    ) -> Any:
+        name = name or self.unique_name(op.short_name.strip("_"))
+        several = isinstance(results, list | tuple) and not isinstance(results, Spec | Unknown)
+        unknowns: list[Bounded] = []
+
+        def size(result: Any) -> Any:
+            if not isinstance(result, Unknown):
+                return sizes.tidy(result) if isinstance(result, sympy.Expr) else result
+            suffix = f"#{len(unknowns)}" if unknowns else ""
+            unknowns.append(Bounded(name + suffix, result.max, result.min))
+            return unknowns[-1]
+
+        def value(label: str, result: Any) -> Value:
+            if isinstance(result, Spec):
+                return Value(label, tuple(map(size, result.shape)), result.dtype, "node")
+            return Value(label, (), torch.int64, "node", size(result))
+
+        outputs = tuple(
+            value(self.unique_name(f"{name}.{index}") if several else name, result)
+            for index, result in enumerate(results if several else [results])
+        )
+        lengths = {size for value in outputs for size in value.shape if sizes.bounds(size)[0] < 0}
+        conditions = [
+            *conditions,
+            *((n >= 0, f"the length {n} must not be negative") for n in lengths),
+        ]
+        node = Node(name, op, arguments, outputs, several, tuple(conditions))
+        for written in node.mutated:
+            if written.kind == "constant":
+                raise LabError(
+                    f"{name} writes to the constant {written.name!r}. Declare it with g.state."
+                )
+        self._node_names.add(name)
+        for constant in constants:
+            constant.name = self.unique_name(f"{name}.constant")
+            self._declare(constant)
+        self.nodes.append(node)
+        self.values |= {value.name: value for value in outputs}
+        self.symbols |= {symbol.name: symbol for symbol in unknowns}
+        returned = outputs or node.mutated
+        return (returned or None) if len(returned) != 1 or (several and outputs) else returned[0]
+
+    def derive(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Graph:
+        """A graph over the same inputs, state and values, with other nodes and outputs."""
+        graph = Graph()
+        graph.inputs, graph.nodes, graph.outputs = list(self.inputs), list(nodes), list(outputs)
+        graph.symbols, graph.exported = dict(self.symbols), dict(self.exported)
+        used = (value for node in nodes for value in (*node.inputs, *node.outputs))
+        graph.values = {v.name: v for v in (*self.inputs, *self.states, *used, *outputs)}
+        graph._node_names = {node.name for node in nodes}
+        return graph
+
+    def pruned(self) -> Graph:
+        """Without the nodes that affect neither an output nor a state."""
+        needed, nodes = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if node.mutated or node.defines_symbol or not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                nodes.append(node)
+        return self.derive(nodes[::-1], self.outputs)
+
+
+def _checked_shape(name: str, shape: Any, dtype: Any) -> Shape:
+    if not isinstance(dtype, torch.dtype):
+        raise LabError(
+            f"The dtype of {name!r} must be a torch dtype such as torch.float32; got {dtype!r}."
+        )
+    try:
+        checked = tuple(int(n) if isinstance(n, numbers.Integral) else sizes.tidy(n) for n in shape)
+        if all(sizes.bounds(n)[0] >= 0 for n in checked):
+            return checked
+    except (TypeError, AttributeError, ValueError):
+        pass
+    raise LabError(
+        f"The shape of {name!r} must hold non-negative ints and lab.Dims; got {shape!r}."
+    )
+
+
+def _choices(op: Any, has_tensors: bool) -> list[Op]:
+    op = getattr(op, "definition", op)  # a custom op
+    if isinstance(op, Op):
+        return [op]
+    if isinstance(op, torch._ops.OpOverload):
+        return [registry.from_torch(op)]
+    if not isinstance(op, str | torch._ops.OpOverloadPacket):
+        raise LabError(f"An op is a name such as 'linear', or a custom op; got {op!r}.")
+    found = registry.candidates(str(op))
+    return sorted(found, key=lambda choice: choice.name.startswith("sym.") == has_tensors)
+
+
+def _bind(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    bound = op.signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    arguments = map_arguments(lambda argument: argument, dict(bound.arguments))
+    for name, argument in arguments.items():
+        kind = op.signature.parameters[name].annotation
+        if kind in ("List[int]", "Optional[List[int]]") and isinstance(argument, int):
+            arguments[name] = [argument]
+    return arguments

@@ -1,0 +1,124 @@
+"""The parts of a graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import dtypes, sizes
+from ..ops.registry import Op
+from ..sizes import Condition, Shape, Size
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor, logically contiguous, or an integer that the host knows."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    kind: str
+    """One of "input", "constant", "state" and "node"."""
+    size: Size | None = None
+    """An integer's value, as an expression over dims and scalars. None for a tensor."""
+    data: torch.Tensor | None = None
+    """A constant's elements, a state's first ones, or an example of an input's."""
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.size is None
+
+    @property
+    def type(self) -> str:
+        return (
+            f"{dtypes.name(self.dtype)} {sizes.show_shape(self.shape)}" if self.is_tensor else "int"
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.type}>"
+
+
+def map_arguments(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Apply `function` to everything within nested lists and dicts."""
+    if isinstance(argument, dict):
+        return {name: map_arguments(function, item) for name, item in argument.items()}
+    if isinstance(argument, list | tuple):
+        return [map_arguments(function, item) for item in argument]
+    return function(argument)
+
+
+def leaves(argument: Any) -> Iterator[Any]:
+    if isinstance(argument, dict | list | tuple):
+        for item in argument.values() if isinstance(argument, dict) else argument:
+            yield from leaves(item)
+    else:
+        yield argument
+
+
+def with_sizes(argument: Any) -> Any:
+    """Arguments as shape rules and feature checks see them: each integer Value is its expression."""
+    return map_arguments(
+        lambda a: a.size if isinstance(a, Value) and not a.is_tensor else a, argument
+    )
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One call of an op. Nodes run in order, and see every earlier node's writes to state."""
+
+    name: str
+    op: Op
+    arguments: dict[str, Any]
+    """All of them by name, in the op's order, with defaults filled in."""
+    outputs: tuple[Value, ...]
+    returns_list: bool = False
+    conditions: tuple[tuple[Condition, str], ...] = ()
+    """What a call's sizes must satisfy, and what to say if they do not."""
+    parts: tuple[Node, ...] = field(default=())
+    """The nodes that a rewrite replaced with this one."""
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(a for a in leaves(self.arguments) if isinstance(a, Value))
+
+    @property
+    def mutated(self) -> tuple[Value, ...]:
+        written = leaves([self.arguments[name] for name in self.op.mutates])
+        return tuple(value for value in written if isinstance(value, Value))
+
+    @property
+    def defines_symbol(self) -> bool:
+        """Whether the size of an output, or its value, is known only once the node has run."""
+        made = (size for value in self.outputs for size in (*value.shape, value.size))
+        return any(symbol.name.partition("#")[0] == self.name for symbol in sizes.symbols_in(*made))
+
+    @property
+    def originals(self) -> tuple[Node, ...]:
+        """The nodes of the user's graph that this one stands for."""
+        return tuple(node for part in self.parts for node in part.originals) or (self,)
+
+    @property
+    def label(self) -> str:
+        """The op's name; for a generic fusion, those of the ops in it."""
+        if self.op.name.startswith("fused."):
+            return "+".join(
+                dict.fromkeys(word for part in self.parts for word in part.label.split("+"))
+            )
+        return self.op.short_name
+
+    def __repr__(self) -> str:
+        shown = map_arguments(
+            lambda a: _Bare(a.name) if isinstance(a, Value) else a, self.arguments
+        )
+        results = ", ".join(f"{value.name}: {value.type}" for value in self.outputs)
+        return (
+            f"{results}{' = ' * bool(results)}{self.label}({', '.join(map(repr, shown.values()))})"
+        )
+
+
+class _Bare(str):
+    __repr__ = str.__str__

@@ -1,0 +1,1 @@
+"""Graphs from PyTorch modules and from files."""

@@ -1,0 +1,1 @@
+"""Profiles, checks, sweeps and their plots."""

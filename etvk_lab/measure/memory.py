@@ -1,0 +1,60 @@
+"""Where a program's device memory goes."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import pandas as pd
+
+from ..runtime.executor import Executor
+from .tables import allocations, logical_bytes
+
+_KINDS = {"weight": "weights", "state": "caches"}
+KINDS = ("weights", "activations", "caches", "staging")
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryReport:
+    peak_bytes: int
+    """All the `VkDeviceMemory` that the program holds for tensors and staging."""
+    table: pd.DataFrame
+    """A row for each buffer or image: its kind, bytes, offset within its kind, and first and last wave."""
+    by_kind: pd.Series
+    """Bytes held for each kind, after reuse."""
+    device: str
+
+    def __repr__(self) -> str:
+        kinds = ", ".join(f"{kind} {size:,}" for kind, size in self.by_kind.items())
+        return f"{self.peak_bytes:,} bytes on {self.device}: {kinds}"
+
+
+def memory_report(executor: Executor) -> MemoryReport:
+    tier = executor.tier(executor.dims)
+    schedule, blocks = tier.schedule, tier.storage.blocks
+    starts = dict(
+        zip(blocks, itertools.accumulate((b.size for b in blocks), initial=0), strict=False)
+    )
+    totals = dict.fromkeys(KINDS, 0)
+    rows = []
+    for name, tensor, part, share in allocations(tier):
+        kind, size = _KINDS.get(tensor.role, "activations"), part.resource.allocated_bytes
+        if tensor.persistent:
+            offset, first, last = totals[kind], 0, schedule.steps
+            totals[kind] += size
+        else:
+            offset, first, last = (
+                starts[part.block] + part.offset,
+                schedule.first[tensor],
+                schedule.last[tensor],
+            )
+        logical = logical_bytes(tensor, share)
+        rows.append((name, kind, logical, size - logical, size, offset, first, last))
+    totals["activations"] = sum(block.size for block in blocks)
+    totals["staging"] = staging = tier.staging.buffer.allocated_bytes
+    rows.append(("staging", "staging", staging, 0, staging, 0, 0, schedule.steps))
+    columns = "name kind logical_bytes padding_bytes allocated_bytes offset first_wave last_wave"
+    table = pd.DataFrame(rows, columns=columns.split())
+    return MemoryReport(
+        executor.peak_bytes, table, pd.Series(totals), executor.device.adapter.label
+    )

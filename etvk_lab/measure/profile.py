@@ -1,0 +1,170 @@
+"""Times a program on the GPU's own clock."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .. import sizes
+from ..gpu.commands import Commands
+from ..runtime.calls import Call
+from ..runtime.executor import Executor
+from ..runtime.tier import Tier
+
+_WARM_SECONDS = 0.05  # a GPU at idle clocks takes about three times as long
+_SAMPLE_SECONDS = 0.05
+_FEWEST_SAMPLES, _MOST_SAMPLES = 3, 25
+_STACKED_DISPATCHES = 32
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """Times are medians, and a spread is the range of the middle half of the samples."""
+
+    gpu_ms: float
+    """The dispatches alone, warm, without staging."""
+    gpu_spread_ms: float
+    wall_ms: float
+    """A whole call."""
+    wall_spread_ms: float
+    table: pd.DataFrame
+    """Each dispatch timed alone. Timestamps cost time, so these add up to more than `gpu_ms`."""
+    device: str
+    sizes: dict[str, int]
+
+    def plot(self, ax: Any = None) -> Any:
+        from .plots import plot_profile
+
+        return plot_profile(self, ax)
+
+    def _repr_html_(self) -> str:
+        from .display import profile_html
+
+        return profile_html(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.gpu_ms:.4g} ms on the GPU (spread {self.gpu_spread_ms:.2g}) and {self.wall_ms:.4g} ms "
+            f"a call, in {len(self.table)} dispatches, on {self.device}"
+        )
+
+    def to_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the dispatches as a Chrome trace, which Perfetto opens."""
+        starts = self.table["us"].cumsum() - self.table["us"]
+        events = [
+            {
+                "name": row.node,
+                "cat": row.kernel,
+                "ph": "X",
+                "ts": start,
+                "dur": row.us,
+                "pid": 0,
+                "tid": 0,
+            }
+            for row, start in zip(self.table.itertuples(), starts, strict=True)
+        ]
+        Path(path).write_text(
+            json.dumps({"traceEvents": events, "otherData": {"device": self.device}})
+        )
+
+
+def sample(measure: Callable[[], Any], fewest: int = _FEWEST_SAMPLES) -> np.ndarray:
+    """Repeat a measurement: often if it is quick, and a few times if it is slow."""
+    samples, deadline = [], time.perf_counter() + _SAMPLE_SECONDS
+    while len(samples) < fewest or (
+        len(samples) < _MOST_SAMPLES and time.perf_counter() < deadline
+    ):
+        samples.append(measure())
+    return np.array(samples)
+
+
+def median_and_spread(samples: np.ndarray) -> tuple[float, float]:
+    low, median, high = np.percentile(samples, [25, 50, 75])
+    return float(median), float(high - low)
+
+
+def _intervals(commands: Commands) -> list[float]:
+    commands.run()
+    return commands.intervals()
+
+
+def gpu_microseconds(
+    runs: Sequence[tuple[Tier, Call]], fewest: int = _FEWEST_SAMPLES
+) -> np.ndarray:
+    """Samples of the mean time of the runs, played back to back. Each must have just been called."""
+    device = runs[0][0].device
+    software = device.adapter.kind == "CPU"
+    # One short run would mostly measure the timestamps, so short ones are stacked.
+    dispatches = sum(len(tier.dispatches) for tier, _ in runs)
+    repeats = 1 if software else max(_STACKED_DISPATCHES // max(dispatches, 1), 1)
+    commands = Commands(device, timestamps=2)
+    commands.timestamp()
+    for tier, call in [*runs] * repeats:
+        for waves in tier.schedule.waves.values():
+            for wave in waves:
+                tier.record_wave(commands, wave, call.dims)
+    commands.timestamp()
+    commands.finish()
+    deadline = time.perf_counter() + _WARM_SECONDS * (not software)
+    while time.perf_counter() < deadline:
+        commands.run()
+    return sample(lambda: _intervals(commands)[0], fewest) / (repeats * len(runs))
+
+
+def _each_dispatch(tier: Tier, call: Call) -> np.ndarray:
+    commands = Commands(tier.device, timestamps=len(tier.dispatches) + 1)
+    commands.timestamp()
+    for dispatch in tier.dispatches:
+        tier.record_wave(commands, [dispatch], call.dims)
+        commands.timestamp()
+    commands.finish()
+    return np.median(sample(lambda: _intervals(commands)), axis=0)
+
+
+def wall_milliseconds(
+    executor: Executor, inputs: Sequence[Any], fewest: int = _FEWEST_SAMPLES
+) -> np.ndarray:
+    def timed() -> float:
+        start = time.perf_counter()
+        executor(inputs)
+        return (time.perf_counter() - start) * 1000
+
+    return sample(timed, fewest)
+
+
+def profile(executor: Executor, inputs: Sequence[Any]) -> Profile:
+    with executor.trial(inputs) as (call, tier):
+        inputs = [
+            call.tensors.get(value, given)
+            for value, given in zip(executor.graph.inputs, inputs, strict=True)
+        ]
+        executor.run(call, tier, executor.replays(tier, call.dims))
+        gpu = gpu_microseconds([(tier, call)]) / 1000
+        microseconds = _each_dispatch(tier, call)
+        tier.fault[0] = 0  # replays may have moved on from the state that the call was valid for
+        executor(inputs)
+        wall = wall_milliseconds(executor, inputs)
+    rows = [
+        (
+            d.node,
+            d.kernel,
+            sizes.evaluate(sizes.tidy(d.bytes_moved), call.numbers),
+            sizes.evaluate(sizes.tidy(d.flops), call.numbers),
+            d.note,
+        )
+        for d in tier.dispatches
+    ]
+    table = pd.DataFrame(rows, columns=["node", "kernel", "bytes", "flops", "note"])
+    table.insert(2, "us", microseconds)
+    table.insert(3, "gb_per_s", table["bytes"] / table["us"] / 1000)
+    table.insert(4, "gflop_per_s", table["flops"] / table["us"] / 1000)
+    device = executor.device.adapter.label
+    return Profile(*median_and_spread(gpu), *median_and_spread(wall), table, device, call.numbers)

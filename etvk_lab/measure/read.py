@@ -1,0 +1,66 @@
+"""Fetches any intermediate of a call."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from .. import sizes
+from ..compiler.partition import partition
+from ..errors import LabError, suggest
+from ..kernels.builder import Dispatch
+from ..kernels.views import View
+from ..runtime.capture import capture
+from ..runtime.executor import Executor
+from ..runtime.tier import Tier
+
+
+def _locate(tier: Tier, name: str) -> tuple[View, Dispatch | None] | None:
+    """Where the last write of a value, or of a tensor in `.tensors`, leaves it."""
+    for (_, value), place in reversed(tier.plan.results.items()):
+        if value.name == name and place[0].tensor in tier.schedule.first:
+            return place
+    for tensor in tier.schedule.first:
+        if tensor.name == name:
+            writers = [dispatch for dispatch in tier.dispatches if tensor in dispatch.written]
+            return tensor.view(), writers[-1] if writers else None
+    return None
+
+
+def read(executor: Executor, name: str, inputs: Sequence[Any], padded: bool = False) -> Any:
+    graph = executor.partition.original
+    with executor.trial(inputs) as (call, tier):
+        place = _locate(tier, name)
+        if place is not None:
+            return capture(executor, call, tier, {name: place}, padded)[name]
+        if name not in graph.values:
+            names = [*graph.values, *(tensor.name for tensor in tier.schedule.first)]
+            raise LabError(f"The program has no tensor named {name!r}.{suggest(name, names)}")
+        value = graph[name]
+        if value.kind == "constant" and value.data is not None:
+            return value.data.clone()
+        state = executor.read_state()
+        capture(executor, call, tier, {})
+        if not value.is_tensor:
+            return sizes.evaluate(value.size, call.numbers)
+        if value in call.tensors:
+            return call.tensors[value].clone()
+    if value.kind == "node":
+        warnings.warn(
+            f"{name!r} was fused away, so it comes from an unfused twin of the program.",
+            stacklevel=3,
+        )
+    options = replace(executor.partition.options, fuse=False, layouts={})
+    twin = Executor(
+        executor.device,
+        partition(graph.derive(graph.nodes, [value]), options, executor.partition.device),
+    )
+    try:
+        twin.write_state(state)
+        with twin.trial(inputs) as (call, tier):
+            twin.run(call, tier, twin.replays(tier, call.dims))
+            return twin.outputs(call)[0]
+    finally:
+        twin.close()

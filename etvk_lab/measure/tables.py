@@ -1,0 +1,104 @@
+"""A program's nodes, tensors and dispatches as DataFrames."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from .. import dtypes, sizes
+from ..compiler.partition import Partition
+from ..kernels.views import Tensor
+from ..runtime.storage import Allocation
+from ..runtime.tier import Tier, group_counts
+
+
+def support_table(partition: Partition) -> pd.DataFrame:
+    reasons = partition.reasons
+    rows = [
+        (
+            node.name,
+            node.op.name,
+            "cpu" if node.name in reasons else "vulkan",
+            reasons.get(node.name, ""),
+        )
+        for node in partition.original.nodes
+    ]
+    return pd.DataFrame(rows, columns=["node", "op", "runs_on", "reason"])
+
+
+def allocations(tier: Tier) -> Iterator[tuple[str, Tensor, Allocation, float]]:
+    """The name of each buffer or image, and the share of its tensor that it holds."""
+    for tensor in dict.fromkeys((*tier.schedule.first, *tier.residents.allocations)):
+        parts, pages = tier.allocations(tensor), tensor.format.page_bytes
+        for index, part in enumerate(parts):
+            name = f"{tensor.name} (part {index + 1})" if index else tensor.name
+            yield name, tensor, part, pages[index] / sum(pages) if len(parts) > 1 else 1
+
+
+def logical_bytes(tensor: Tensor, share: float) -> int:
+    form = tensor.format
+    return int(share * sizes.product(map(sizes.largest, form.shape)) * form.stored.itemsize)
+
+
+def tensor_table(tier: Tier, partition: Partition) -> pd.DataFrame:
+    """Shapes are the largest that the dims allow, since memory is allocated for those."""
+    columns = (
+        "name shape padded_shape dtype storage packing logical_bytes allocated_bytes note role"
+    )
+    rows = [
+        (
+            name,
+            tuple(map(sizes.largest, tensor.format.shape)),
+            tuple(map(sizes.largest, tensor.format.padded)),
+            dtypes.name(
+                tensor.format.stored
+                if tensor.format.dtype.is_floating_point
+                else tensor.format.dtype
+            ),
+            tensor.format.storage,
+            tensor.format.packing,
+            logical_bytes(tensor, share),
+            part.resource.allocated_bytes,
+            tensor.note,
+            tensor.role,
+        )
+        for name, tensor, part, share in allocations(tier)
+    ]
+    table = pd.DataFrame(rows, columns=columns.split())
+    if tags := partition.graph.exported:
+        for column in ("storage", "packing"):
+            table[f"exported_{column}"] = [
+                getattr(tags.get(name), column, "") for name in table["name"]
+            ]
+    return table
+
+
+class DispatchTable(pd.DataFrame):
+    """A row for each dispatch, in order."""
+
+    _metadata = ["_sources"]
+
+    def source(self, index: int) -> str:
+        """The GLSL of a dispatch, as it was compiled."""
+        return self._sources[index]
+
+
+def dispatch_table(tier: Tier, dims: Any) -> DispatchTable:
+    rows = [
+        (
+            d.node,
+            d.kernel,
+            tuple(group_counts(d, dims, tier.limits)),
+            d.threads,
+            tier.schedule.step_of[d],
+            d.note,
+        )
+        for d in tier.dispatches
+    ]
+    table = DispatchTable(
+        rows, columns=["node", "kernel", "workgroups", "workgroup_size", "wave", "note"]
+    )
+    table._sources = [dispatch.shader.source for dispatch in tier.dispatches]
+    return table

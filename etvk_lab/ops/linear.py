@@ -1,0 +1,273 @@
+"""Linear layers, with float or 4-bit weights, alone or with what was fused into them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .. import dtypes, sizes
+from ..kernels.builder import Builder, is_constant
+from ..kernels.views import View
+from ..options import Layout
+from ..sizes import Shape, Size
+from .cases import Case, tensor, weight
+from .formulas import Step, chain_code, chain_reference
+from .matmul import Epilogue, Weights, is_matvec, matvec, multiply
+from .registry import FLOAT_ROWS, Need, Op, Spec, register
+from .rows import lower_rms_norm, rms_norm
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.nn.functional.linear(
+        x, weight.to(x.dtype), bias if bias is None else bias.to(x.dtype)
+    )
+
+
+def dequantize_4bit(weights: torch.Tensor, scales: torch.Tensor, group_size: int) -> torch.Tensor:
+    """[N, K] floats from bytes [N, K / 2], low half first, and scales [K / group, N]."""
+    values = torch.stack((weights & 15, weights >> 4), -1).flatten(-2).float() - 8
+    return values * scales.T.repeat_interleave(group_size, -1)[:, : values.shape[1]]
+
+
+def quantize_4bit(weights: torch.Tensor, group_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The inverse of `dequantize_4bit`, with each group's scale searched for the least error."""
+    groups = weights.float().unflatten(-1, (-1, group_size))
+    extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+    best, least = extreme, torch.full_like(extreme, torch.inf)
+    for levels in (-8.0, -8.5, -9.0, -7.5, 7.0):
+        scale = torch.where(extreme == 0, 1, extreme / levels)
+        error = ((groups / scale).round_().clamp_(-8, 7) * scale - groups).square_().sum(-1, True)
+        best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
+    values = ((groups / best).round_().clamp_(-8, 7) + 8).to(torch.uint8).flatten(-2)
+    scales = best.squeeze(-1).T.contiguous().to(weights.dtype)
+    return values[:, 0::2] | values[:, 1::2] << 4, scales
+
+
+def linear_q4gsw(
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    weight_scales: torch.Tensor,
+    group_size: int,
+    bias: torch.Tensor | None = None,
+) -> torch.Tensor:
+    return linear(x, dequantize_4bit(weights, weight_scales, group_size), bias)
+
+
+def _result(need: Need, x: Any, columns: Shape, depth: Size, bias: Any) -> Spec:
+    message = f"the input {sizes.show_shape(x.shape)} must end in the weight's K, {depth}"
+    need(len(x.shape) > 0 and sizes.equal(x.shape[-1], depth), message)
+    shape = (*x.shape[:-1], *columns)
+    if bias is not None:
+        message = (
+            f"the bias must be {sizes.show_shape(columns)}, not {sizes.show_shape(bias.shape)}"
+        )
+        need(len(bias.shape) <= len(shape), message)
+        for ours, theirs in zip(reversed(bias.shape), reversed(shape), strict=False):
+            need(ours == 1 or sizes.equal(ours, theirs), message)
+    return Spec(shape, x.dtype)
+
+
+def _linear_shape(need: Need, x: Any, weight: Any, bias: Any) -> Spec:
+    need(
+        len(weight.shape) in (1, 2),
+        f"the weight must be [N, K], not {sizes.show_shape(weight.shape)}",
+    )
+    return _result(need, x, weight.shape[:-1], weight.shape[-1], bias)
+
+
+def _q4_shape(need: Need, x: Any, weights: Any, scales: Any, group_size: int, bias: Any) -> Spec:
+    need(
+        len(weights.shape) == 2 and weights.dtype == torch.uint8,
+        "the weights must be uint8 [N, K/2]",
+    )
+    need(len(x.shape) > 0 and group_size > 0, "it takes a tensor and a positive group size")
+    columns, depth = weights.shape[0], 2 * weights.shape[1]
+    wanted = (sizes.divide_up(depth, group_size), columns)
+    need(scales.shape == wanted, f"the scales must be [K/group, N] = {sizes.show_shape(wanted)}")
+    return _result(need, x, (columns,), depth, bias)
+
+
+def _check_q4(x: Any, weights: Any, scales: Any, group_size: int, bias: Any) -> str | None:
+    if weights.kind != "constant" or scales.kind != "constant":
+        return "its weights and scales must be constants"
+    return (
+        f"its group size is {group_size}, and must be a multiple of 4" if group_size % 4 else None
+    )
+
+
+def _stacked(build: Builder, views: Sequence[View]) -> View:
+    """Constants joined along their first axis."""
+    if len(views) == 1:
+        return views[0]
+    shape = (sum(view.shape[0] for view in views), *views[0].shape[1:])
+    exact = any(view.format.stored == torch.float32 for view in views)
+    return build.prepack(
+        "stacked", views, shape, views[0].dtype, lambda *w: torch.cat(w), exact=exact
+    )
+
+
+def float_weights(build: Builder, weights: Sequence[View]) -> Weights:
+    values = _stacked(build, [view.rows() for view in weights])
+    if is_constant(values) and not values.format.page_elements:
+        values = build.aligned(values, 8 if values.format.stored == torch.float16 else 4)
+    return Weights(values.reshape(1, *values.shape))
+
+
+def packed_weights(
+    build: Builder, weights: Sequence[View], scales: Sequence[View], group_size: int
+) -> Weights:
+    """ET-VK's 4-bit weights as whole words, and their scales with a weight row's side by side."""
+    columns = sum(view.shape[0] for view in weights)
+    words = sizes.round_up(sizes.divide_up(weights[0].shape[1], 4), 4)
+
+    def pack_words(*parts: torch.Tensor) -> torch.Tensor:
+        padding = (0, 4 * words - parts[0].shape[1])
+        return torch.nn.functional.pad(torch.cat(parts), padding, value=0x88).view(torch.int32)
+
+    values = build.prepack("words", weights, (columns, words), torch.int32, pack_words)
+    shape, dtype = (columns, scales[0].shape[0]), scales[0].dtype
+    by_row = build.prepack("by_row", scales, shape, dtype, lambda *parts: torch.cat(parts, 1).T)
+    return Weights(values.reshape(1, columns, words), by_row, group_size)
+
+
+def _epilogue(statement: str, operands: dict[str, View], out: View, matrix: Shape) -> Epilogue:
+    shaped = {name: view.broadcast(*out.shape).reshape(*matrix) for name, view in operands.items()}
+    return Epilogue(statement, shaped)
+
+
+def lower_linear(
+    build: Builder,
+    out: View,
+    x: View,
+    weights: Weights,
+    biases: Sequence[View | None],
+    norm: tuple[View | None, float] | None = None,
+    steps: Sequence[Step] = (),
+    operands: Sequence[View] = (),
+) -> None:
+    """`weights` stacks one matrix for each bias, and `steps` turn their products into `out`."""
+    rows = x.rows()
+    parts = len(biases)
+    matrix = (1, rows.shape[0], sizes.divide(weights.values.shape[1], parts))
+    named = {f"x{i}": view for i, view in enumerate(operands)}
+    named |= {f"bias{i}": bias for i, bias in enumerate(biases) if bias is not None}
+    lines = [f"product{i} += bias{i};" for i in range(parts) if f"bias{i}" in named]
+    statement = "\n".join([*lines, chain_code(steps) if steps else Epilogue.statement])
+    epilogue = _epilogue(statement, named, out, matrix)
+    out = out.reshape(*matrix)
+    if is_matvec(build, rows.shape[0]):
+        matvec(build, out, rows.reshape(1, *rows.shape), weights, epilogue, norm)
+        return
+    # With many rows, every tile would repeat the norm, and hold too many sums for several parts.
+    if norm is not None:
+        normed = build.scratch("normed", rows.shape, x.dtype, layout=Layout(x.format.storage))
+        lower_rms_norm(build, normed, rows, *norm)
+        rows = normed
+    rows = rows.reshape(1, *rows.shape)
+    if parts == 1:
+        multiply(build, out, rows, weights, epilogue)
+        return
+    shape = (*matrix[:2], parts * matrix[2])
+    wide = build.scratch("products", shape, x.dtype, layout=Layout(out.format.storage))
+    multiply(build, wide, rows, weights)
+    products = {f"product{i}": wide.narrow(2, i * matrix[2], matrix[2]) for i in range(parts)}
+    build.pointwise(out, statement, {**products, **epilogue.operands})
+
+
+_Q4_TYPES = (dtypes.FLOATS, frozenset({torch.uint8}), dtypes.FLOATS)
+
+
+def _q4_case(rows: int, depth: int, columns: int, group: int) -> Case:
+    packed = weight(columns, depth // 2, dtype=torch.uint8, low=0, high=256)
+    scales = weight(depth // group, columns, low=-0.1, high=0.1)
+    return Case(tensor(rows, depth), packed, scales, group, weight(columns))
+
+
+LINEAR = register(
+    "aten.linear",
+    lambda input, weight, bias=None: linear(input, weight, bias),
+    features=FLOAT_ROWS,
+    shape=_linear_shape,
+    lower=lambda build, out, x, w, bias: lower_linear(
+        build, out, x, float_weights(build, [w]), [bias]
+    ),
+    cases=[
+        Case(tensor(1, 1, 67), weight(13, 67), weight(13)),
+        Case(tensor(3, 1096), weight(21, 1096)),
+        Case(tensor(2, 35, 37), weight(67, 37), weight(67)),
+        Case(tensor(9, 2048), weight(24, 2048), weight(24)),
+        Case(tensor(7, 16), tensor(5, 16)),
+        Case(tensor(5), tensor(3, 5)),
+    ],
+)
+LINEAR_Q4 = register(
+    "et_vk.linear_q4gsw",
+    linear_q4gsw,
+    features=replace(FLOAT_ROWS, input_dtypes=_Q4_TYPES, check=_check_q4),
+    shape=_q4_shape,
+    lower=lambda build, out, x, w, scales, group, bias: lower_linear(
+        build, out, x, packed_weights(build, [w], [scales], group), [bias]
+    ),
+    cases=[_q4_case(1, 192, 13, 64), _q4_case(2, 36, 7, 12), _q4_case(37, 96, 35, 32)],
+)
+
+
+def _fused_reference(
+    x: torch.Tensor,
+    weights: list[torch.Tensor],
+    scales: list[torch.Tensor] | None,
+    group_size: int,
+    biases: list[torch.Tensor | None],
+    norm: list[Any] | None,
+    steps: list[Step],
+    operands: list[torch.Tensor],
+) -> Any:
+    x = rms_norm(x, *norm) if norm else x
+    if scales:
+        weights = [dequantize_4bit(*pair, group_size) for pair in zip(weights, scales, strict=True)]
+    products = [linear(x, *pair) for pair in zip(weights, biases, strict=True)]
+    named = {f"product{i}": product for i, product in enumerate(products)}
+    named |= {f"x{i}": operand for i, operand in enumerate(operands)}
+    return chain_reference(steps, named) if steps else products
+
+
+def _lower_fused(
+    build: Builder,
+    out: View | tuple[View, ...],
+    x: View,
+    weights: list[View],
+    scales: list[View] | None,
+    group_size: int,
+    biases: list[View | None],
+    norm: Any,
+    steps: list[Step],
+    operands: list[View],
+) -> list[View] | None:
+    stacked = (
+        packed_weights(build, weights, scales, group_size)
+        if scales
+        else float_weights(build, weights)
+    )
+    if isinstance(out, View):
+        lower_linear(build, out, x, stacked, biases, norm, steps, operands)
+        return None
+    # Siblings with outputs of their own: one wide product, of which each output is a slice.
+    widths = [view.shape[0] for view in weights]
+    layout = Layout(out[0].format.storage, pad=build.options.pad)
+    wide = build.scratch("products", (*x.shape[:-1], sum(widths)), x.dtype, layout=layout)
+    bias = _stacked(build, biases) if biases[0] else None  # type: ignore[arg-type]
+    lower_linear(build, wide, x, stacked, [bias], norm)
+    starts = itertools.accumulate(widths, initial=0)
+    return [wide.narrow(-1, start, width) for start, width in zip(starts, widths, strict=False)]
+
+
+FUSED_LINEAR = Op(
+    "fused.linear.default",
+    _fused_reference,
+    replace(FLOAT_ROWS, input_dtypes=dtypes.ALL),
+    _lower_fused,
+)

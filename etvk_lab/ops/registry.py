@@ -1,0 +1,191 @@
+"""The registry: each op is declared once, and everything else is derived from that."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from .. import dtypes
+from ..errors import LabError, suggest
+from ..options import PACKINGS, STORAGES
+from ..sizes import Condition, Shape
+from .cases import Case
+
+DtypeSets = frozenset[torch.dtype] | tuple[frozenset[torch.dtype], ...]
+Need = Callable[[Condition, str], None]
+Function = TypeVar("Function", bound=Callable[..., Any])
+WIDTH = frozenset({"width"})
+
+
+class Spec(NamedTuple):
+    """The shape and dtype of a tensor."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+
+class Unknown(NamedTuple):
+    """An integer result that only a call can tell."""
+
+    min: int
+    max: int
+
+
+@dataclass(frozen=True)
+class OpFeatures:
+    """What an op's kernels accept. Dtype sets are one for all tensors, or one for each position."""
+
+    input_dtypes: DtypeSets = dtypes.FLOATS
+    output_dtypes: DtypeSets = dtypes.FLOATS
+    input_storage: frozenset[str] = frozenset(STORAGES)
+    output_storage: frozenset[str] = frozenset(STORAGES)
+    input_packing: frozenset[str] = frozenset(PACKINGS)
+    output_packing: frozenset[str] = frozenset(PACKINGS)
+    supports_resize: bool = True
+    supports_highdim: bool = False
+    supports_prepacking: bool = False
+    """The op lays out its own constants, so the compiler converts none of them."""
+    check: Callable[..., str | None] | None = None
+    """Takes the op's arguments, and gives the reason to refuse them, if any."""
+
+
+ANY_TENSOR = OpFeatures(dtypes.ALL, dtypes.ALL, supports_highdim=True)
+FLOAT_ROWS = OpFeatures(
+    input_packing=WIDTH, output_packing=WIDTH, supports_highdim=True, supports_prepacking=True
+)
+
+
+@dataclass(eq=False)
+class Op:
+    name: str
+    """`namespace.name.overload`."""
+    reference: Callable[..., Any]
+    """PyTorch code: the oracle, the CPU fallback and, on fake tensors, the shape rule."""
+    features: OpFeatures = OpFeatures()
+    lower: Callable[..., Any] | None = None
+    """`lower(build, out, *arguments)` writes `out`, or returns views that serve as the outputs."""
+    shape: Callable[..., Any] | None = None
+    """`shape(need, *arguments)`, where the reference cannot tell. `need` states a condition."""
+    mutates: tuple[str, ...] = ()
+    optional_outputs: tuple[int, ...] = ()
+    """Outputs that `lower` gets as None when nothing reads them."""
+    formula: Any = None
+    """Set for pointwise ops, which can then be fused."""
+    refusal: str = "the registry has no Vulkan kernel for it"
+    """Why it runs on the CPU, if it has no `lower`."""
+    cases: Sequence[Case] = field(default=(), repr=False)
+
+    @property
+    def short_name(self) -> str:
+        return self.name.split(".")[1]
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        schema = getattr(self.reference, "_schema", None)
+        if schema is None:
+            return inspect.signature(self.reference)
+        Parameter = inspect.Parameter
+        parameters = [
+            Parameter(
+                "from_" if argument.name == "from" else argument.name,
+                Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
+                default=_schema_default(argument),
+                annotation=str(argument.real_type),
+            )
+            for argument in schema.arguments
+        ]
+        return inspect.Signature(parameters, __validate_parameters__=False)
+
+    def call(self, arguments: dict[str, Any]) -> Any:
+        """The reference's result, for a full set of arguments by name."""
+        bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
+        return self.reference(*bound.args, **bound.kwargs)
+
+
+def _schema_default(argument: Any) -> Any:
+    if not argument.has_default_value():
+        return None if "Optional" in str(argument.type) else inspect.Parameter.empty
+    enumeration = {"MemoryFormat": torch.contiguous_format, "ScalarType": torch.int64}
+    if argument.default_value is not None:
+        for kind, value in enumeration.items():
+            if kind in str(argument.real_type):
+                return value
+    return argument.default_value
+
+
+REGISTRY: dict[str, Op] = {}
+_ALIASES: dict[str, str] = {}
+
+
+def full_name(name: str) -> str:
+    return name if name.count(".") == 2 else f"{name}.default"
+
+
+def torch_op(name: str) -> Any:
+    return functools.reduce(getattr, full_name(name).split("."), torch.ops)
+
+
+def register(name: str, reference: Any = None, aliases: Sequence[str] = (), **fields: Any) -> Op:
+    """Add an op. The reference defaults to PyTorch's op of that name."""
+    name = full_name(name)
+    if name in REGISTRY:
+        raise LabError(f"The op {name!r} is registered twice.")
+    REGISTRY[name] = Op(name, reference or torch_op(name), **fields)
+    _ALIASES.update(dict.fromkeys(map(full_name, aliases), name))
+    return REGISTRY[name]
+
+
+def lowers(name: str, reference: Any = None, **fields: Any) -> Callable[[Function], Function]:
+    """`register`, as a decorator on the op's `lower`."""
+
+    def decorate(lower: Function) -> Function:
+        register(name, reference, lower=lower, **fields)
+        return lower
+
+    return decorate
+
+
+@functools.cache
+def _unregistered(overload: Any) -> Op:
+    written = (a.name for a in overload._schema.arguments if a.alias_info and a.alias_info.is_write)
+    return Op(str(overload), overload, mutates=tuple(written))
+
+
+def from_torch(overload: Any) -> Op:
+    """The op for a PyTorch overload: the registry's, or one that runs on the CPU."""
+    name = str(overload)
+    return REGISTRY.get(_ALIASES.get(name, name)) or _unregistered(overload)
+
+
+def candidates(name: str) -> list[Op]:
+    """The ops that a name may mean, the likeliest first. The arguments then decide among them."""
+    words = name.replace("::", ".").removeprefix("torch.ops.").split(".")
+
+    def matches(full: str) -> bool:
+        parts = full.split(".")
+        return words in (parts, parts[:2], parts[1:], parts[1:2])
+
+    found = [REGISTRY[_ALIASES.get(full, full)] for full in (*REGISTRY, *_ALIASES) if matches(full)]
+    for qualified in (words, ["aten", *words]):
+        packet = None
+        if 2 <= len(qualified) <= 3 and all(word.isidentifier() for word in qualified):
+            packet = getattr(getattr(torch.ops, qualified[0], None), qualified[1], None)
+        if isinstance(packet, torch._ops.OpOverloadPacket):
+            overloads = [getattr(packet, overload) for overload in packet.overloads()]
+            found += [
+                from_torch(overload)
+                for overload in overloads
+                if matches(str(overload)) and not any(a.is_out for a in overload._schema.arguments)
+            ]
+    if not found:
+        known = sorted({op.short_name for op in REGISTRY.values()})
+        raise LabError(f"There is no op named {name!r}.{suggest(name, known)}")
+    usual = (".Tensor", ".default")
+    return sorted(
+        dict.fromkeys(found), key=lambda op: (op.name not in REGISTRY, not op.name.endswith(usual))
+    )

@@ -1,0 +1,101 @@
+"""What a user may ask of the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from .capabilities import Limits
+from .errors import LabError, check_choice, suggest
+from .sizes import Dim
+
+STORAGES = ("buffer", "texture")
+PACKINGS = ("width", "height", "channels")
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "storage": ("auto", *STORAGES, "exported"),
+    "packing": ("auto", *PACKINGS),
+    "precision": (None, "fp16"),
+    "attention": ("auto", "staged", "flash"),
+    "reuse_memory": (True, False),
+    "fallback": ("cpu", "error"),
+}
+
+
+def _check_multiple(what: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise LabError(f"{what} must be an int of at least 1; got {value!r}.")
+
+
+def _checked_padding(pad: object, keys: Any) -> dict[Any, int]:
+    if not isinstance(pad, Mapping | None):
+        raise LabError(f"pad must map dims to multiples, as in pad={{'S': 4}}; got {pad!r}.")
+    named = {key.name if isinstance(key, Dim) else key: value for key, value in (pad or {}).items()}
+    for key, multiple in named.items():
+        if not isinstance(key, keys):
+            raise LabError(f"pad cannot take {key!r} as a dim. Use a Dim's name, such as 'S'.")
+        _check_multiple(f"The padding of dim {key!r}", multiple)
+    return named
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one tensor lies in memory. `pad` maps an axis, or a Dim's name, to a multiple."""
+
+    storage: str = "auto"
+    packing: str = "auto"
+    pad: Mapping[Any, int] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        check_choice("storage", self.storage, ("auto", *STORAGES))
+        check_choice("packing", self.packing, CHOICES["packing"])
+        object.__setattr__(self, "pad", _checked_padding(self.pad, int | str))
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `compile`."""
+
+    storage: str = "auto"
+    packing: str = "auto"
+    align: int | None = None
+    pad: Mapping[str, int] = field(default_factory=dict)
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    precision: str | None = None
+    attention: str = "auto"
+    fuse: bool | Collection[str] = True
+    reuse_memory: bool = True
+    fallback: str = "cpu"
+    device: int | str | None = None
+    limits: Limits = Limits()
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            check_choice(f"value of {name}=", getattr(self, name), choices)
+        if self.align is not None:
+            _check_multiple("align", self.align)
+        layouts, limits = self.layouts or {}, self.limits or Limits()
+        if not isinstance(layouts, Mapping) or not all(
+            isinstance(layout, Layout) for layout in layouts.values()
+        ):
+            raise LabError(f"layouts must map value names to lab.Layout objects; got {layouts!r}.")
+        if not isinstance(limits, Limits):
+            raise LabError(f"limits must be a lab.Limits; got {limits!r}.")
+        if not isinstance(self.fuse, bool | Collection):
+            raise LabError(f"fuse must be True, False or a set of rule names; got {self.fuse!r}.")
+        if not isinstance(self.fuse, bool):
+            rules = [self.fuse] if isinstance(self.fuse, str) else self.fuse
+            object.__setattr__(self, "fuse", frozenset(rules))
+        object.__setattr__(self, "pad", _checked_padding(self.pad, str))
+        object.__setattr__(self, "layouts", dict(layouts))
+        object.__setattr__(self, "limits", limits)
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Options:
+        for name in keywords:
+            if name not in OPTION_NAMES:
+                raise LabError(f"compile has no option {name!r}.{suggest(name, OPTION_NAMES)}")
+        return cls(**keywords)
+
+
+OPTION_NAMES = tuple(option.name for option in fields(Options))

@@ -1,0 +1,1 @@
+"""Binds a plan to device memory, records it once, and replays it."""

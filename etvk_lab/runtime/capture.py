@@ -1,0 +1,68 @@
+"""Runs a call's real dispatches one wave at a time, to look at tensors before their memory is reused."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+
+from ..compiler.lowering import Segment
+from ..gpu.commands import EVERYTHING, Commands
+from ..kernels.builder import Dispatch
+from ..kernels.views import View
+from .calls import Call
+from .executor import Executor
+from .staging import Staging
+from .tier import Tier
+
+Key = TypeVar("Key")
+
+
+def capture(
+    executor: Executor,
+    call: Call,
+    tier: Tier,
+    wanted: Mapping[Key, tuple[View, Dispatch | None]],
+    padded: bool = False,
+) -> dict[Key, torch.Tensor]:
+    """Each view's elements just after its dispatch, or without one, at the end.
+
+    New tensors are filled with NaN first, so whatever a kernel fails to write shows. `padded` gives
+    the view's whole tensor, with its padding.
+    """
+    found: dict[Key, torch.Tensor] = {}
+    due: defaultdict[Dispatch | None, list[Key]] = defaultdict(list)
+    for key, (view, dispatch) in wanted.items():
+        if view.tensor in tier.schedule.first:
+            due[dispatch].append(key)
+    dims, buffer = call.dims, None
+
+    def run_and_read(commands: Commands, keys: list[Key]) -> Commands:
+        nonlocal buffer
+        views = {key: wanted[key][0] for key in keys}
+        staging = Staging(tier.device, (view.tensor for view in views.values()), dims, reuse=buffer)
+        tier.record_downloads(commands, (view.tensor for view in views.values()), dims, staging)
+        commands.finish().run()
+        for key, view in views.items():
+            read = staging.padded_reader if padded else staging.reader
+            found[key] = read(view, dims)(call.numbers)
+        buffer = staging.buffer
+        return Commands(tier.device)
+
+    def submit(segment: Segment) -> None:
+        commands = Commands(tier.device)
+        commands.barrier(EVERYTHING, EVERYTHING)
+        tier.record_uploads(commands, segment, dims)
+        for wave in tier.schedule.waves[segment]:
+            tier.record_wave(commands, wave, dims, poison=True)
+            if keys := [key for dispatch in wave for key in due[dispatch]]:
+                commands = run_and_read(commands, keys)
+        tier.record_downloads(commands, (view.tensor for view in segment.downloads.values()), dims)
+        commands.finish().run()
+
+    executor.run(call, tier, executor.replays(tier, dims, record=False), submit)
+    if due[None]:
+        run_and_read(Commands(tier.device), due[None])
+    return found

@@ -1,0 +1,267 @@
+"""Runs a partitioned graph: picks the tier for a call's sizes, and replays its recording."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import sizes
+from ..compiler.lowering import Plan, Segment, fits_device, lower
+from ..compiler.partition import Partition
+from ..errors import LabError
+from ..gpu.commands import Commands
+from ..gpu.device import Device
+from ..gpu.memory import HostBuffer, Memory
+from ..graph.eager import run_node
+from ..graph.nodes import Value
+from ..kernels.builder import ElementRange
+from ..kernels.views import Tensor
+from .calls import Call, Signature
+from .residents import Residents
+from .staging import Numbers
+from .storage import Storage, check_room
+from .tier import Tier
+
+_MOST_RECORDINGS = 64
+
+
+@dataclass
+class Replay:
+    """A segment at one set of input shapes."""
+
+    segment: Segment
+    commands: Commands | None
+    writers: list[tuple[Value, Callable[..., Any]]]
+    readers: list[tuple[Value, Callable[..., torch.Tensor]]]
+
+
+class Executor:
+    def __init__(self, device: Device, partition: Partition) -> None:
+        self.device, self.partition, self.graph = device, partition, partition.graph
+        self.signature = Signature(partition.original, partition.graph)
+        self.residents = Residents(device)
+        self.lock = threading.RLock()
+        self.closed = False
+        self._persistent: dict[Hashable, Tensor] = {}
+        self._plans: list[Plan] = []
+        self._tiers: dict[Plan, Tier] = {}
+        self._recordings: dict[Any, tuple[Tier, list[Replay]]] = {}
+        self._arena: list[Memory] = []
+        self._staging: HostBuffer | None = None
+        self._symbols = list(self.graph.symbols)
+        written = {value for node in self.graph.nodes for value in node.mutated}
+        self._written_inputs = [value for value in self.graph.inputs if value in written]
+        self._host_state: dict[Value, torch.Tensor] = {}
+        self._reset_host_state()
+        self.dims = {name: dim.max for name, dim in self.graph.dims.items()}
+        """Those of the last call; before any, the largest."""
+        tier = self.tier(self.dims)
+        if not self.dims:  # otherwise a tier's shaders wait for the first call that needs them
+            for dispatch in tier.dispatches:
+                tier.pipeline(dispatch)
+
+    # Tiers
+
+    def tier(self, dims: Numbers) -> Tier:
+        if self.closed:
+            raise LabError("The program is closed. Compile the graph again.")
+        plan = next((plan for plan in self._plans if plan.serves(dims)), None)
+        if plan is None:
+            plan = lower(self.partition, dims, self._persistent)
+            self._plans.append(plan)
+        if plan not in self._tiers:
+            tier = self._bind(plan)
+            self._tiers[plan] = tier
+        return self._tiers[plan]
+
+    def _bind(self, plan: Plan) -> Tier:
+        limits, reuse = (
+            self.partition.device.max_workgroup_count,
+            self.partition.options.reuse_memory,
+        )
+        tier = Tier(self.device, plan, self.residents, len(self._symbols), limits, reuse)
+        present = self.residents.allocations
+        newcomers = (t for t in tier.schedule.first if t.persistent and t not in present)
+        lasting = Storage(self.device, newcomers, lambda tensor: (0, 0))
+        check_room(
+            self.device, sum(s.bytes for s in (*self.residents.storages, lasting, tier.storage))
+        )
+        self.residents.admit(lasting)
+        # Only one tier runs at a time, so they all share one arena. A larger one displaces it.
+        if not tier.storage.fits(self._arena):
+            self._tiers.clear()
+            self._recordings.clear()
+            self._arena = tier.storage.allocate(at_least=self._arena)
+        tier.bind(self._arena, self._staging)
+        self._staging = tier.staging.buffer
+        return tier
+
+    @property
+    def peak_bytes(self) -> int:
+        staging = {tier.staging.buffer for tier in self._tiers.values()}
+        lasting = sum(storage.bytes for storage in self.residents.storages)
+        return (
+            lasting
+            + sum(block.size for block in self._arena)
+            + sum(b.allocated_bytes for b in staging)
+        )
+
+    def replays(self, tier: Tier, dims: Numbers, record: bool = True) -> list[Replay]:
+        return [
+            Replay(
+                segment,
+                tier.record(segment, dims)
+                if record and (segment.uploads or segment.dispatches or segment.downloads)
+                else None,
+                [
+                    (value, tier.staging.writer(view, dims))
+                    for value, view in segment.uploads.items()
+                ],
+                [
+                    (value, tier.staging.reader(view, dims))
+                    for value, view in segment.downloads.items()
+                ],
+            )
+            for segment in tier.plan.segments
+        ]
+
+    # Calls
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        call = self.signature.bind(arguments)
+        with self.lock:
+            recording = self._recordings.pop(call.key, None)
+            if recording is None:
+                tier = self.tier(call.dims)
+                recording = tier, self.replays(tier, call.dims)
+                if len(self._recordings) >= _MOST_RECORDINGS:
+                    del self._recordings[next(iter(self._recordings))]
+            self._recordings[call.key] = recording  # the most recent comes last
+            given = [call.tensors[value] for value in self._written_inputs]
+            self.run(call, *recording)
+            for value, tensor in zip(self._written_inputs, given, strict=True):
+                tensor.copy_(call.tensors[value])
+            return self.outputs(call)
+
+    def run(
+        self,
+        call: Call,
+        tier: Tier,
+        replays: list[Replay],
+        submit: Callable[[Segment], None] | None = None,
+    ) -> None:
+        """Leaves all that reached the host in `call`. `submit` takes the place of the recordings."""
+        tensors, numbers = call.tensors, call.numbers
+        self.dims = call.dims
+        for limit in tier.plan.ranges:
+            self._check_range(limit, call)
+        tensors.update(self._host_state)
+        self.device.settle()
+        for replay in replays:
+            for slot, name in enumerate(self._symbols):
+                tier.sizes[slot] = numbers.get(name, 0)
+            for value, write in replay.writers:
+                write(tensors[value], numbers)
+            if submit:
+                submit(replay.segment)
+            elif replay.commands:
+                replay.commands.run()
+            if tier.fault[0]:
+                tier.raise_fault()
+            for value, read in replay.readers:
+                tensors[value] = read(numbers)
+            for node in replay.segment.cpu_nodes:
+                tensors.update(run_node(node, tensors, numbers))
+                if node.defines_symbol:
+                    self.signature.check(numbers)
+
+    def _check_range(self, limit: ElementRange, call: Call) -> None:
+        tensor = limit.tensor
+        data = tensor.data() if tensor.data else call.tensors[self.graph.values[tensor.name]]
+        if data.numel():
+            array = data.numpy()
+            low, high = (array.item(),) * 2 if array.size == 1 else (array.min(), array.max())
+            if low < sizes.evaluate(limit.low, call.numbers):
+                raise LabError(f"{limit.node}: {limit.message} ({tensor.name!r} holds {low}).")
+            if high >= sizes.evaluate(limit.high, call.numbers):
+                raise LabError(f"{limit.node}: {limit.message} ({tensor.name!r} holds {high}).")
+
+    def outputs(self, call: Call) -> list[Any]:
+        results, seen = [], set()
+        for value in self.graph.outputs:
+            if not value.is_tensor:
+                results.append(sizes.evaluate(value.size, call.numbers))
+                continue
+            result: Any = value.data if value.kind == "constant" else call.tensors[value]
+            results.append(result.clone() if value.kind != "node" or value in seen else result)
+            seen.add(value)
+        return results
+
+    # State
+
+    def _reset_host_state(self) -> None:
+        """State of a dtype that the device cannot hold stays on the host, with the nodes that use it."""
+        for state in self.graph.states:
+            if not fits_device(state, self.partition):
+                self._host_state[state] = initial_state(state)
+
+    def reset(self) -> None:
+        with self.lock:
+            self.tier(self.dims)
+            self.residents.reset()
+            self._reset_host_state()
+
+    def read_state(self) -> dict[Value, torch.Tensor]:
+        def read(state: Value) -> torch.Tensor:
+            tensor = self._persistent.get(state)
+            if tensor is not None and tensor in self.residents.allocations:
+                return self.residents.download(tensor.view())
+            return (
+                self._host_state[state].clone()
+                if state in self._host_state
+                else initial_state(state)
+            )
+
+        with self.lock:
+            return {state: read(state) for state in self.graph.states}
+
+    def write_state(self, contents: dict[Value, torch.Tensor]) -> None:
+        for state, data in contents.items():
+            if state in self._host_state:
+                self._host_state[state] = data.clone()
+            elif self._persistent.get(state) in self.residents.allocations:
+                self.residents.upload(self._persistent[state], data)
+
+    @contextlib.contextmanager
+    def trial(self, arguments: Sequence[Any]) -> Iterator[tuple[Call, Tier]]:
+        """A call after which the state, and the caller's tensors, are as they were."""
+        call = self.signature.bind(arguments)
+        call.tensors.update({value: call.tensors[value].clone() for value in self._written_inputs})
+        with self.lock:
+            tier = self.tier(call.dims)
+            host_state = {state: data.clone() for state, data in self._host_state.items()}
+            try:
+                with self.residents.preserved():
+                    yield call, tier
+            finally:
+                self._host_state = host_state
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            self._recordings.clear()
+            for tier in self._tiers.values():
+                tier.close()
+            self.residents.close()
+            for block in self._arena:
+                block.close()
+            self._tiers, self._arena, self._staging = {}, [], None
+
+
+def initial_state(state: Value) -> torch.Tensor:
+    return torch.zeros(state.shape, dtype=state.dtype) if state.data is None else state.data.clone()

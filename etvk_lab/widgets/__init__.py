@@ -1,0 +1,1 @@
+"""Views over the public interface, for JupyterLab."""

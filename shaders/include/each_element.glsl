@@ -1,0 +1,12 @@
+// A thread fills one texel of the output by calling `element` for each of its lanes.
+void main() {
+  int texels = (OUT_COLUMNS + 3) / 4;
+  int i0 = divide(GLOBAL.x, texels), column = 4 * (GLOBAL.x - i0 * texels);
+  if (i0 >= OUT_ROWS) return;
+  {{ out.type4 }} results = {{ out.type4 }}(0);
+  for (int lane = 0; lane < min(4, OUT_COLUMNS - column); lane++) {
+    int i1 = column + lane;
+    results[lane] = element({% for index in element_index %}{{ index }}{{ "" if loop.last else ", " }}{% endfor %});
+  }
+  out_store4(i0, column, results);
+}

@@ -1,0 +1,60 @@
+{# The frame around every shader's body. #}
+{% if device.keeps_nan %}
+// SignedZeroInfNanPreserve: the driver may not assume that floats are finite.
+spirv_execution_mode(capabilities = [4466], 4461, 32);
+{% endif %}
+layout(local_size_x = {{ threads[0] }}, local_size_y = {{ threads[1] }}, local_size_z = {{ threads[2] }}) in;
+
+#define INFINITY uintBitsToFloat(0x7f800000u)
+#define NAN uintBitsToFloat(0x7fc00000u)
+#define SUBGROUP_SIZE {{ device.subgroup_size }}
+#define THREADS {{ THREADS }}
+{% if uses_subgroups and THREADS % device.subgroup_size == 0 %}
+#define THREAD int(gl_SubgroupID * SUBGROUP_SIZE + gl_SubgroupInvocationID)
+{% else %}
+#define THREAD int(gl_LocalInvocationIndex)
+{% endif %}
+{% if folded %}
+ivec3 GROUP;
+{% else %}
+#define GROUP ivec3(gl_WorkGroupID)
+{% endif %}
+#define GLOBAL (GROUP * ivec3(gl_WorkGroupSize) + ivec3(gl_LocalInvocationID))
+{% for name, value in defines.items() %}
+#define {{ name }} {{ value }}
+{% endfor %}
+{% if slots %}
+
+layout(binding = {{ first_free_binding }}) uniform Sizes {
+{% for name, slot in slots.items() %}
+  layout(offset = {{ 4 * slot }}) int {{ name }};
+{% endfor %}
+};
+{% endif %}
+{% if can_fault %}
+
+layout(binding = {{ first_free_binding + (1 if slots else 0) }}) buffer Faults { int faulty_dispatch; };
+layout(push_constant) uniform Tag { int this_dispatch; };
+void fault() { faulty_dispatch = this_dispatch; }
+{% endif %}
+
+{{ helpers }}
+{{ accessors }}
+{% if folded %}
+#define main unfolded_main
+{% endif %}
+#line 1 1
+{{ body }}
+{% if folded %}
+#line 1 0
+#undef main
+// The launch passes the device's grid, so workgroups are numbered and dealt out again.
+void main() {
+  uvec3 id = gl_WorkGroupID, count = gl_NumWorkGroups;
+  int number = int(id.x + count.x * (id.y + count.y * id.z));
+  ivec3 groups = ivec3({{ folded | join(", ") }});
+  if (number >= groups.x * groups.y * groups.z) return;
+  GROUP = ivec3(number % groups.x, number / groups.x % groups.y, number / (groups.x * groups.y));
+  unfolded_main();
+}
+{% endif %}

@@ -1,0 +1,16 @@
+#define SHARING (H / KV_HEADS)  // query heads to a KV head
+
+// How many keys the rows before `s_end` can see.
+int visible_keys(int s_end) { return {{ "L" if POSITION is none else "min(L, POSITION + s_end)" }}; }
+
+// A product q . k, scaled and masked.
+float score(int b, int head, int s, int key, float product) {
+  if (s >= S || key >= visible_keys(s + 1)) return -INFINITY;
+{% if not mask %}
+  return product * SCALE;
+{% elif mask.type == "float" %}
+  return product * SCALE + mask_load(b, head, s, key);
+{% else %}
+  return mask_load(b, head, s, key) != 0 ? product * SCALE : -INFINITY;
+{% endif %}
+}

@@ -1,0 +1,76 @@
+// out[batch, m, n] = finish(sum over k of x[batch, m, k] * w[batch, n, k]), for very few rows m.
+//
+// x: [B, M, K]; w: [B, PARTS * N, K]; out: [B, M, N]. Each weight is used once, so memory sets the
+// speed. A team of threads walks along COLUMNS rows of w together, CHUNK weights to a thread, which
+// makes neighbouring threads read neighbouring bytes.
+{% if EPSILON is not none %}
+// An RMS norm of x is folded in: its weight scales x, and its divisor scales the sum.
+{% endif %}
+{% include "include/team.glsl" %}
+{% include "include/weights.glsl" %}
+{% include "include/epilogue.glsl" %}
+
+float chunk_product(int batch, int n, int k, vec4 inputs[CHUNK / 4]) {
+{% if CHUNK == 32 %}
+  uvec4 words = uvec4(w_load4(batch, n, k >> 3));
+  vec4 sums = vec4(0.0);
+  [[unroll]] for (int i = 0; i < 8; i++) sums += inputs[i] * unpack_nibbles(words[i / 2] >> 16 * (i % 2));
+  return sum4(sums) * scales_load(n, divide(k, GROUP_SIZE));
+{% elif CHUNK == 8 %}
+  uvec4 words = w_words[w_offset(batch, n, k) >> 3];
+  return dot(inputs[0], unpack_halves(words.xy)) + dot(inputs[1], unpack_halves(words.zw));
+{% else %}
+  return dot(inputs[0], weight4(batch, n, k));
+{% endif %}
+}
+
+void main() {
+  int first = (GROUP.x * (THREADS / LANES) + TEAM) * COLUMNS, m = GROUP.y, batch = GROUP.z;
+  if (m >= M || batch >= {{ out.shape[0] }}) return;
+
+  float sums[PARTS][COLUMNS], squares = 0.0;
+  [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) sums[i / COLUMNS][i % COLUMNS] = 0.0;
+
+  // A count that all threads share lets the compiler unroll, and so start all the loads at once.
+  {{ "[[unroll]] " if K is integer and K <= 8 * CHUNK * LANES else "" }}for (int start = 0; start < K; start += CHUNK * LANES) {
+    int k = start + CHUNK * LANE;
+    if (k >= K) break;
+    vec4 inputs[CHUNK / 4];
+    [[unroll]] for (int i = 0; i < CHUNK / 4; i++) {
+      inputs[i] = x_load4(batch, m, k + 4 * i);
+{% if EPSILON is not none %}
+      squares += dot(inputs[i], inputs[i]);
+{% endif %}
+{% if norm_weight %}
+      inputs[i] *= norm_weight_load4(k + 4 * i);
+{% endif %}
+    }
+    [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) {
+      // Teams past the last column repeat it, and store nothing.
+      int n = i / COLUMNS * N + min(first + i % COLUMNS, N - 1);
+      sums[i / COLUMNS][i % COLUMNS] += chunk_product(batch, n, k, inputs);
+    }
+  }
+
+{% if EPSILON is not none %}
+  float scale = inversesqrt(team_sum(squares) / float(K) + EPSILON);
+{% else %}
+  float scale = 1.0;
+{% endif %}
+  [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) {
+    sums[i / COLUMNS][i % COLUMNS] = scale * team_sum(sums[i / COLUMNS][i % COLUMNS]);
+  }
+  if (LANE != 0 || first >= N) return;
+
+  vec4 results = vec4(0.0);
+  [[unroll]] for (int i = 0; i < COLUMNS; i++) {
+    if (first + i >= N) break;
+    results[i] = finish(batch, m, first + i{% for part in range(PARTS) %}, sums[{{ part }}][i]{% endfor %});
+{% if COLUMNS < 4 %}
+    out_store(batch, m, first + i, results[i]);
+{% endif %}
+  }
+{% if COLUMNS == 4 %}
+  out_store4(batch, m, first, results);
+{% endif %}
+}

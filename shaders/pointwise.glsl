@@ -1,0 +1,25 @@
+// out[row, column] = f(a[row, column], b[row, column], ...)
+//
+// The operands arrive broadcast to the output's shape, with columns along the output's packed
+// dim. A thread computes one texel: four neighbouring columns.
+{% set operands = ports | rejectattr("written") | list %}
+
+{{ out.type }} element({% for x in operands %}{{ x.type }} {{ x.name }}{{ "" if loop.last else ", " }}{% endfor %}) {
+  {{ out.type }} result;
+  {{ statement | indent(2) }}
+  return result;
+}
+
+void main() {
+  int texels = (OUT_COLUMNS + 3) / 4;
+  int row = divide(GLOBAL.x, texels), column = 4 * (GLOBAL.x - row * texels);
+  if (row >= OUT_ROWS) return;
+{% for x in operands %}
+  {{ x.type4 }} lanes{{ loop.index }} = {{ x.name }}_load4(row, column);
+{% endfor %}
+  {{ out.type4 }} results;
+  [[unroll]] for (int lane = 0; lane < 4; lane++) {
+    results[lane] = element({% for x in operands %}lanes{{ loop.index }}[lane]{{ "" if loop.last else ", " }}{% endfor %});
+  }
+  out_store4(row, column, results);
+}

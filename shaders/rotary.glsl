@@ -1,0 +1,71 @@
+// Turns each pair (a, b) of a head's elements by its position's angle:
+//
+//   a' = a cos - b sin        b' = a sin + b cos
+//
+// q, k: [B, S, heads, D]; cosine, sine: [B, TABLE_ROWS, TABLE_WIDTH].
+{% if pairing == "halves" %}
+// Partners lie TABLE_WIDTH / 2 apart, and elements past TABLE_WIDTH stay as they are.
+{% else %}
+// Partners are neighbours, (2i, 2i + 1), and share column i of the tables.
+{% endif %}
+// One dispatch serves every head of every tensor, and a thread writes one texel.
+{% for name, count in heads if name != "v" %}
+
+vec4 turned_{{ name }}(int b, int s, int head, int d, int row) {
+{% if pairing == "halves" and TABLE_WIDTH is integer and TABLE_WIDTH % 8 == 0 %}
+  vec4 own = {{ name }}_load4(b, s, head, d);
+  if (d >= TABLE_WIDTH) return own;
+  bool first = d < TABLE_WIDTH / 2;
+  vec4 partner = {{ name }}_load4(b, s, head, first ? d + TABLE_WIDTH / 2 : d - TABLE_WIDTH / 2);
+  return own * cosine_load4(b, row, d) + (first ? -partner : partner) * sine_load4(b, row, d);
+{% elif pairing == "halves" %}
+  vec4 result = {{ name }}_load4(b, s, head, d);
+  for (int i = d; i < min(d + 4, TABLE_WIDTH); i++) {
+    bool first = i < TABLE_WIDTH / 2;
+    float partner = {{ name }}_load(b, s, head, first ? i + TABLE_WIDTH / 2 : i - TABLE_WIDTH / 2);
+    result[i - d] = result[i - d] * cosine_load(b, row, i) + (first ? -partner : partner) * sine_load(b, row, i);
+  }
+  return result;
+{% elif pairing == "neighbours" %}
+  vec4 own = {{ name }}_load4(b, s, head, d);
+  ivec2 i = min(ivec2(d / 2, d / 2 + 1), TABLE_WIDTH - 1);
+  vec2 cosines = vec2(cosine_load(b, row, i.x), cosine_load(b, row, i.y));
+  vec2 sines = vec2(sine_load(b, row, i.x), sine_load(b, row, i.y));
+  return own * cosines.xxyy + vec4(-own.y, own.x, -own.w, own.z) * sines.xxyy;
+{% else %}
+  // Every a' comes first, and then every b'.
+  vec4 result = vec4(0.0);
+  for (int at = d; at < min(d + 4, D); at++) {
+    int i = at % TABLE_WIDTH;
+    float first = {{ name }}_load(b, s, head, 2 * i), second = {{ name }}_load(b, s, head, 2 * i + 1);
+    vec2 angle = vec2(cosine_load(b, row, i), sine_load(b, row, i));
+    result[at - d] = at < TABLE_WIDTH ? first * angle.x - second * angle.y : first * angle.y + second * angle.x;
+  }
+  return result;
+{% endif %}
+}
+{% endfor %}
+
+void main() {
+  int texels = (D + 3) / 4;
+  int line = divide(GLOBAL.x, texels), d = 4 * (GLOBAL.x - line * texels);
+  int token = divide(line, HEADS), head = line - token * HEADS;
+  int b = B == 1 ? 0 : divide(token, S), s = token - b * S;
+  if (token >= B * S) return;
+{% if positions %}
+  if (positions_load(s) < 0 || positions_load(s) >= TABLE_ROWS) { fault(); return; }
+  int row = int(positions_load(s));
+{% else %}
+  int row = s;
+{% endif %}
+{% for name, count in heads %}
+
+  if (head < {{ count }}) {
+    {{ name }}_out_store4(b, s, head, d, {{ "v_load4(b, s, head, d)" if name == "v" else "turned_%s(b, s, head, d, row)" % name }});
+    return;
+  }
+{% if not loop.last %}
+  head -= {{ count }};
+{% endif %}
+{% endfor %}
+}

@@ -1,0 +1,24 @@
+"""Every test runs under the validation layer, with synchronisation checks, and must leave it silent."""
+
+import pytest
+
+from etvk_lab.gpu import instance
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-validation", action="store_true", help="for a GPU host without the validation layer"
+    )
+
+
+def pytest_configure(config):
+    if not config.getoption("--no-validation"):
+        instance.enable_validation()
+
+
+@pytest.fixture(autouse=True)
+def silent_validation_layer():
+    yield
+    messages = instance.validation_messages[:]
+    instance.validation_messages.clear()
+    assert not messages, "\n".join(messages[:3])

@@ -1,0 +1,45 @@
+"""Every case that an op declares, against its PyTorch reference."""
+
+import zlib
+
+import pytest
+import torch
+from support import LAYOUTS, as_list, assert_close, layout_id, on_vulkan, run_eagerly
+
+from etvk_lab.graph.examples import example_graph
+from etvk_lab.ops.registry import REGISTRY
+from etvk_lab.ops.scalars import on_host
+
+OPS = [op for op in REGISTRY.values() if op.lower not in (None, on_host)]
+
+
+def variants():
+    """Width packing in both storages, and for each case one other layout, in fp16 or fp32 by turns."""
+    others = [layout for layout in LAYOUTS if layout["packing"] != "width"]
+    for op in OPS:
+        for index, case in enumerate(op.cases):
+            turn = zlib.crc32(op.name.encode()) + index
+            dtypes = [torch.float32, torch.float16][:: 1 if turn // 4 % 2 else -1]
+            chosen = [
+                (LAYOUTS[0], dtypes[0], ()),
+                (LAYOUTS[3], dtypes[1], pytest.mark.slow),
+                (others[turn % 4], torch.float32, pytest.mark.slow),
+            ]
+            for layout, dtype, marks in chosen:
+                name = f"{op.name}-{index}-{layout_id(layout)}-{str(dtype)[6:]}"
+                yield pytest.param(op, case, layout, dtype, id=name, marks=marks)
+
+
+def test_every_kernel_declares_cases():
+    assert [op.name for op in OPS if not op.cases] == []
+
+
+@pytest.mark.parametrize(("op", "case", "layout", "dtype"), list(variants()))
+def test_case(op, case, layout, dtype):
+    graph = example_graph(op, case, dtype)
+    inputs = [value.data for value in graph.inputs]
+    with on_vulkan(graph, fuse=False, **layout) as program:
+        # The check leaves NaN in all the padding, and in whatever a kernel fails to write.
+        report = program.check(*inputs)
+        assert report.ok, report
+        assert_close(as_list(program(*inputs)), run_eagerly(graph, inputs))
