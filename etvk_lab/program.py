@@ -14,12 +14,13 @@ from .errors import FallbackWarning, LabError
 from .gpu.adapter import adapters
 from .gpu.device import open_device
 from .graph.graph import Graph
-from .measure import tables
+from .measure import display, tables
 from .measure.check import Check, check
 from .measure.inputs import seeded_inputs
 from .measure.memory import MemoryReport, memory_report
 from .measure.profile import Profile, profile
 from .measure.read import read
+from .measure.style import BLUE, ORANGE, counted
 from .options import Options
 from .runtime.executor import Executor
 
@@ -37,8 +38,30 @@ class Program:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def __repr__(self) -> str:
+        return f"<Program: {self._summary()}>"
+
+    def _summary(self) -> str:
         on_cpu = len(self._executor.partition.reasons)
-        return f"<Program: {len(self.graph.nodes) - on_cpu} nodes on {self.device}, {on_cpu} in PyTorch>"
+        on_device = counted(len(self.graph.nodes) - on_cpu, "node")
+        return f"{on_device} on {self.device}, {on_cpu or 'none'} in PyTorch"
+
+    def _repr_html_(self) -> str:
+        if self._executor.closed:
+            return display.card_html("Program, closed", self._summary())
+        split, defaults = self._executor.partition, vars(Options())
+        chosen = (f"{k}={v!r}" for k, v in vars(self.options).items() if v != defaults[k])
+        facts = {
+            "inputs": ", ".join(f"{value.name}: {value.type}" for value in self.graph.inputs),
+            "outputs": ", ".join(f"{value.name}: {value.type}" for value in self.graph.outputs),
+            "options": ", ".join(chosen),
+            "rewrites": _show_rules(split.applied),
+            "memory": display.memory_summary(self.memory),
+        }
+        body = display.table_html((), (fact for fact in facts.items() if fact[1]))
+        if split.reasons:
+            body += display.table_html(("runs on the CPU", "because"), split.reasons.items())
+        title = f"Program of {counted(len(self.dispatches), 'dispatch')}"
+        return display.card_html(title, self._summary(), body, ORANGE if split.reasons else BLUE)
 
     @property
     def graph(self) -> Graph:
@@ -119,9 +142,21 @@ def _report_fallback(split: Partition) -> None:
     )
 
 
+def _show_rules(applied: dict[str, int]) -> str:
+    return ", ".join(f"{rule} ×{count}" for rule, count in applied.items())
+
+
+def _options(graph: Graph, given: dict[str, Any]) -> Options:
+    saved = getattr(graph, "options", {})  # `partition` refuses what is not a graph
+    return Options.from_keywords({**saved, **given})
+
+
 def compile(graph: Graph, **options: Any) -> Program:
-    """Plan a graph for a device, and upload its weights. `Options` lists the keywords."""
-    chosen = Options.from_keywords(options)
+    """Plan a graph for a device, and upload its weights. `Options` lists the keywords.
+
+    Those that were saved with the graph, `graph.options`, are the defaults.
+    """
+    chosen = _options(graph, options)
     device = open_device(chosen.device)
     split = partition(graph, chosen, device.adapter.capabilities)
     _report_fallback(split)
@@ -139,10 +174,20 @@ class Rewrite:
     def __repr__(self) -> str:
         return f"Before: {self.before!r}\n\nAfter {self.applied}: {self.after!r}"
 
+    def _repr_html_(self) -> str:
+        from .graph.drawing import draw
 
-def rewrite(graph: Graph, fuse: Any = True, **options: Any) -> Rewrite:
-    """What `compile` would make of the graph with these rules."""
-    chosen = Options.from_keywords({"fuse": fuse, **options})
+        graphs = {"Before": self.before, "After": self.after}
+        return display.card_html(
+            f"{counted(len(self.before.nodes), 'node')} became {len(self.after.nodes):,}",
+            _show_rules(self.applied) or "No rule applied",
+            display.pictures_html({caption: draw(graph) for caption, graph in graphs.items()}),
+        )
+
+
+def rewrite(graph: Graph, fuse: Any = None, **options: Any) -> Rewrite:
+    """What `compile` would make of the graph with these rules: by default, those it would use."""
+    chosen = _options(graph, options if fuse is None else {"fuse": fuse, **options})
     split = partition(graph, chosen, open_device(chosen.device).adapter.capabilities)
     return Rewrite(split.original, split.graph, split.applied)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
@@ -19,10 +20,26 @@ class MemoryReport:
     peak_bytes: int
     """All the `VkDeviceMemory` that the program holds for tensors and staging."""
     table: pd.DataFrame
-    """A row for each buffer or image: its kind, bytes, offset within its kind, and first and last wave."""
+    """A row for each buffer or image: kind, bytes, offset within its kind, first and last wave."""
     by_kind: pd.Series
     """Bytes held for each kind, after reuse."""
     device: str
+
+    @property
+    def saved_bytes(self) -> int:
+        """How much more the activations would take if none shared memory."""
+        apart = self.table.loc[self.table["kind"] == "activations", "allocated_bytes"].sum()
+        return max(int(apart - self.by_kind["activations"]), 0)
+
+    def plot(self, ax: Any = None) -> Any:
+        from .plots import plot_memory
+
+        return plot_memory(self, ax)
+
+    def _repr_html_(self) -> str:
+        from .display import memory_html
+
+        return memory_html(self)
 
     def __repr__(self) -> str:
         kinds = ", ".join(f"{kind} {size:,}" for kind, size in self.by_kind.items())

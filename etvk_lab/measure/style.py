@@ -1,0 +1,55 @@
+"""The colours and the wording that plots, reports and views share."""
+
+from __future__ import annotations
+
+import base64
+import html
+
+INK = "#7c7c7c"
+"""Has a contrast above 4 against both white and JupyterLab's dark background."""
+THEMED_INK = f"var(--jp-ui-font-color1, {INK})"
+COLOURS = ("#3b8ad9", "#e8863a", "#2fa583", "#a674d6", "#c9a227", "#d9679f", "#3aafc4", "#8c9440")
+BLUE, ORANGE, GREEN, PURPLE = COLOURS[:4]
+RED = "#e0524d"
+GREY = "#999999"
+
+
+def byte_unit(size: float) -> tuple[int, str]:
+    """The unit that suits a size, and the bytes in it."""
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 3)
+    return 1024**power, ("bytes", "KiB", "MiB", "GiB")[power]
+
+
+def show_bytes(size: float) -> str:
+    scale, unit = byte_unit(size)
+    return f"{show_number(size / scale)} {unit}"
+
+
+def show_number(number: float) -> str:
+    """Three significant digits, and no exponent for large numbers."""
+    return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
+
+
+def show_microseconds(time: float) -> str:
+    return f"{show_number(time / 1000)} ms" if time >= 1000 else f"{show_number(time)} µs"
+
+
+def counted(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith("ch") else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+def shortened(text: object, most: int) -> str:
+    """One printable line. The middle goes, since names in a model differ at either end."""
+    line = "".join(letter if letter.isprintable() else " " for letter in str(text))
+    head = (most - 1) // 2
+    return line if len(line) <= most else f"{line[:head]}…{line[head + 1 - most :]}"
+
+
+def image_html(data: bytes, kind: str, description: str, width: int | None = None) -> str:
+    """An embedded picture. Unlike inline SVG, it shows in a notebook that is not yet trusted."""
+    sized = f' width="{width}"' if width else ""
+    return (
+        f'<img src="data:image/{kind};base64,{base64.b64encode(data).decode()}" '
+        f'alt="{html.escape(description)}"{sized} style="max-width:100%">'
+    )
