@@ -60,3 +60,10 @@ def run_node(
         for value, found in results
         if value.is_tensor
     }
+
+
+def is_random(node: Node) -> bool:
+    """Whether two runs on the same inputs may differ."""
+    tags = getattr(node.op.reference, "tags", ())
+    # Attention carries the tag for the sake of its dropout.
+    return torch.Tag.nondeterministic_seeded in tags and node.arguments.get("dropout_p") != 0

@@ -89,3 +89,7 @@ def from_exported(program: torch.export.ExportedProgram) -> Graph:
             )
             values[node] = graph.op(target, *imported(node.args), **imported(dict(node.kwargs)))
     return graph
+
+
+def load_exported(path: Any) -> Graph:
+    return from_exported(torch.export.load(path))

@@ -1,0 +1,52 @@
+"""Opens a model file of any kind that the lab reads."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ..errors import LabError
+from ..graph.graph import Graph
+
+_KINDS = ".pte (ExecuTorch), .pt2 (torch.export) and .etvk (Graph.save)"
+
+
+def load(
+    path: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
+    method: str = "forward",
+) -> Graph:
+    """The graph in a `.pte`, `.pt2` or `.etvk` file.
+
+    For a `.pte`, `data` is the `.ptd` that holds its weights, and `method` the method to open.
+    PyTorch unpickles parts of a `.pt2`, so open only those that you trust.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise LabError(
+            f"load takes the path of a file; got {type(path).__name__}. "
+            "lab.trace takes modules, functions and exported programs."
+        )
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise LabError(f"There is no file at {str(file)!r}. The lab opens {_KINDS} files.")
+    kind = file.suffix.lower()
+    if kind == ".pte":
+        from .pte import load_pte
+
+        return load_pte(file, data, method)
+    if kind == ".ptd":
+        raise LabError(
+            f"{file.name} holds only weights. Open it with its program: "
+            f"lab.load('model.pte', data={file.name!r})."
+        )
+    if kind not in (".pt2", ".etvk"):
+        raise LabError(f"The lab cannot open {file.name}. It opens {_KINDS} files.")
+    if data is not None or method != "forward":
+        raise LabError(f"data= and method= are for .pte files, and {file.name} is not one.")
+    if kind == ".pt2":
+        from .export import load_exported
+
+        return load_exported(file)
+    from ..graph.saving import load_saved
+
+    return load_saved(file)
