@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -42,6 +43,10 @@ class Graph:
         """Dims, scalars and integers read from tensors, by name."""
         self.exported: dict[str, Layout] = {}
         """The layout that a `.pte` file gave each value."""
+        self.options: dict[str, Any] = {}
+        """Defaults for the keywords of `compile`. They are saved with the graph."""
+        self.source: Any = None
+        """The `ExportedProgram` that a traced graph came from. It is never saved."""
         self._node_names: set[str] = set()
         self._counts: Counter[str] = Counter()
 
@@ -68,6 +73,24 @@ class Graph:
 
         return draw(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Ops travel by name: their references and lowerings do not pickle.
+        from .description import describe, rebuild
+
+        return rebuild, describe(self)
+
+    def save(self, path: str | os.PathLike[str], /, **options: Any) -> None:
+        """Write an `.etvk` file, weights included. `options` are `compile`'s, and go with it."""
+        from .saving import save
+
+        save(self, path, options)
+
+    def to_python(self, **options: Any) -> str:
+        """A script that builds this graph and compiles it. Large weights get random stand-ins."""
+        from .python_source import to_python
+
+        return to_python(self, self.options | options)
+
     # Declarations
 
     def input(self, name: str, shape: Sequence[Any], dtype: torch.dtype = torch.float32) -> Value:
@@ -78,6 +101,12 @@ class Graph:
 
     def scalar(self, name: str, max: int = INT_MAX, min: int = -INT_MAX) -> Value:
         """An int given at each call. It needs a `max` only if a tensor's size depends on it."""
+        if not (
+            isinstance(min, int) and isinstance(max, int) and -INT_MAX <= min <= max <= INT_MAX
+        ):
+            raise LabError(
+                f"The scalar {name!r} needs 32-bit integers min <= max; got {min!r} and {max!r}."
+            )
         symbol = Bounded(str(name), max, min)
         self.inputs.append(self._declare(Value(name, (), torch.int64, "input", symbol), {symbol}))
         return self.inputs[-1]
@@ -160,12 +189,25 @@ class Graph:
         `op` is a name such as "linear" or "aten.add.Tensor", a PyTorch overload or a custom op.
         An op that only writes to a tensor returns that tensor.
         """
-        if name is not None:
-            self._check_name(name)
+        return self.add_node(op, args, kwargs, name)
+
+    def add_node(
+        self,
+        op: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        name: str | None = None,
+        labels: Sequence[str] = (),
+    ) -> Any:
+        """`op`, for code that also chooses the results' names, or has an argument called `name`."""
+        for label in (name, *labels) if name is not None else labels:
+            self._check_name(label)
+        if len(set(labels)) < len(labels):
+            raise LabError(f"{name}: its results need distinct names; got {list(labels)}.")
         constants: list[Value] = []
         args, kwargs = map_arguments(lambda a: self._argument(a, constants), [args, kwargs])
         tensors = any(isinstance(a, Value) and a.is_tensor for a in leaves([args, kwargs]))
-        choices = _choices(op, tensors)
+        choices = choices_for(op, tensors)
         failures: list[tuple[bool, Exception, Op]] = []
         for choice in choices:
             arguments = None
@@ -175,7 +217,7 @@ class Graph:
             except Exception as error:  # PyTorch reports a bad argument in many ways
                 failures.append((arguments is None, error, choice))
                 continue
-            return self._add(name, choice, arguments, results, conditions, constants)
+            return self._add(name, choice, arguments, results, conditions, constants, labels)
         _, cause, choice = min(failures, key=lambda failure: failure[0])
         given = ", ".join([*map(repr, args), *(f"{key}={a!r}" for key, a in kwargs.items())])
         reason = str(cause).strip().partition("\n")[0].rstrip(".")
@@ -206,6 +248,7 @@ class Graph:
         results: Any,
         conditions: list[Any],
         constants: list[Value],
+        labels: Sequence[str] = (),
     ) -> Any:
         name = name or self.unique_name(op.short_name.strip("_"))
         several = isinstance(results, list | tuple) and not isinstance(results, Spec | Unknown)
@@ -223,8 +266,13 @@ class Graph:
                 return Value(label, tuple(map(size, result.shape)), result.dtype, "node")
             return Value(label, (), torch.int64, "node", size(result))
 
+        def label(index: int) -> str:
+            if index < len(labels):
+                return labels[index]
+            return self.unique_name(f"{name}.{index}") if several else name
+
         outputs = tuple(
-            value(self.unique_name(f"{name}.{index}") if several else name, result)
+            value(label(index), result)
             for index, result in enumerate(results if several else [results])
         )
         lengths = {size for value in outputs for size in value.shape if sizes.bounds(size)[0] < 0}
@@ -253,6 +301,7 @@ class Graph:
         graph = Graph()
         graph.inputs, graph.nodes, graph.outputs = list(self.inputs), list(nodes), list(outputs)
         graph.symbols, graph.exported = dict(self.symbols), dict(self.exported)
+        graph.options, graph.source = dict(self.options), self.source
         used = (value for node in nodes for value in (*node.inputs, *node.outputs))
         graph.values = {v.name: v for v in (*self.inputs, *self.states, *used, *outputs)}
         graph._node_names = {node.name for node in nodes}
@@ -284,7 +333,8 @@ def _checked_shape(name: str, shape: Any, dtype: Any) -> Shape:
     )
 
 
-def _choices(op: Any, has_tensors: bool) -> list[Op]:
+def choices_for(op: Any, has_tensors: bool) -> list[Op]:
+    """The ops that `op` may mean, in the order in which they are tried."""
     op = getattr(op, "definition", op)  # a custom op
     if isinstance(op, Op):
         return [op]

@@ -1,0 +1,27 @@
+"""Writing a file so that a reader sees the old contents or the new, never a part."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary file that takes the place of `path` if the block ends without an error."""
+    path = Path(os.path.realpath(path))  # write through a link, as `open` does
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    temporary.touch(exist_ok=False)
+    try:
+        mode = stat.S_IMODE((path if path.exists() else temporary).stat().st_mode)
+        yield temporary
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.chmod(mode)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
