@@ -1,0 +1,19 @@
+"""Loads the widgets' scripts and styles. There is no build step."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+_LOCAL_IMPORT = re.compile(r'^import [^;]* from "\./[^"]+";\n', re.MULTILINE)
+
+
+def script(*paths: Path) -> str:
+    """ES modules joined into the one that anywidget takes. List each after those that it imports."""
+    return "\n".join(_LOCAL_IMPORT.sub("", path.read_text(encoding="utf-8")) for path in paths)
+
+
+def styles(*paths: Path) -> str:
+    """The shared stylesheet, and then a widget's own."""
+    sheets = (Path(__file__).with_name("shared.css"), *paths)
+    return "\n".join(path.read_text(encoding="utf-8") for path in sheets)
