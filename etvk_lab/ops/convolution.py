@@ -1,0 +1,209 @@
+"""Convolutions in 1 to 3 dims, as matrix products over a view of the input's patches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import sizes
+from ..kernels import glsl
+from ..kernels.builder import Builder, is_constant
+from ..kernels.views import View
+from ..options import Layout
+from ..sizes import Shape, Size
+from .cases import Case, tensor, weight
+from .matmul import Epilogue
+from .products import before, contract, product_op
+from .registry import Need, Op, OpFeatures, Spec
+from .windows import Window, per_axis
+
+
+class Convolution(NamedTuple):
+    """The arguments of any form of convolution."""
+
+    input: Any
+    weight: Any
+    bias: Any
+    stride: Any
+    padding: Any
+    dilation: Any
+    groups: int
+    transposed: bool = False
+    output_padding: Any = 0
+    output_min: float | None = None
+    output_max: float | None = None
+
+    @property
+    def window(self) -> Window:
+        return Window.of(self.weight.shape[2:], self.stride, self.padding, self.dilation)
+
+
+CONVOLUTIONS: dict[Op, Callable[..., Convolution]] = {}
+"""Each form, with the function that reads its arguments."""
+
+
+def _shape(need: Need, call: Convolution) -> Spec:
+    x, w, groups = call.input, call.weight, call.groups
+    rank = len(w.shape) - 2
+    need(1 <= rank <= 3, "the weight must be [out, in / groups, *kernel], with 1 to 3 kernel dims")
+    need(len(x.shape) - rank in (1, 2), f"the input must be [batch, channels] and {rank} more dims")
+    need(x.dtype == w.dtype, "the input and the weight must have one dtype")
+    need(0 not in w.shape, "the weight must not be empty")
+    need(groups > 0 and sizes.divisible(w.shape[0], groups), f"groups must divide {w.shape[0]}")
+    *batch, channels = x.shape[:-rank]
+    reads, writes = (w.shape[1] * groups, w.shape[0])[:: -1 if call.transposed else 1]
+    message = f"the weight takes {reads} channels, and the input has {channels}"
+    need(sizes.equal(channels, reads), message)
+    need(call.bias is None or call.bias.shape == (writes,), f"the bias must be [{writes}]")
+    space = _transposed_space(need, call) if call.transposed else None
+    return Spec((*batch, writes, *(space or call.window.places(need, x.shape[-rank:]))), x.dtype)
+
+
+def _transposed_space(need: Need, call: Convolution) -> Shape:
+    window, space = call.window, []
+    rank = len(window.size)
+    for axis, extra in enumerate(per_axis("output_padding", call.output_padding, rank, 0)):
+        stride, dilation = window.stride[axis], window.dilation[axis]
+        need(extra < max(stride, dilation), "output_padding must be below the stride or dilation")
+        length = (call.input.shape[axis - rank] - 1) * stride + window.spans[axis] + extra
+        length = sizes.expand(length - 2 * window.padding[axis])
+        need(length > 0, "the padding leaves nothing of the output")
+        space.append(sizes.maximum(length, 0))
+    return tuple(space)
+
+
+def _filters(build: Builder, call: Convolution) -> View:
+    """[groups, filters of a group, kernel * channels of a group]."""
+    w, groups = call.weight, call.groups
+    w = w.reshape(groups, sizes.divide(w.shape[0], groups), *w.shape[1:])
+    w = w.move_last(1 if call.transposed else 2)
+    shape = (*w.shape[:2], sizes.product(w.shape[2:]))
+    if not is_constant(w):
+        return w.reshape(*shape)
+    how = {"layout": Layout(pad={-1: 8}), "exact": w.format.stored == torch.float32}
+    return build.prepack("filters", [w], shape, w.dtype, lambda data: data.flatten(2), **how)
+
+
+def _patches(build: Builder, x: View, call: Convolution, space: Shape) -> View:
+    """[batch * groups, places, kernel * channels of a group], over at most one copy of `x`."""
+    window, groups = call.window, call.groups
+    rank, (batches, channels) = len(space), x.shape[:2]
+    stride, spacing, border = window.stride, (1,) * rank, window.padding
+    if call.transposed:
+        stride, spacing = spacing, stride
+        border = tuple(span - 1 - p for span, p in zip(window.spans, border, strict=True))
+    source = x.move_last(1)
+    # A 1 x 1 convolution reads each element once, so a copy with channels last would gain nothing.
+    if call.transposed or any(border) or sizes.product(window.size) != 1:
+        ends = zip(space, stride, window.spans, strict=True)
+        shape = (batches, *(sizes.maximum((n - 1) * s + span, 0) for n, s, span in ends), channels)
+        source = build.scratch("padded", shape, x.dtype, exact=x.format.stored == torch.float32)
+        build.map("convolution_input", source, {"x": x}, before=border, spacing=spacing)
+    depth = sizes.divide(channels, groups)
+
+    def element(n: Size, group: Size, *rest: Size) -> list[Size]:
+        places, taps = rest[:rank], rest[rank:-1]
+        if call.transposed:
+            taps = tuple(size - 1 - k for size, k in zip(window.size, taps, strict=True))
+        steps = zip(places, stride, taps, window.dilation, strict=True)
+        return [n, *(p * s + k * d for p, s, k, d in steps), group * depth + rest[-1]]
+
+    patches = source.remap((batches, groups, *space, *window.size, depth), element)
+    return patches.reshape(batches * groups, *map(sizes.product, (space, (*window.size, depth))))
+
+
+def _lower(build: Builder, out: View, call: Convolution, tail: Epilogue) -> None:
+    if 0 in out.shape:
+        return
+    x, w, window = call.input, call.weight, call.window
+    if x.rank < w.rank:
+        out, x = (view.reshape(1, *view.shape) for view in (out, x))
+    batches, channels, *space = out.shape
+    for bound, passes in ((call.output_max, ">"), (call.output_min, "<")):
+        if bound is not None:  # a comparison lets NaN through, and min and max may not
+            limit = glsl.constant(bound, torch.float32)
+            tail = before(tail, f"if (product0 {passes} {limit}) product0 = {limit};")
+    bias = call.bias and call.bias.reshape(channels, *[1] * len(space))
+    tail = before(tail, "product0 += bias;", bias=bias)
+    if w.shape[1] == 1 and call.groups > 1 and not call.transposed:
+        operands = {name: view.broadcast(*out.shape) for name, view in tail.operands.items()}
+        build.map(
+            "convolution_depthwise",
+            out,
+            {"x": x, "w": w, **operands},
+            MULTIPLIER=sizes.divide(channels, call.groups),
+            flops=2 * out.numel * sizes.product(window.size),
+            **window._asdict(),
+            **tail.constants,
+        )
+        return
+    filters = _filters(build, call)
+    filters = filters.broadcast(batches, *filters.shape)
+    filters = filters.reshape(batches * call.groups, *filters.shape[2:])
+    contract(build, out, filters, _patches(build, x, call, tuple(space)), tail)
+
+
+def _form(name: str, *cases: Case, rank: int | None = None, **fields: Any) -> None:
+    """`rank` is the number of spatial dims, where the name fixes it."""
+
+    def read(*arguments: Any) -> Convolution:
+        named = dict(zip(op.signature.parameters, arguments, strict=True))
+        return Convolution(**{"transposed": "transpose" in name, **named})
+
+    def shape(need: Need, *arguments: Any) -> Spec:
+        call = read(*arguments)
+        wanted = len(call.weight.shape) if rank is None else rank + 2
+        need(len(call.weight.shape) == wanted, f"the weight must have {wanted} dims")
+        need(rank is not None or len(call.input.shape) == wanted, f"x must have {wanted} dims")
+        return _shape(need, call)
+
+    def lower(build: Builder, out: View, *arguments: Any, tail: Epilogue = Epilogue()) -> None:
+        _lower(build, out, read(*arguments), tail)
+
+    features = OpFeatures(supports_highdim=True, supports_prepacking=True)
+    op = product_op(name, lower, *cases, features=features, shape=shape, **fields)
+    CONVOLUTIONS[op] = read
+
+
+def conv_with_clamp(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    transposed: bool = False,
+    output_padding: Any = 0,
+    groups: int = 1,
+    output_min: float | None = None,
+    output_max: float | None = None,
+) -> torch.Tensor:
+    lists = (stride, padding, dilation, output_padding)
+    stride, padding, dilation, extra = ([n] if isinstance(n, int) else n for n in lists)
+    y = torch.convolution(input, weight, bias, stride, padding, dilation, transposed, extra, groups)
+    return y if output_min is None and output_max is None else y.clamp(output_min, output_max)
+
+
+_X = tensor(2, 6, 7, 9)
+
+_form(
+    "aten.convolution",
+    Case(_X, weight(10, 3, 3, 2), weight(10), [2, 1], [1, 2], [1, 2], False, [0], 2),
+    Case(_X, weight(12, 1, 3, 3), weight(12), [2], [1], [1], False, [0], 6),
+)
+_form(
+    "et_vk.conv_with_clamp",
+    Case(tensor(1, 8, 5, 7), weight(12, 8, 3, 3), weight(12), 1, 1, output_min=0.0, output_max=6.0),
+    reference=conv_with_clamp,
+)
+_form("aten.conv1d", Case(tensor(3, 19), tensor(5, 3, 4), None, [3], [2]), rank=1)
+_form("aten.conv2d", Case(_X, weight(7, 6, 1, 1), weight(7), [2, 2]), rank=2)
+_form("aten.conv3d", Case(tensor(1, 2, 4, 5, 6), weight(3, 2, 2, 3, 2), padding=[1]), rank=3)
+_form("aten.conv_transpose1d", Case(tensor(2, 3, 5), weight(3, 5, 2), None, [3], [2]), rank=1)
+_form(
+    "aten.conv_transpose2d.input",
+    Case(_X, weight(6, 5, 3, 2), weight(10), [2, 1], [1, 0], [1, 0], 2, [1, 2]),
+    rank=2,
+)
