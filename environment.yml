@@ -11,6 +11,7 @@ dependencies:
   - mesa-lavapipe
   - vulkan-validation-layers
   - cffi
+  - cloudpickle
   - jinja2
   - platformdirs
   - safetensors
@@ -33,6 +34,9 @@ dependencies:
       - nbclient
       - playwright
       - distributed
+      - psutil
       - build
-      - ruff
-      - mypy
+      - hatchling
+      # A new release of either may object to code that has not changed.
+      - ruff==0.17.8
+      - mypy==2.5.0

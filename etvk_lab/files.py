@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees the old contents or the new, never a part."""
+"""Finding the files that come with the package, and writing a file all at once."""
 
 from __future__ import annotations
 
@@ -25,3 +25,9 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def bundled(folder: str) -> Path:
+    """`shaders`, `notebooks` or `data`. A wheel has them inside the package, a checkout beside it."""
+    inside = Path(__file__).with_name(folder)
+    return inside if inside.is_dir() else inside.parent.with_name(folder)

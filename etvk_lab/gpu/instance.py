@@ -15,6 +15,10 @@ NO_DRIVER = (
     "No Vulkan driver was found. Install your GPU's driver, or the CPU driver lavapipe: "
     "`apt install mesa-vulkan-drivers`, or conda-forge's `mesa-lavapipe`."
 )
+NO_VALIDATION = (
+    "The validation layer, which the tests need, is missing: `apt install "
+    "vulkan-validationlayers`, or conda-forge's `vulkan-validation-layers`."
+)
 _LAYER = "VK_LAYER_KHRONOS_validation"
 _PORTABILITY = "VK_KHR_portability_enumeration"
 
@@ -45,6 +49,12 @@ def _search_environment(variable: str, folder: str) -> None:
     known = [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
     if path.is_dir() and str(path) not in known:
         os.environ[variable] = os.pathsep.join([*known, str(path)])
+
+
+def has_validation() -> bool:
+    instance()  # which sets the search paths
+    layers = enumerate_all(lib.vkEnumerateInstanceLayerProperties, "VkLayerProperties")
+    return any(text(layer.layerName) == _LAYER for layer in layers)
 
 
 def function(name: str) -> Any:
@@ -78,7 +88,7 @@ def instance() -> Any:
     if code == vk.VK_ERROR_INCOMPATIBLE_DRIVER:
         raise LabError(NO_DRIVER)
     if code == vk.VK_ERROR_LAYER_NOT_PRESENT:
-        raise LabError("The validation layer is missing: install `vulkan-validationlayers`.")
+        raise LabError(NO_VALIDATION)
     check(code, "start")
     if _validate:
         _listen(handle[0])
