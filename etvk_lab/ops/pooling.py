@@ -95,6 +95,14 @@ def _pool_op(name: str, rank: int, *cases: Case, indices: bool = False, **fields
     )
 
 
+def _avg_pool3d(x: torch.Tensor, *args: Any) -> torch.Tensor:
+    """PyTorch has no CPU kernel for halves."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return torch.ops.aten.avg_pool3d.default(wide, *args).to(x.dtype)
+
+
+_avg_pool3d._schema = torch.ops.aten.avg_pool3d.default._schema  # type: ignore[attr-defined]
+
 _X = tensor(2, 3, 7, 9)
 _LINE, _VOLUME = tensor(2, 3, 11), tensor(2, 4, 5, 6)
 
@@ -105,7 +113,7 @@ _pool_op("max_pool3d_with_indices", 3, Case(_VOLUME, [2]), indices=True)
 _pool_op("adaptive_max_pool2d", 2, Case(_X, [3, 4]), indices=True)
 _pool_op("avg_pool1d", 1, Case(_LINE, [4], [3], [1], True, False))
 _pool_op("avg_pool2d", 2, Case(_X, [3, 4], [2, 3], [1, 2], True))
-_pool_op("avg_pool3d", 3, Case(tensor(1, 2, 4, 5, 6), [2], divisor_override=3))
+_pool_op("avg_pool3d", 3, Case(_VOLUME, [2], divisor_override=3), reference=_avg_pool3d)
 _pool_op(
     "_adaptive_avg_pool2d",
     2,

@@ -116,7 +116,7 @@ def _per_channel_shape(per_byte: int) -> Callable[..., Spec]:
         need(len(weights.shape) == 2 and len(x.shape) > 0, "it takes x [..., K] and a matrix")
         columns, depth = weights.shape[0], per_byte * weights.shape[1]
         message = f"the input {sizes.show_shape(x.shape)} must end in the weight's K, {depth}"
-        need(sizes.equal(x.shape[-1], depth), message)
+        need(sizes.equal(sizes.round_up(x.shape[-1], per_byte), depth), message)
         need(scales.shape == (columns,), f"the scales must be [{columns}]")
         return Spec((*x.shape[:-1], columns), x.dtype)
 
@@ -139,7 +139,7 @@ def linear_qcs4w(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) ->
     """Bytes [N, K / 2] hold two weights each, offset by 8, the high half first."""
     packed = weight.view(torch.uint8)
     values = torch.stack((packed >> 4, packed & 15), -1).flatten(-2).float() - 8
-    return (linear(x.float(), values) * scales).to(x.dtype)
+    return (linear(x.float(), values[:, : x.shape[-1]]) * scales).to(x.dtype)
 
 
 def _int4(build: Builder, out: View, x: View, weights: View, scales: View) -> None:
@@ -179,7 +179,7 @@ register(
     ),
     cases=[
         Case(tensor(1, 64), weight(13, 32, dtype=torch.uint8, low=0, high=256), weight(13)),
-        Case(tensor(9, 30), weight(7, 15, dtype=torch.uint8, low=0, high=256), weight(7)),
+        Case(tensor(9, 29), weight(7, 15, dtype=torch.uint8, low=0, high=256), weight(7)),
     ],
 )
 
