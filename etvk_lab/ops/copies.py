@@ -2,16 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import dtypes, sizes
+from ..kernels import glsl
 from ..kernels.builder import Builder
 from ..kernels.views import View
 from .cases import Case, tensor
 from .formulas import pointwise
-from .registry import ANY_TENSOR, Need, lowers
+from .registry import ANY_TENSOR, Need, lowers, register, torch_op
+from .shapes import need_broadcast
+
+
+def amended(name: str, finish: Callable[[torch.Tensor], Any]) -> Callable[..., Any]:
+    """A reference with the signature of PyTorch's op, whose result goes through `finish`."""
+    overload = torch_op(name)
+
+    def reference(*args: Any, **kwargs: Any) -> Any:
+        return finish(overload(*args, **kwargs))
+
+    reference._schema = overload._schema  # type: ignore[attr-defined]
+    return reference
+
+
+def cast_into(build: Builder, out: View, x: View, *ignored: Any) -> None:
+    value = "x" if x.dtype == out.dtype else glsl.cast("x", out.dtype)
+    build.pointwise(out, f"result = {value};", {"x": x}, flops=0)
+
+
+def as_dtype(build: Builder, x: View, dtype: torch.dtype) -> View:
+    if x.dtype == dtype:
+        return x
+    converted = build.scratch(f"cast_{len(build.dispatches)}", x.shape, dtype, exact=True)
+    cast_into(build, converted, x)
+    return converted
 
 
 def _to_dim_order_copy(
@@ -55,6 +82,11 @@ COPIES = (
     pointwise("aten._to_copy", "{0}", cases=_CASTS[:1]),
     pointwise("dim_order_ops._to_dim_order_copy", "{0}", _to_dim_order_copy, cases=_CASTS),
     pointwise("dim_order_ops._clone_dim_order", "{0}", _clone_dim_order, cases=_PLAIN),
+    pointwise("aten.to.dtype", "{0}", cases=[Case(tensor(3, 5), torch.int32)]),
+    pointwise("aten.to.dtype_layout", "{0}", cases=_CASTS[1:2]),
+    pointwise("aten.to.device", "{0}", cases=[Case(tensor(3, 5), torch.device("cpu"), torch.int8)]),
+    pointwise("aten.contiguous", "{0}", cases=_PLAIN),
+    pointwise("aten.positive", "{0}", cases=_PLAIN),
     pointwise("aten.clone", "{0}", cases=_PLAIN, aliases=["aten.lift_fresh_copy"]),
     pointwise(
         "aten.alias_copy",
@@ -63,6 +95,29 @@ COPIES = (
         aliases=["aten.alias", "aten.detach", "aten.detach_copy", "et_vk.prepack"],
     ),
 )
+
+_LIKE = [Case(tensor(3, 5), tensor(2, dtype=torch.int32))]
+register("aten.to.other", features=ANY_TENSOR, lower=cast_into, cases=_LIKE)
+register("aten.type_as", features=ANY_TENSOR, lower=cast_into, cases=_LIKE)
+pointwise("aten.copy", "{1}", cases=[Case(tensor(2, 3, 5), tensor(3, 1, dtype=torch.int32))])
+
+
+def _copy_shape(need: Need, target: Any, source: Any, non_blocking: bool) -> tuple[()]:
+    need_broadcast(need, source, target.shape)
+    return ()
+
+
+@lowers(
+    "aten.copy_",
+    amended("aten.copy_", lambda _: None),
+    features=ANY_TENSOR,
+    shape=_copy_shape,
+    mutates=("self",),
+    cases=[Case(tensor(3, 5, kind="state"), tensor(5, dtype=torch.int32))],
+)
+def _lower_copy(build: Builder, out: tuple[()], target: View, source: View, *ignored: Any) -> None:
+    if source != target:
+        cast_into(build, target, source)
 
 
 def _assign(state: torch.Tensor, value: torch.Tensor) -> None:

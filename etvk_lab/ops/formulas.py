@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,8 +16,11 @@ from ..kernels.builder import Builder
 from ..kernels.views import View
 from .registry import ANY_TENSOR, Op, register
 
-# `{0}`, `{1}`, ... are the op's arguments, converted to the dtype that it computes in: its result's,
-# or for a bool result its operands' common one. A function gets that dtype and the arguments.
+# `{0}`, `{1}`, ... are the op's arguments, converted to the dtype that it computes in: its
+# result's, or for a bool result its operands' common one. A function gets that and the arguments.
+#
+# Within a chain, halves keep the range and precision of floats. They are rounded where that would
+# show: on the way to another dtype, and where a formula with a jump asks for `{0:rounded}`.
 Formula = str | Callable[..., str]
 
 
@@ -52,25 +56,41 @@ def _common_dtype(arguments: Sequence[Any]) -> torch.dtype:
         for a in arguments
         if isinstance(a, Slot) or _is_number(a)
     ]
-    return torch.result_type(stand_ins[0], stand_ins[min(1, len(stand_ins) - 1)])
+    return torch.result_type(*[*stand_ins, False, False][:2])
+
+
+@dataclass(frozen=True)
+class _Argument:
+    """Spells an argument in GLSL when a formula mentions it."""
+
+    value: Any
+    dtype: torch.dtype
+    result: torch.dtype
+
+    def __format__(self, request: str) -> str:
+        value, dtype, half = self.value, self.dtype, torch.float16
+        exact = request == "rounded" or self.result != half
+        if not isinstance(value, Slot):
+            if dtype == half and exact and not isinstance(value, sympy.Basic):
+                value = torch.tensor(value, dtype=torch.float64).half().item()
+            return glsl.constant(value, dtype)
+        code = f"round_half({value.name})" if value.dtype == half and exact else value.name
+        if value.dtype == dtype:
+            return code
+        return f"round_half(float({code}))" if dtype == half else glsl.cast(code, dtype)
+
+
+def typed(floats: str, integers: str) -> Formula:
+    """One formula for floats, and another for integers and bools."""
+    return lambda dtype, *_: floats if dtype.is_floating_point else integers
 
 
 def _statement(step: Step) -> str:
     result = step.result.dtype
     dtype = _common_dtype(step.arguments) if result == torch.bool else result
-
-    def spell(argument: Any) -> str:
-        if isinstance(argument, Slot):
-            code = argument.name if argument.dtype == dtype else glsl.cast(argument.name, dtype)
-            narrows = dtype == torch.float16 and argument.dtype != dtype
-            return f"round_half({code})" if narrows else code
-        if isinstance(argument, float) and (dtype, result) == (torch.float16, torch.bool):
-            argument = torch.tensor(argument).half().item()
-        return glsl.constant(argument, dtype) if _is_number(argument) else ""
-
     formula = step.op.formula
     pattern = formula(dtype, *step.arguments) if callable(formula) else formula
-    value = pattern.format(*map(spell, step.arguments))
+    value = pattern.format(*(_Argument(argument, dtype, result) for argument in step.arguments))
     if not result.is_floating_point:
         value = glsl.cast(value, result)
     return f"{glsl.value_type(result)} {step.result.name} = {value};"
@@ -91,6 +111,15 @@ def chain_reference(steps: Sequence[Step], operands: Mapping[str, torch.Tensor])
     return result
 
 
+def _run(build: Builder, out: View, steps: Sequence[Step], operands: Mapping[str, View]) -> None:
+    code = chain_code(steps)
+    # An op such as zeros_like takes only its operand's shape.
+    read = {name: view for name, view in operands.items() if re.search(rf"\b{name}\b", code)}
+    build.pointwise(
+        out, code, read, flops=len(steps) * out.numel, fault="an integer is divided by zero"
+    )
+
+
 def pointwise(name: str, formula: Formula, reference: Any = None, **fields: Any) -> Op:
     """Register an op whose every output element is `formula` of the matching input elements."""
 
@@ -100,8 +129,7 @@ def pointwise(name: str, formula: Formula, reference: Any = None, **fields: Any)
             Slot(f"x{i}", a.dtype, a.rank) if isinstance(a, View) else a
             for i, a in enumerate(arguments)
         )
-        step = Step(op, slots, Slot("y", out.dtype, out.rank))
-        build.pointwise(out, chain_code([step]), views)
+        _run(build, out, [Step(op, slots, Slot("y", out.dtype, out.rank))], views)
 
     features = replace(ANY_TENSOR, **fields.pop("accepts", {}))
     op = register(name, reference, features=features, lower=lower, formula=formula, **fields)
@@ -115,7 +143,7 @@ def _numbered(operands: Sequence[Any]) -> dict[str, Any]:
 def _lower_chain(
     build: Builder, out: View, steps: Sequence[Step], operands: Sequence[View]
 ) -> None:
-    build.pointwise(out, chain_code(steps), _numbered(operands), flops=len(steps) * out.numel)
+    _run(build, out, steps, _numbered(operands))
 
 
 CHAIN = Op(

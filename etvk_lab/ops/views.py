@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from .. import sizes
 from ..kernels.views import View
 from ..sizes import Dim, Size
 from .cases import Case, tensor
 from .registry import ANY_TENSOR, Need, Op, Spec, register
+from .shapes import axis_of, with_length
 
 
 def view_op(name: str, view: Callable[..., Any], *cases: Case, **fields: Any) -> Op:
     """`view(out, *arguments)` gives the result. The op's `_copy` form, if any, is the same op."""
     namespace, short, *overload = name.split(".")
-    fields.setdefault("aliases", []).append(".".join([namespace, f"{short}_copy", *overload]))
+    if hasattr(torch.ops.aten, f"{short}_copy"):
+        fields.setdefault("aliases", []).append(".".join([namespace, f"{short}_copy", *overload]))
     return register(
         name,
         features=ANY_TENSOR,
@@ -40,7 +44,7 @@ def _view_shape(need: Need, x: Any, shape: Sequence[Size]) -> Spec:
     return Spec(result, x.dtype)
 
 
-def _from_end(index: Size, length: Size) -> Size:
+def from_end(index: Size, length: Size) -> Size:
     """A negative index counts from the end. One given at the call is taken not to be negative."""
     return sizes.expand(index + length) if sizes.largest(index) < 0 else index
 
@@ -49,20 +53,20 @@ def _is_per_call(size: Size) -> bool:
     return any(not isinstance(symbol, Dim) for symbol in sizes.symbols_in(size))
 
 
-def _slice_ends(length: Size, start: Size | None, end: Size | None) -> tuple[Size, Size]:
+def slice_ends(length: Size, start: Size | None, end: Size | None) -> tuple[Size, Size]:
     """PyTorch clamps the ends. Those that come from scalars are not clamped, but must fit."""
 
     def place(index: Size) -> Size:
-        index = _from_end(index, length)
+        index = from_end(index, length)
         return index if _is_per_call(index) else sizes.minimum(sizes.maximum(index, 0), length)
 
     return place(start or 0), length if end is None else place(end)
 
 
-def _slice_shape(need: Need, x: Any, dim: int, start: Size, end: Size, step: int) -> Spec:
+def slice_shape(need: Need, x: Any, dim: int, start: Size, end: Size, step: int) -> Spec:
     need(step > 0, "the step must be positive")
-    shape = list(x.shape)
-    first, last = _slice_ends(shape[dim], start, end)
+    shape, dim = list(x.shape), axis_of(x, dim)
+    first, last = slice_ends(shape[dim], start, end)
     count = sizes.expand(last - first)
     if _is_per_call(first) or _is_per_call(last):
         message = (
@@ -78,20 +82,93 @@ def _slice_shape(need: Need, x: Any, dim: int, start: Size, end: Size, step: int
 
 
 def _slice(out: View, x: View, dim: int, start: Size, end: Size, step: int) -> View:
-    return x.narrow(dim, _slice_ends(x.shape[dim], start, end)[0], out.shape[dim], step)
+    return x.narrow(dim, slice_ends(x.shape[dim], start, end)[0], out.shape[dim], step)
 
 
-def _select_shape(need: Need, x: Any, dim: int, index: Size) -> Spec:
+def select_shape(need: Need, x: Any, dim: int, index: Size) -> Spec:
     shape = list(x.shape)
-    length = shape.pop(dim)
-    position = _from_end(index, length)
+    length = shape.pop(axis_of(x, dim))
+    position = from_end(index, length)
     for condition in (position >= 0, position < length):
         need(condition, f"index {index} is outside {x.name!r}, whose length is {length}")
     return Spec(tuple(shape), x.dtype)
 
 
 def _select(out: View, x: View, dim: int, index: Size) -> View:
-    return x.narrow(dim, _from_end(index, x.shape[dim]), 1).reshape(*out.shape)
+    return x.narrow(dim, from_end(index, x.shape[dim]), 1).reshape(*out.shape)
+
+
+def _narrow_shape(need: Need, x: Any, dim: int, start: Size, length: Size) -> Spec:
+    whole = x.shape[axis_of(x, dim)]
+    first = from_end(start, whole)
+    for condition in (first >= 0, length >= 0, first + length <= whole):
+        need(condition, f"{length} from {start} on must lie within {x.name!r}, of length {whole}")
+    return with_length(x, dim, sizes.minimum(length, sizes.largest(whole)))
+
+
+def _narrow(out: View, x: View, dim: int, start: Size, length: Size) -> View:
+    return x.narrow(dim, from_end(start, x.shape[dim]), out.shape[dim])
+
+
+def _sizes_shape(need: Need, x: Any, lengths: Sequence[Size], dim: int) -> list[Spec]:
+    whole = x.shape[axis_of(x, dim)]
+    message = f"the parts {sizes.show_shape(lengths)} must make up the length {whole}"
+    for condition in (sizes.equal(sum(lengths), whole), *(length >= 0 for length in lengths)):
+        need(condition, message)
+    return [with_length(x, dim, length) for length in lengths]
+
+
+def _equal_parts(need: Need, x: Any, length: Size, count: int, dim: int) -> list[Spec]:
+    """The last part may be shorter. A graph has the same number of parts at every call."""
+    whole = x.shape[dim]
+    last = sizes.expand(whole - (count - 1) * length)
+    for condition in (last >= int(whole != 0 and count > 1), last <= length):
+        need(condition, f"the length {whole} must split into {count} parts of up to {length}")
+    return [with_length(x, dim, part) for part in [length] * (count - 1) + [last]]
+
+
+def _part_count(whole: Size, length: Size) -> int:
+    at_most = {symbol.name: symbol.max for symbol in sizes.symbols_in(whole, length)}
+    return max(sizes.divide_up(*sizes.evaluate_shape((whole, length), at_most)), 1)
+
+
+def _split_shape(need: Need, x: Any, length: Size, dim: int) -> list[Spec]:
+    whole = x.shape[axis_of(x, dim)]
+    need(length >= int(whole != 0), "the length of a part must be positive")
+    return _equal_parts(need, x, length, _part_count(whole, length), dim)
+
+
+def _chunk_shape(need: Need, x: Any, chunks: int, dim: int) -> list[Spec]:
+    need(chunks > 0, "the number of chunks must be positive")
+    whole = x.shape[axis_of(x, dim)]
+    length = sizes.divide_up(whole, chunks)
+    return _equal_parts(need, x, length, chunks if whole == 0 else _part_count(whole, length), dim)
+
+
+def _split(outs: Sequence[View], x: View, how: Any, dim: int) -> list[View]:
+    lengths = [out.shape[dim] for out in outs]
+    return [x.narrow(dim, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
+
+
+def _unbind_shape(need: Need, x: Any, dim: int) -> list[Spec]:
+    count = x.shape[axis_of(x, dim)]
+    need(isinstance(count, int), f"the number of results, {count}, must not be dynamic")
+    return [select_shape(need, x, dim, 0) for _ in range(count)]
+
+
+def _unbind(outs: Sequence[View], x: View, dim: int) -> list[View]:
+    return [_select(out, x, dim, index) for index, out in enumerate(outs)]
+
+
+def _transpose(out: View, x: View, first: int = 0, second: int = -1) -> View:
+    order = list(range(x.rank))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return x.permute(*order)
+
+
+def _broadcast(out: View, x: View, *ignored: Any) -> View:
+    return x.broadcast(*out.shape)
 
 
 _X = tensor(2, 3, 5, 7)
@@ -111,10 +188,23 @@ SLICE = view_op(
     Case(_X, -1, 1, 100, 2),
     Case(_X, 1, -2),
     Case(tensor(3, 12), 1, 4, 10),
-    shape=_slice_shape,
+    shape=slice_shape,
 )
-SELECT = view_op("aten.select.int", _select, Case(_X, 1, -1), Case(_X, 3, 2), shape=_select_shape)
+SELECT = view_op("aten.select.int", _select, Case(_X, 1, -1), Case(_X, 3, 2), shape=select_shape)
 view_op("aten.permute", lambda out, x, dims: x.permute(*dims), Case(_X, [3, 0, -2, 1]))
 view_op("aten.unsqueeze", reshaped, Case(_X, 2))
 view_op("aten.squeeze.dims", reshaped, Case(tensor(3, 1, 5, 1), [1, 3]))
-view_op("aten.expand", lambda out, x, *_: x.broadcast(*out.shape), Case(tensor(3, 1), [2, -1, 5]))
+view_op("aten.squeeze.dim", reshaped, Case(tensor(3, 1, 5), -2))
+view_op("aten.squeeze", reshaped, Case(tensor(1, 3, 1, 5)))
+view_op("aten.flatten.using_ints", reshaped, Case(_X, 1, 2))
+view_op("aten.unflatten.int", reshaped, Case(tensor(3, 10), 1, [-1, 5]))
+view_op("aten.view_as", reshaped, Case(tensor(3, 10), tensor(6, 5)), aliases=["aten.reshape_as"])
+view_op("aten.expand", _broadcast, Case(tensor(3, 1), [2, -1, 5]), aliases=["aten.broadcast_to"])
+view_op("aten.expand_as", _broadcast, Case(tensor(5), tensor(3, 5)))
+view_op("aten.t", _transpose, Case(tensor(3, 5)))
+view_op("aten.transpose.int", _transpose, Case(_X, 1, -1), aliases=["aten.swapaxes"])
+view_op("aten.narrow", _narrow, Case(_X, 2, -4, 3), shape=_narrow_shape)
+view_op("aten.split_with_sizes", _split, Case(_X, [2, 0, 5], -1), shape=_sizes_shape)
+view_op("aten.split.Tensor", _split, Case(_X, 3, 2), shape=_split_shape)
+view_op("aten.chunk", _split, Case(tensor(3, 4), 3, 1), shape=_chunk_shape)
+view_op("aten.unbind.int", _unbind, Case(tensor(3, 2, 5), 1), shape=_unbind_shape)

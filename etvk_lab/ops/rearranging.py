@@ -1,0 +1,196 @@
+"""Views with an index map of their own: flips, windows, repeats, shuffles and mirrored borders.
+
+Those that strides can describe cost no dispatch in a buffer. The compiler copies the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import sizes
+from ..kernels.views import View
+from ..sizes import Size
+from .cases import Case, tensor
+from .registry import Need, Spec
+from .shapes import axis_of
+from .views import view_op
+
+_X = tensor(2, 3, 5, 7)
+
+
+def _along(x: View, axis: int, length: Size, source: Callable[[Size], Size]) -> View:
+    """A view whose position i on one axis is `x`'s position `source(i)`."""
+    axis %= x.rank
+    return x.remap(
+        (*x.shape[:axis], length, *x.shape[axis + 1 :]),
+        lambda *index: (*index[:axis], source(index[axis]), *index[axis + 1 :]),
+    )
+
+
+def _flip(out: View, x: View, dims: Sequence[int]) -> View:
+    for dim in dims if x.rank else ():
+        x = x.narrow(dim, x.shape[dim] - 1, x.shape[dim], -1)
+    return x
+
+
+def _cycle(x: View, axis: int, length: Size, shift: Size) -> View:
+    period = x.shape[axis]
+    start = sizes.remainder(-shift, period)
+    return _along(x, axis, length, lambda i: sizes.remainder(i + start, period))
+
+
+def _roll(out: View, x: View, shifts: Sequence[Size], dims: Sequence[int]) -> View:
+    if not dims or not x.rank:
+        x, dims = x.reshape(x.numel), [0]
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = _cycle(x, dim, x.shape[dim], shift)
+    return x.reshape(*out.shape)
+
+
+def _repeat(out: View, x: View, repeats: Any) -> View:
+    x = x.reshape(*(1,) * (out.rank - x.rank), *x.shape)
+    return x.remap(
+        out.shape,
+        lambda *index: [
+            i if length == period else sizes.remainder(i, period)
+            for i, length, period in zip(index, out.shape, x.shape, strict=True)
+        ],
+    )
+
+
+def _repeat_interleave(out: View, x: View, repeats: Size, dim: int | None, *ignored: Any) -> View:
+    if dim is None or not x.rank:
+        x, dim = x.reshape(x.numel), 0
+    return _along(x, dim, out.shape[dim], lambda i: sizes.divide(i, repeats))
+
+
+def _unfold_shape(need: Need, x: Any, dim: int, size: int, step: int) -> Spec:
+    shape, axis = list(x.shape or (1,)), axis_of(x, dim, 1)
+    need(step > 0 and size >= 0, "the step must be positive, and the size not negative")
+    need(size <= shape[axis], f"a window of {size} must fit in the length {shape[axis]}")
+    shape[axis] = sizes.maximum(sizes.divide(shape[axis] - size, step) + 1, 0)
+    return Spec((*shape[: len(x.shape)], size), x.dtype)
+
+
+def _unfold(out: View, x: View, dim: int, size: int, step: int) -> View:
+    if not x.rank:
+        return x.broadcast(*out.shape)
+    axis = dim % x.rank
+    return x.remap(out.shape, lambda *i: (*i[:axis], step * i[axis] + i[-1], *i[axis + 1 : -1]))
+
+
+def _diagonal_shape(need: Need, x: Any, offset: int, first: int, second: int) -> Spec:
+    first, second = axis_of(x, first), axis_of(x, second)
+    need(first != second, "the two dims must differ")
+    length = sizes.minimum(x.shape[first] + min(offset, 0), x.shape[second] - max(offset, 0))
+    others = (size for axis, size in enumerate(x.shape) if axis not in (first, second))
+    return Spec((*others, sizes.maximum(length, 0)), x.dtype)
+
+
+def _diagonal(out: View, x: View, offset: int, first: int, second: int) -> View:
+    pair = (first % x.rank, second % x.rank)
+    x = x.permute(*(axis for axis in range(x.rank) if axis not in pair), *pair)
+    return x.remap(out.shape, lambda *i: (*i[:-1], i[-1] - min(offset, 0), i[-1] + max(offset, 0)))
+
+
+def _as_strided_reference(
+    x: torch.Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> torch.Tensor:
+    """The strides count the elements of `x` in their logical order, whatever its memory."""
+    return x.flatten().clone().as_strided(size, stride, storage_offset or 0)
+
+
+def _as_strided_shape(need: Need, x: Any, shape: Any, strides: Any, offset: Size | None) -> Spec:
+    need(len(shape) == len(strides), "it takes one stride for each size")
+    for number in (*shape, *strides, offset or 0):
+        need(number >= 0, "sizes, strides and the offset must not be negative")
+    last = (offset or 0) + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    total = sizes.product(x.shape)
+    need(0 in shape or last < total, f"it reaches element {last}, and {x.name!r} has {total}")
+    return Spec(tuple(shape), x.dtype)
+
+
+def _as_strided(out: View, x: View, shape: Any, strides: Any, offset: Size | None) -> View:
+    return x.reshape(x.numel).remap(
+        out.shape,
+        lambda *index: [(offset or 0) + sum(i * n for i, n in zip(index, strides, strict=True))],
+    )
+
+
+def _pixel_shuffle(out: View, x: View, factor: int) -> View:
+    batch, (height, width) = sizes.product(out.shape[:-2]), x.shape[-2:]
+    blocks = x.reshape(batch, factor, factor, height, width)
+    return blocks.permute(0, 3, 1, 4, 2).reshape(*out.shape)
+
+
+def _pixel_unshuffle(out: View, x: View, factor: int) -> View:
+    batch, (height, width) = sizes.product(x.shape[:-2]), out.shape[-2:]
+    blocks = x.reshape(batch, height, factor, width, factor)
+    return blocks.permute(0, 2, 4, 1, 3).reshape(*out.shape)
+
+
+view_op("aten.flip", _flip, Case(_X, [1, -1]))
+view_op("aten.roll", _roll, Case(_X, [2, -9], [1, 3]), Case(tensor(3, 5), [4]))
+view_op("aten.repeat", _repeat, Case(tensor(3, 1, 5), [2, 1, 3, 2]))
+view_op("aten.tile", _repeat, Case(tensor(3, 5), [2]))
+view_op("aten.repeat_interleave.self_int", _repeat_interleave, Case(_X, 3, 1))
+view_op("aten.unfold", _unfold, Case(tensor(2, 9, 3), 1, 4, 2), shape=_unfold_shape)
+view_op("aten.diagonal", _diagonal, Case(_X, -1, 3, 1), shape=_diagonal_shape)
+view_op(
+    "aten.as_strided",
+    _as_strided,
+    Case(_X, [3, 5], [11, 2], 4),
+    reference=_as_strided_reference,
+    shape=_as_strided_shape,
+)
+view_op("aten.pixel_shuffle", _pixel_shuffle, Case(tensor(2, 12, 3, 5), 2))
+view_op("aten.pixel_unshuffle", _pixel_unshuffle, Case(tensor(2, 6, 9), 3))
+
+
+def _reflect(i: Size, length: Size) -> Size:
+    distance = sizes.maximum(i, -i)
+    return sizes.minimum(distance, 2 * (length - 1) - distance)
+
+
+def _replicate(i: Size, length: Size) -> Size:
+    return sizes.minimum(sizes.maximum(i, 0), length - 1)
+
+
+def _border(kind: str, count: int, source: Callable[[Size, Size], Size], case: Case) -> None:
+    """Padding of the last `count` dims, in which position i reads `source(i, length)`."""
+
+    def shape(need: Need, x: Any, padding: Sequence[Size]) -> Spec:
+        need(len(padding) == 2 * count, f"it takes {2 * count} widths")
+        need(
+            len(x.shape) - count in (1, 2), f"it takes a tensor of rank {count + 1} or {count + 2}"
+        )
+        result = list(x.shape)
+        for place, width in enumerate(padding):
+            length = x.shape[-1 - place // 2]
+            need(length > 0, "an empty dim has no border")
+            if source is _reflect:
+                need(width < length, f"a reflection of {width} must be shorter than {length}")
+            result[-1 - place // 2] += width
+        return Spec(tuple(result), x.dtype)
+
+    def view(out: View, x: View, padding: Sequence[Size]) -> View:
+        before = dict(zip(range(x.rank - 1, -1, -1), padding[::2], strict=False))
+        return x.remap(
+            out.shape,
+            lambda *index: [
+                source(i - before[axis], x.shape[axis]) if axis in before else i
+                for axis, i in enumerate(index)
+            ],
+        )
+
+    view_op(f"aten.{kind}_pad{count}d", view, case, shape=shape)
+
+
+for _count, _case in enumerate(
+    [Case(tensor(3, 5), [4, 2]), Case(_X, [2, -1, 0, 3]), Case(_X, [1, 0, 2, 1, 1, 2])], 1
+):
+    _border("reflection", _count, _reflect, _case)
+    _border("replication", _count, _replicate, _case)

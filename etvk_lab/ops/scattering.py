@@ -1,0 +1,278 @@
+"""Writing the elements that index tensors select, in a copy or in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import sizes
+from ..kernels import glsl
+from ..kernels.builder import Builder
+from ..kernels.views import IndexMap, View, indices
+from .cases import Case, Example, tensor
+from .copies import amended
+from .indexing import (
+    MASKS,
+    Selection,
+    advanced,
+    advanced_shape,
+    along,
+    at_least_1d,
+    example_index,
+    need_advanced,
+    need_along,
+    slices,
+    slices_shape,
+)
+from .registry import ANY_TENSOR, Need, Op, Spec, register
+from .shapes import need_broadcast, need_shape
+
+_THREADS = 64
+_MOST_TURNS = 32768  # lavapipe ends a shader's loops after 65,535 turns
+
+IN_PLACE: dict[Op, Op] = {}
+"""For each op that returns a changed copy, the one that changes the tensor itself."""
+
+
+class _Update(NamedTuple):
+    selection: Selection
+    values: Any
+    """A view that broadcasts to the selection, or a number."""
+    combine: str = "value"
+    """GLSL for the new element, from `old` and `value`."""
+
+
+def _put(build: Builder, target: View, update: _Update) -> None:
+    selection, values, combine = update
+    shape = selection.shape
+    # Elements that differ on a whole axis never collide. A thread takes all the others, in order.
+    whole = [place for place in selection.places if isinstance(place, int)]
+    indexed = [axis for axis in range(len(shape)) if axis not in whole]
+    lines, turns = (sizes.product(shape[axis] for axis in axes) for axes in (whole, indexed))
+    reads = dict(selection.lookups)
+    if isinstance(values, View):
+        reads["values"] = values.broadcast(*shape)
+
+    def arrange(view: Any) -> Any:
+        return view.permute(*whole, *indexed).reshape(lines, turns)
+
+    constants = selection.constants(target, arrange(IndexMap(shape, indices(shape))).address)
+    for first in range(0, sizes.largest(turns), _MOST_TURNS):
+        end = sizes.minimum(turns, first + _MOST_TURNS)
+        build.dispatch(
+            "put",
+            {name: arrange(view) for name, view in reads.items()},
+            {"x": target},
+            [sizes.divide_up(lines, _THREADS)],
+            [_THREADS],
+            bytes_moved=2 * lines * sizes.maximum(end - first, 0) * target.format.stored.itemsize,
+            number=None if "values" in reads else glsl.constant(values, target.dtype),
+            combine=glsl.cast(combine, target.dtype),
+            LINES=lines,
+            FIRST=first,
+            END=end,
+            **constants,
+        )
+
+
+def _write(build: Builder, out: View, x: View, update: _Update | None) -> None:
+    """Make `out` hold `x` with the update. They may be one view."""
+    target = out
+    if out.format.is_texture and update:  # a texel's lanes cannot be written one by one
+        exact = out.format.stored == torch.float32
+        target = build.scratch("as_buffer", out.shape, out.dtype, exact=exact)
+    if target != x:
+        build.copy(target, x)
+    if update:
+        _put(build, at_least_1d(target), update)
+    if target != out:
+        build.convert(out, target)
+
+
+def _scatter_op(
+    name: str,
+    rule: Callable[..., None],
+    lower: Callable[..., None],
+    *cases: Case,
+    check: Any = None,
+) -> None:
+    """Registers an op and its in-place form. `rule` states what the arguments must satisfy."""
+    features = replace(ANY_TENSOR, check=check)
+
+    def shape(need: Need, x: Any, *rest: Any) -> Spec:
+        rule(need, x, *rest)
+        return Spec(x.shape, x.dtype)
+
+    def no_result(need: Need, *arguments: Any) -> tuple[()]:
+        rule(need, *arguments)
+        return ()
+
+    short, dot, overload = name.partition(".")
+    mutating = f"aten.{short}_{dot}{overload}"
+    first: Example = cases[0].args[0]
+    copying = register(f"aten.{name}", features=features, lower=lower, shape=shape, cases=cases)
+    IN_PLACE[copying] = register(
+        mutating,
+        amended(mutating, lambda _: None),
+        features=features,
+        lower=lambda build, out, x, *rest: lower(build, x, x, *rest),
+        shape=no_result,
+        mutates=("self",),
+        cases=[Case(replace(first, kind="state"), *cases[0].args[1:], **cases[0].kwargs)],
+    )
+
+
+def _need_same_dtype(need: Need, x: Any, values: Any) -> None:
+    need(values.dtype == x.dtype, f"{values.name!r} must have the dtype of {x.name!r}")
+
+
+_X = tensor(2, 3, 5, 7)
+
+# index_put
+
+
+def _has_mask(given: Sequence[Any]) -> bool:
+    return any(index is not None and index.dtype in MASKS for index in given)
+
+
+def _put_rule(need: Need, x: Any, given: Sequence[Any], values: Any, accumulate: bool) -> None:
+    _need_same_dtype(need, x, values)
+    if not _has_mask(given):
+        need_advanced(need, x, given)
+        shape = advanced_shape(x, given)
+        need_broadcast(need, values, (1,) * (len(values.shape) - len(shape)) + shape)
+    elif all(index is None for index in given[:-1]):
+        need_shape(need, given[-1], x.shape[len(given) - 1 :][: len(given[-1].shape)])
+
+
+def _refuse_masks(x: Any, given: Sequence[Any], values: Any, accumulate: bool) -> str | None:
+    simple = all(index is None for index in given[:-1]) and sizes.product(values.shape) == 1
+    if _has_mask(given) and not simple:
+        return "with a mask, it takes no other index and a single value"
+    return None
+
+
+def _index_put(
+    build: Builder, out: View, x: View, given: Sequence[Any], values: View, accumulate: bool
+) -> None:
+    combine = "old + value" if accumulate else "value"
+    if _has_mask(given):
+        after = x.rank - (len(given) - 1) - given[-1].rank
+        mask = given[-1].reshape(*given[-1].shape, *(1,) * after)
+        statement = f"result = mask != 0 ? {glsl.cast(combine, x.dtype)} : old;"
+        build.pointwise(out, statement, {"old": x, "mask": mask, "value": values.reshape()})
+        return
+    selection = advanced(build, x, given, wraps=True)
+    values = values.reshape(*values.shape[max(values.rank - len(selection.shape), 0) :])
+    _write(build, out, x, _Update(selection, values, combine))
+
+
+_scatter_op(
+    "index_put",
+    _put_rule,
+    _index_put,
+    Case(_X, [None, None, example_index(3, low=-5, below=5)], tensor(2, 3, 3, 7)),
+    Case(_X, [example_index(9, below=2), None, example_index(9, below=5)], tensor(7), True),
+    Case(_X, [None, tensor(3, 5, dtype=torch.bool)], tensor()),
+    check=_refuse_masks,
+)
+
+# Whole slices
+
+
+def _slices_rule(need: Need, x: Any, dim: int, index: Any, source: Any, *ignored: Any) -> None:
+    shape = slices_shape(need, x, dim, index).shape
+    _need_same_dtype(need, x, source)
+    need_shape(need, source, shape)
+
+
+def _index_copy(build: Builder, out: View, x: View, dim: int, index: View, source: View) -> None:
+    _write(build, out, x, _Update(slices(build, at_least_1d(x), dim, index), source))
+
+
+def _index_add(
+    build: Builder, out: View, x: View, dim: int, index: View, source: View, alpha: Any
+) -> None:
+    combine = f"old + {glsl.constant(alpha, x.dtype)} * value"
+    _write(build, out, x, _Update(slices(build, at_least_1d(x), dim, index), source, combine))
+
+
+def _fill_rule(need: Need, x: Any, dim: int, index: Any, value: Any) -> None:
+    slices_shape(need, x, dim, index)
+    need(not hasattr(value, "shape"), "the value must be a number")
+
+
+def _index_fill(build: Builder, out: View, x: View, dim: int, index: View, value: Any) -> None:
+    _write(build, out, x, _Update(slices(build, at_least_1d(x), dim, index, wraps=True), value))
+
+
+_ROWS, _SLICES = example_index(2, below=5), tensor(2, 3, 2, 7)
+_scatter_op("index_copy", _slices_rule, _index_copy, Case(_X, 2, _ROWS, _SLICES))
+_scatter_op("index_add", _slices_rule, _index_add, Case(_X, -2, _ROWS, _SLICES, alpha=2))
+_scatter_op("index_fill.int_Scalar", _fill_rule, _index_fill, Case(_X, 2, _ROWS, 1.5))
+
+# Single elements along an axis
+
+_REDUCTIONS = {
+    None: "value",
+    "sum": "old + value",
+    "prod": "old * value",
+    "amax": "value > old || value != value ? value : old",
+    "amin": "value < old || value != value ? value : old",
+}
+
+
+def _scatter_rule(need: Need, x: Any, dim: int, index: Any, source: Any, *ignored: Any) -> None:
+    need_along(need, x, dim, index)
+    if hasattr(source, "shape") and 0 not in index.shape:
+        _need_same_dtype(need, x, source)
+        ours, theirs = index.shape or (1,), source.shape or (1,)
+        message = f"the index {sizes.show_shape(ours)} must fit within {sizes.show_shape(theirs)}"
+        need(len(ours) == len(theirs), message)
+        for length, limit in zip(ours, theirs, strict=True):
+            need(length <= limit, message)
+
+
+def _scatter(
+    build: Builder,
+    out: View,
+    x: View,
+    dim: int,
+    index: View,
+    source: Any,
+    reduce: str | None = None,
+    include_self: bool = True,
+) -> None:
+    if index.numel == 0:
+        return _write(build, out, x, None)
+    selection = along(build, at_least_1d(x), dim, at_least_1d(index))
+    if isinstance(source, View):
+        source = at_least_1d(source).remap(selection.shape, lambda *position: position)
+    _write(build, out, x, _Update(selection, source, _REDUCTIONS[reduce]))
+
+
+def _refuse_reduction(*arguments: Any) -> str | None:
+    *_, reduce, include_self = arguments
+    known = reduce in _REDUCTIONS and include_self
+    return None if known else "allowed: sum, prod, amax and amin, with include_self=True"
+
+
+_PLACES = example_index(2, 2, 4, 6, below=5)
+_scatter_op("scatter.src", _scatter_rule, _scatter, Case(_X, 2, _PLACES, _X))
+_scatter_op("scatter.value", _scatter_rule, _scatter, Case(_X, -1, _PLACES, 2.5))
+_scatter_op(
+    "scatter_add",
+    _scatter_rule,
+    lambda build, *arguments: _scatter(build, *arguments, "sum"),
+    Case(_X, 3, _PLACES, _X),
+)
+_scatter_op(
+    "scatter_reduce.two",
+    _scatter_rule,
+    _scatter,
+    Case(_X, 2, _PLACES, _X, "amax"),
+    check=_refuse_reduction,
+)

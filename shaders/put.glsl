@@ -1,0 +1,20 @@
+// x[at0, at1, ...] = combine(old, values[line, turn]), where each `at` follows from the line, or is
+// index[line, turn]
+//
+// values and the index tensors: [LINES, turns]. Two lines never meet in x, but two turns may. So a
+// thread takes one line, turn by turn: sums need no atomics, and of equal indices the last wins.
+{% set position, escape = "i0, i1", "return;" %}
+{% set at = "at" ~ range(places | length) | join(", at") %}
+void put(int i0, int i1) {
+{% include "include/lookup.glsl" %}
+  {{ x.type }} value = {{ number or "values_load(i0, i1)" }};
+{% if "old" in combine %}
+  {{ x.type }} old = x_load({{ at }});
+{% endif %}
+  x_store({{ at }}, {{ combine }});
+}
+
+void main() {
+  if (GLOBAL.x >= LINES) return;
+  for (int turn = FIRST; turn < END; turn++) put(GLOBAL.x, turn);
+}
