@@ -1,0 +1,223 @@
+"""Attention with a KV cache, against ExecuTorch's own CPU kernels."""
+
+import functools
+
+import pytest
+import torch
+from support import STORAGES, assert_close, on_vulkan
+
+import etvk_lab as lab
+from etvk_lab.gpu.device import created_objects
+
+# ET-VK's own test shapes: (D, Hq, Hkv), and the lengths of successive calls.
+SEQUENCES = {
+    (4, 8, 4): [3, 1, 1, 5, 1, 1, 2],
+    (8, 6, 2): [3, 1, 1, 5, 1, 1],
+    (128, 24, 8): [111, 1, 1, 1, 57, 1, 1],
+}
+MODES = ["fused", "decomposed", "weights"]
+
+
+def attention_graph(
+    mode, depth, heads, kv_heads, longest, context, batch=1, dtype=torch.float32, **how
+):
+    graph, length = lab.Graph(), lab.Dim("S", max=longest)
+    q = graph.input("q", (batch, length, heads, depth), dtype)
+    k, v = (graph.input(name, (batch, length, kv_heads, depth), dtype) for name in "kv")
+    pos = graph.scalar("pos")
+    # Rows that no call has written must never reach a result.
+    shape = (batch, context, kv_heads, depth)
+    caches = [
+        graph.state(f"{name}_cache", shape, dtype, torch.full(shape, torch.nan)) for name in "kv"
+    ]
+    if mode == "decomposed":
+        graph.op("update_cache", k, caches[0], pos)
+        graph.op("update_cache", v, caches[1], pos)
+        graph.output(graph.op("custom_sdpa", q, *caches, pos, **how))
+    else:
+        name = "sdpa_with_kv_cache" if mode == "fused" else "compute_attn_weight_with_kv_cache"
+        graph.output(graph.op(name, q, k, v, *caches, pos, **how))
+    return graph
+
+
+def random_qkv(length, depth, heads, kv_heads, batch=1):
+    return [torch.randn(batch, length, count, depth) for count in (heads, kv_heads, kv_heads)]
+
+
+def in_pytorch(q, keys, values, scale=None):
+    """Causal attention of the last rows, and its scores."""
+    q, keys, values = (x.transpose(1, 2).double() for x in (q, keys, values))
+    keys, values = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (keys, values))
+    scores = q @ keys.mT * (scale or q.shape[-1] ** -0.5)
+    rows, columns = scores.shape[-2:]
+    scores += torch.full((rows, columns), -torch.inf).triu(columns - rows + 1)
+    return (scores.softmax(-1) @ values).transpose(1, 2).float(), scores.float()
+
+
+@functools.cache
+def sequence(shape):
+    """The inputs of each step, with PyTorch's output and scores."""
+    torch.manual_seed(0)
+    steps, keys, values = [], [], []
+    for length in SEQUENCES[shape]:
+        pos = sum(k.shape[1] for k in keys)
+        q, k, v = random_qkv(length, *shape)
+        keys.append(k)
+        values.append(v)
+        steps.append(((q, k, v, pos), *in_pytorch(q, torch.cat(keys, 1), torch.cat(values, 1))))
+    return steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SEQUENCES)
+def test_expected_values_are_executorchs(shape):
+    """So the sequences below hold the lab to ExecuTorch, even on a host where it cannot load."""
+    import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
+
+    caches = [torch.zeros(1, sum(SEQUENCES[shape]) + 128, shape[2], shape[0]) for _ in "kv"]
+    for (q, k, v, pos), expected, _ in sequence(shape):
+        theirs = torch.ops.llama.sdpa_with_kv_cache(
+            q, k, v, *caches, pos, q.shape[1], None, 0.0, True
+        )
+        assert_close(theirs, expected, 2e-5)
+        assert_close(torch.ops.llama.custom_sdpa(q, *caches, pos, None, 0.0, True), expected, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "align",
+    [pytest.param(1, marks=pytest.mark.slow), 4, pytest.param(16, marks=pytest.mark.slow), None],
+)
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize(
+    "shape", [pytest.param(s, marks=[pytest.mark.slow] * (s[0] != 8)) for s in SEQUENCES], ids=str
+)
+def test_upstream_sequences(shape, storage, align):
+    lengths = SEQUENCES[shape]
+    for mode in MODES:
+        graph = attention_graph(mode, *shape, max(lengths), sum(lengths) + 128)
+        with on_vulkan(graph, storage=storage, align=align, fuse=False) as program:
+            for inputs, output, scores in sequence(shape):
+                assert_close(program(*inputs), scores if mode == "weights" else output)
+            assert set(program.tensors.storage[program.tensors.role == "state"]) == {storage}
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_alignment_pads_shape_and_allocation(storage):
+    graph = attention_graph("fused", 8, 6, 2, 5, 21)
+    allocated = []
+    for align, padded in ((4, (1, 6, 8, 24)), (16, (1, 6, 16, 32))):
+        scores = (
+            on_vulkan(graph, storage=storage, align=align)
+            .tensors.set_index("name")
+            .loc["sdpa_with_kv_cache.scores"]
+        )
+        assert (scores["shape"], scores["padded_shape"]) == ((1, 6, 5, 21), padded)
+        assert scores["allocated_bytes"] >= 4 * torch.Size(padded).numel()
+        allocated.append(scores["allocated_bytes"])
+    assert allocated[0] < allocated[1]
+
+
+def test_stages_and_kernels_follow_the_length():
+    program = on_vulkan(attention_graph("fused", 8, 6, 2, 5, 149), align=4)
+    for length, first in ((1, "scores_cooperative"), (3, "scores_tiled")):
+        program(*random_qkv(length, 8, 6, 2), 0)
+        kernels = [kernel for kernel in program.dispatches.kernel if "update_cache" not in kernel]
+        assert [k.split(":")[1] for k in kernels] == [
+            f"attention_{first}",
+            "softmax",
+            "attention_output",
+        ]
+    assert not on_vulkan(program.graph, attention="flash").tensors.name.str.contains("scores").any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", ["staged", "flash"])
+@pytest.mark.parametrize(
+    ("storage", "dtype"),
+    [("buffer", torch.float16), ("texture", torch.float16), ("buffer", torch.float32)],
+)
+@pytest.mark.parametrize(("depth", "heads", "kv_heads"), [(64, 9, 3), (22, 2, 2), (128, 10, 1)])
+def test_batches_a_scale_and_large_scores(depth, heads, kv_heads, storage, dtype, attention):
+    torch.manual_seed(1)
+    graph = attention_graph(
+        "fused", depth, heads, kv_heads, 131, 401, batch=2, dtype=dtype, scale=2.0
+    )
+    program = on_vulkan(graph, storage=storage, attention=attention)
+    keys, values, pos = [], [], 0
+    for length in (1, 131, 1, 67, 2, 1):
+        q, k, v = (x.to(dtype) for x in random_qkv(length, depth, heads, kv_heads, 2))
+        keys.append(k)
+        values.append(v)
+        expected, _ = in_pytorch(q, torch.cat(keys, 1), torch.cat(values, 1), 2.0)
+        assert_close(program(q, k, v, pos), expected.to(dtype))
+        pos += length
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_scores_run_in_slices_under_a_buffer_limit(storage):
+    limits = lab.Limits(max_buffer_bytes=16384)
+    program = on_vulkan(
+        attention_graph("fused", 8, 4, 2, 50, 64), storage=storage, align=4, limits=limits
+    )
+    tensors = program.tensors
+    assert (tensors.allocated_bytes[tensors.storage == "buffer"] <= 16384).all()
+    for length, slices in ((50, 4), (17, 2), (3, 1)):
+        q, k, v = random_qkv(length, 8, 4, 2)
+        assert_close(program(q, k, v, 0), in_pytorch(q, k, v)[0])
+        assert program.dispatches.kernel.str.contains("scores").sum() == slices
+
+
+@pytest.mark.slow
+def test_32_heads_of_2048_under_128_mib():
+    limits = lab.Limits(max_buffer_bytes=128 << 20)
+    program = on_vulkan(attention_graph("fused", 4, 32, 8, 2048, 2048), align=4, limits=limits)
+    q, k, v = random_qkv(2048, 4, 32, 8)
+    heads_first = (x.transpose(1, 2) for x in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *heads_first, is_causal=True, enable_gqa=True
+    )
+    assert_close(program(q, k, v, 0), expected.transpose(1, 2))
+    assert program.tensors.allocated_bytes.max() <= 128 << 20
+
+
+@pytest.mark.parametrize("options", [{}, {"storage": "texture", "align": 4}], ids=str)
+def test_decoding_records_and_compiles_nothing_after_the_first_step(options):
+    program = on_vulkan(attention_graph("fused", 8, 6, 2, 5, 201), **options)
+    q, k, v = random_qkv(201, 8, 6, 2)
+    steps = [program(q[:, :1], k[:, :1], v[:, :1], 0)]
+    before = dict(created_objects)
+    steps += [program(*(x[:, pos : pos + 1] for x in (q, k, v)), pos) for pos in range(1, 201)]
+    assert dict(created_objects) == before
+    assert_close(torch.cat(steps, 1), in_pytorch(q, k, v)[0])
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("pos", [147, 149, -1])
+def test_a_write_outside_the_cache_raises_and_writes_nothing(mode, pos):
+    program = on_vulkan(attention_graph(mode, 8, 6, 2, 5, 149), align=4)
+    with pytest.raises(lab.LabError, match=f"pos = {pos}"):
+        program(*random_qkv(3, 8, 6, 2), pos)
+    assert all(cache.isnan().all() for cache in program._executor.read_state().values())
+
+
+def test_caches_start_at_zero_are_never_staged_and_reset():
+    graph = lab.Graph()
+    cache = graph.state("cache", (1, 4096, 2, 8))
+    graph.op("update_cache", graph.input("rows", (1, 1, 2, 8)), cache, graph.scalar("pos"))
+    program = on_vulkan(graph, storage="texture")
+    rows = torch.ones(1, 1, 2, 8)
+    program(rows, 7)
+    assert program.read("cache", rows, 9).sum((0, 2, 3)).nonzero().flatten().tolist() == [7, 9]
+    assert program.memory.by_kind["staging"] < 1024
+    program.reset()
+    assert program.read("cache", rows, 9).sum() == 16
+
+
+def test_buffer_activations_with_texture_caches():
+    layouts = {name: lab.Layout("texture") for name in ("k_cache", "v_cache")}
+    program = on_vulkan(
+        attention_graph("fused", 8, 6, 2, 5, 140), storage="buffer", layouts=layouts
+    )
+    for inputs, output, _ in sequence((8, 6, 2)):
+        assert_close(program(*inputs), output)
+    assert set(program.tensors.name[program.tensors.storage == "texture"]) == set(layouts)
