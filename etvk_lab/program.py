@@ -107,7 +107,7 @@ class Program:
         return check(self._executor, inputs or self.example_inputs())
 
     def read(self, name: str, *inputs: Any, padded: bool = False) -> Any:
-        """A value of the graph, or a row of `tensors`, after a call. `padded` includes its padding."""
+        """A value of the graph or a row of `tensors`, after a call. `padded` includes padding."""
         return read(self._executor, name, inputs or self.example_inputs(), padded)
 
     def reset(self) -> None:
