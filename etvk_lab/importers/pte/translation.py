@@ -1,0 +1,242 @@
+"""Walks a method and its delegates, and gives each numbered value its place in one graph."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ... import sizes
+from ...errors import LabError
+from ...graph.graph import Graph
+from ...graph.nodes import Value
+from ...ops.registry import REGISTRY
+from . import calls
+from .assembly import Assembly
+from .calls import Target
+from .dims import DynamicDims
+from .files import Body, Call, DelegateCall, Members, Stored, SymInt
+from .flat import Damaged
+from .mapping import File
+
+
+def translate(body: Body, dims: DynamicDims, files: Sequence[File]) -> Graph:
+    return _Method(body, Assembly(dims, files)).translate()
+
+
+class _Scope:
+    """Constants and state are declared at their first use, which names them."""
+
+    def __init__(self, body: Body, assembly: Assembly) -> None:
+        self.body, self.assembly, self.graph = body, assembly, assembly.graph
+        self.declared = list(body.values)
+        self.known: dict[int, Any] = {}
+
+    def first_use(self, index: int, stored: Stored, name: str) -> Any:
+        raise NotImplementedError
+
+    def define(self, index: int, value: Value) -> None:
+        raise NotImplementedError
+
+    def get(self, index: int, name: str) -> Any:
+        if index in self.known:
+            return self.known[index]
+        declared = self.declared[index] if index >= 0 else None
+        if isinstance(declared, Members):
+            return [self.get(member, name) for member in declared.ids]
+        if isinstance(declared, SymInt):
+            raise Damaged("an integer is used before it is made")
+        return self.first_use(index, declared, name) if isinstance(declared, Stored) else declared
+
+    def members(self, index: int) -> list[int]:
+        declared = self.declared[index]
+        return declared.ids if isinstance(declared, Members) else [index]
+
+    def call(self, target: Target, given: Sequence[int], result: int) -> None:
+        op, declared = target.op, self.declared[result]
+        ids = {p.name: index for p, index in zip(target.parameters, given, strict=False)}
+        trimmed = calls.without_padding(op, {n: self.declared[i] for n, i in ids.items()}, declared)
+        name = self.graph.unique_name(op.short_name.strip("_"))
+        arguments = [
+            self.assembly.constant(trimmed[parameter.name], f"{name}.{parameter.name}")
+            if parameter.name in trimmed
+            else self.get(index, f"{name}.{parameter.name}")
+            for parameter, index in zip(target.parameters, given, strict=False)
+        ]
+        dtype = declared.dtype if isinstance(declared, Stored) else None
+        count = len(self.graph.nodes)
+        args, kwargs = calls.restored(target, arguments, dtype)
+        made = self.assembly.add(op, args, kwargs, self.graph.unique_name(name))
+        if len(self.graph.nodes) > count and not self.graph.nodes[-1].outputs:
+            return  # a write or an assertion, whose result in the file is a dummy
+        if dtype and isinstance(made, Value) and dtype.is_floating_point:
+            made = self.assembly.cast(made, dtype)
+        values = made if isinstance(made, tuple) else [] if made is None else [made]
+        for index, value in zip(self.members(result), values, strict=False):
+            self.assembly.check(value, self.declared[index])
+            self.define(index, value)
+
+
+class _Delegate(_Scope):
+    def translate(self, inputs: Sequence[Any]) -> list[Any]:
+        target = functools.cache(calls.target)
+        body, steps = self.body, []
+        # Prepacking only moves a constant to the GPU, once.
+        for call in body.calls:
+            assert isinstance(call, Call)
+            source, result = (self.declared[call.arguments[i]] for i in (0, -1))
+            is_prepack = call.name == "et_vk.prepack.default" and isinstance(source, Stored)
+            if is_prepack and source.data is not None:
+                self.declared[call.arguments[-1]] = replace(source, layout=result.layout)
+            else:
+                steps.append((target(call.name), call.arguments))
+        self.written = {
+            index
+            for found, arguments in steps
+            for parameter, index in zip(found.parameters, arguments, strict=False)
+            if parameter.name in found.op.mutates
+        } | {index for _, arguments in steps for index in self.members(arguments[-1])}
+        for index, value in zip(body.inputs, inputs, strict=True):
+            self.known[index] = self._entering(value, self.declared[index])
+        for found, (*given, result) in steps:
+            self.call(found, given, result)
+        return [self.get(index, "constant") for index in body.outputs]
+
+    def _entering(self, value: Any, stored: Any) -> Any:
+        """Integers keep their 64 bits, which spares a cast that could change nothing."""
+        if not isinstance(stored, Stored):
+            return value
+        self.assembly.check(value, stored)
+        if value.kind != "state" and stored.dtype.is_floating_point:
+            value = self.assembly.cast(value, stored.dtype)
+        if stored.layout and self.graph.exported.get(value.name, stored.layout) != stored.layout:
+            value = self.assembly.add(REGISTRY["aten.clone.default"], [value])
+        return self.assembly.tagged(value, stored)
+
+    def first_use(self, index: int, stored: Stored, name: str) -> Value:
+        if stored.data is None:
+            raise Damaged("a tensor is used before it is made")
+        if index in self.written:
+            role = name.rpartition(".")[2]
+            self.known[index] = self.assembly.state(stored, role if "cache" in role else "state")
+        else:
+            self.known[index] = self.assembly.constant(stored, name)
+        return self.known[index]
+
+    def define(self, index: int, value: Value) -> None:
+        stored = self.declared[index]
+        if not isinstance(stored, Stored):
+            self.known[index] = value
+        elif stored.data is None:
+            self.known[index] = self.assembly.tagged(value, stored)
+        else:
+            self.assembly.assign(self.get(index, "state"), self.assembly.tagged(value, stored))
+
+
+class _Method(_Scope):
+    def translate(self) -> Graph:
+        graph, body = self.graph, self.body
+        self.occupants: dict[Any, Value] = {}
+        for position, index in enumerate(body.inputs):
+            stored, name = self.declared[index], f"input_{position}"
+            if isinstance(stored, Stored):
+                self.define(
+                    index, graph.input(name, self.assembly.dims.shapes[index], stored.dtype)
+                )
+            elif type(stored) is int:
+                self.known[index] = graph.scalar(name)
+        delegates = 0
+        for call in body.calls:
+            if isinstance(call, DelegateCall):
+                self.assembly.delegate = delegates
+                self._delegate_call(call)
+                self.assembly.delegate, delegates = None, delegates + 1
+            else:
+                self._cpu_call(call)
+        for index in body.outputs:
+            result = self.get(index, "output")
+            if isinstance(result, Value):
+                graph.output(result)
+            elif isinstance(result, int | float):
+                graph.output(graph.constant(graph.unique_name("output"), torch.tensor(result)))
+        return graph
+
+    @staticmethod
+    def _memory(stored: Stored) -> Any:
+        return stored.place and (stored.place, stored.dtype, math.prod(stored.shape))
+
+    def first_use(self, index: int, stored: Stored, name: str) -> Value | None:
+        if source := self.occupants.get(self._memory(stored)):
+            # A static view is no call: it only shares its source's place in the memory plan.
+            if source.shape == stored.shape:
+                return source
+            return self.assembly.add(REGISTRY["aten.view.default"], [source, list(stored.shape)])
+        if stored.place is None and stored.data is not None:
+            return self.assembly.constant(stored, name)
+        if stored.place is None and not stored.name:  # an empty tensor stands for a missing one
+            return self.assembly.constant(replace(stored, data=_empty(stored)), name)
+        self.define(index, self.assembly.state(stored, "state"))
+        return self.known[index]
+
+    def define(self, index: int, value: Value) -> None:
+        stored = self.declared[index]
+        self.known[index] = value
+        if isinstance(stored, Stored):
+            if stored.place:
+                self.occupants[self._memory(stored)] = value
+            for size, bound in zip(value.shape, stored.shape, strict=True):
+                self.assembly.dims.learn(stored.dynamic or sizes.equal(size, bound))
+
+    def _delegate_call(self, call: DelegateCall) -> None:
+        inputs, outputs = len(call.body.inputs), len(call.body.outputs)
+        if inputs + outputs != len(call.arguments):
+            raise LabError(
+                f"delegate {self.assembly.delegate} has {inputs} inputs and {outputs} outputs, and "
+                f"its call passes {len(call.arguments)} values, so its output count is wrong. The "
+                "exporter writes this when a model returns one tensor twice (y, y.clone()): return "
+                "it once. It also does when a model mutates a buffer: then export with "
+                "VulkanPartitioner({'alias_buffer_mutations': True})."
+            )
+        given = [self.get(index, "constant") for index in call.arguments[:inputs]]
+        results = _Delegate(call.body, self.assembly).translate(given)
+        for index, value in zip(call.arguments[inputs:], results, strict=True):
+            stored = self.declared[index]
+            self.assembly.check(value, stored)
+            self.define(
+                index, self.assembly.cast(value, stored.dtype) if value.is_tensor else value
+            )
+
+    def _cpu_call(self, call: Call) -> None:
+        *given, result = call.arguments
+        if calls.is_out_variant(call.name):
+            outputs = set(self.members(result))
+            while given and outputs & set(self.members(given[-1])):
+                given.pop()
+            self.call(calls.functional_target(call.name), given, result)
+        elif calls.is_in_place(call.name):
+            self._in_place(call.name, given, result)
+        else:
+            self.call(calls.target(call.name), given, result)
+
+    def _in_place(self, name: str, given: list[int], result: int) -> None:
+        written = self.get(given[0], "state")
+        if name == "aten.copy_.default" and written.kind != "node":
+            value = self.get(given[1], "constant")
+        else:
+            self.call(calls.functional_target(name), given, result)
+            value = self.known[result]
+        if written.kind != "node":
+            self.assembly.assign(written, value)
+            value = written
+        for index in (given[0], result):
+            self.define(index, value)
+
+
+def _empty(stored: Stored) -> torch.Tensor:
+    if 0 not in stored.shape:
+        raise Damaged("a tensor has neither contents nor a place in memory")
+    return torch.empty(stored.shape, dtype=stored.dtype)
