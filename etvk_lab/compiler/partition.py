@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..capabilities import Capabilities
 from ..errors import LabError, suggest
+from ..graph.eager import is_view
 from ..graph.graph import Graph
 from ..graph.nodes import Node
 from ..options import Options
 from . import rules  # noqa: F401 (registers the built-in rules)
+from .expansion import expand
 from .rewriter import apply_rules, chosen_rules
 from .support import refusal
 
@@ -42,16 +44,44 @@ def partition(graph: Graph, options: Options, device: Capabilities) -> Partition
     if not graph.outputs and not any(node.mutated for node in graph.nodes):
         raise LabError("The graph has no outputs. Name its results with g.output(...).")
     _check_names(graph, options)
+    _check_writes(graph)
     device = device.within(options.limits)
     verdict = functools.cache(lambda node: refusal(node, device))
+    expanded, obstacles = expand(graph, verdict)
     rewritten, applied = apply_rules(
-        graph, chosen_rules(options.fuse), options.layouts, lambda node: verdict(node) is None
+        expanded, chosen_rules(options.fuse), options.layouts, lambda node: verdict(node) is None
     )
-    refusals = {node: reason for node in rewritten.nodes if (reason := verdict(node))}
-    # The user may go on editing their graph.
-    return Partition(
-        graph.derive(graph.nodes, graph.outputs), rewritten, options, device, refusals, applied
-    )
+    refusals = {
+        node: obstacles.get(node.name, reason)
+        for node in rewritten.nodes
+        if (reason := verdict(node))
+    }
+    return Partition(_snapshot(graph, expanded), rewritten, options, device, refusals, applied)
+
+
+def _snapshot(graph: Graph, expanded: Graph) -> Graph:
+    """A copy, as the user may go on editing. Each node gains the conditions of its pieces."""
+    nodes = {node: node for node in graph.nodes}
+    for piece in expanded.nodes:
+        if piece.conditions and piece not in nodes:
+            whole = nodes[piece.parts[0]]
+            nodes[piece.parts[0]] = replace(whole, conditions=whole.conditions + piece.conditions)
+    return graph.derive(list(nodes.values()), graph.outputs)
+
+
+def _check_writes(graph: Graph) -> None:
+    """In PyTorch, a write to a view reaches its base. Here it would be lost without a word."""
+    views = {}
+    for node in graph.nodes:
+        for value in node.mutated:
+            if value in views:
+                raise LabError(
+                    f"{node.name} writes to {value.name!r}, a view of {views[value].name!r}, and "
+                    "a graph's values share no memory. Build the whole result, as with "
+                    "slice_scatter, and store it with g.assign."
+                )
+        if is_view(node):
+            views |= dict.fromkeys(node.outputs, node.inputs[0])
 
 
 def _check_names(graph: Graph, options: Options) -> None:

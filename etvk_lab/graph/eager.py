@@ -10,6 +10,7 @@ import torch
 
 from .. import sizes
 from ..errors import LabError
+from ..ops.registry import torch_op
 from .nodes import Node, Value, map_arguments
 
 
@@ -60,6 +61,11 @@ def run_node(
         for value, found in results
         if value.is_tensor
     }
+
+
+def is_view(node: Node) -> bool:
+    """Whether, in PyTorch, its result would share its first input's memory."""
+    return node.op.name.startswith("aten.") and torch_op(node.op.name).is_view
 
 
 def is_random(node: Node) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from .. import dtypes, sizes
 from ..ops import registry
-from .eager import is_random, run_node
+from .eager import is_random, is_view, run_node
 from .graph import Graph
 from .nodes import Node, Value, leaves, map_arguments, with_sizes
 
@@ -30,9 +30,7 @@ def fold_constants(graph: Graph) -> Graph:
     folded: set[Value] = set()
     for node in reversed(graph.nodes):
         results = [value for value in node.outputs if value in needed]
-        if node in allowances and (
-            _bytes(results) <= allowances[node] + _MOST_GROWTH or not _has_kernel(node)
-        ):
+        if node in allowances and _is_worth_folding(node, results, allowances[node]):
             folded.update(results)
         else:
             kept.append(node)
@@ -58,9 +56,13 @@ def _bytes(values: Iterable[Value]) -> int:
     return sum(sizes.product(value.shape) * value.dtype.itemsize for value in values)
 
 
-def _has_kernel(node: Node) -> bool:
-    tensors = (*node.inputs, *node.outputs)
-    return node.op.lower is not None and all(value.dtype in dtypes.ALL for value in tensors)
+def _is_worth_folding(node: Node, results: list[Value], allowance: float) -> bool:
+    if node.op.lower is None or any(v.dtype not in dtypes.ALL for v in (*node.inputs, *results)):
+        return True  # or else it would run on the CPU at every call
+    source = node.inputs[:1]
+    if is_view(node) and source[0].kind == "constant" and _bytes(results) >= _bytes(source):
+        return _bytes(results) <= allowance
+    return _bytes(results) <= allowance + _MOST_GROWTH
 
 
 def _is_pure(node: Node) -> bool:

@@ -1,95 +1,172 @@
-"""Graphs from `torch.export`."""
+"""Graphs from modules, functions and `.pt2` files, through `torch.export`."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
+import contextlib
+import importlib
+import io
+import re
+import traceback
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export import ExportedProgram
 
-from .. import sizes
 from ..errors import LabError
+from ..graph.fakes import quietly
 from ..graph.graph import Graph
-from ..graph.nodes import Value, map_arguments
-from ..ops import registry
-from ..sizes import Dim
+from .dynamic import DynamicShapes
+from .fx import import_program, needs_functionalizing
+from .placeholders import Example
+from .wrapper import FlatModule
 
-
-class _Function(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function
+# Importing one of these registers a namespace's ops with PyTorch.
+_OP_LIBRARIES = {
+    "llama": "executorch.extension.llm.custom_ops.custom_ops",
+    "et_vk": "executorch.backends.vulkan.custom_ops_lib",
+    "cadence": "executorch.backends.cadence.aot.ops_registrations",
+}
+_MOST_CHARACTERS = 600
 
 
 def trace(
-    model: Callable[..., Any], example_inputs: Sequence[Any], dynamic_shapes: Any = None
+    model: Callable[..., Any] | ExportedProgram,
+    example_inputs: Any = (),
+    dynamic_shapes: Any = None,
 ) -> Graph:
-    """The graph of a module or a function."""
-    module = model if isinstance(model, torch.nn.Module) else _Function(model)
-    inputs = (
-        (example_inputs,) if isinstance(example_inputs, torch.Tensor) else tuple(example_inputs)
-    )
+    """The graph of a module, a function or an exported program.
+
+    `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. Its tensors
+    and ints become the graph's inputs, in order, and all else is fixed as given. `dynamic_shapes`
+    mirrors it, as for `torch.export`, and may hold `lab.Dim`s.
+    """
+    if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise LabError("An exported program has its dynamic shapes. Leave out dynamic_shapes.")
+        return _from_program(model)
+    module = FlatModule(model, example_inputs)
+    dynamic = DynamicShapes(module, dynamic_shapes)
+    with module.unchanged(), _explained("trace the model", dynamic.reworded):
+        program = torch.export.export(
+            module, tuple(module.inputs), dynamic_shapes=dynamic.for_export, strict=False
+        )
+    if module.may_be_training:
+        _refuse_training(program)
+    examples = list(map(Example, module.input_names, module.inputs, dynamic.sizes))
+    return import_program(_functional(program), examples, module.tensor_name)
+
+
+def load_exported(path: Path) -> Graph:
+    """The graph in a `.pt2` file."""
     try:
-        program = torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes)
-    except Exception as error:
-        raise LabError(f"torch.export could not trace the model: {error}") from error
-    return from_exported(program)
+        with zipfile.ZipFile(path) as archive:
+            text = b"".join(archive.read(n) for n in archive.namelist() if n.endswith(".json"))
+        for namespace, library in _OP_LIBRARIES.items():
+            if f"torch.ops.{namespace}.".encode() in text:
+                importlib.import_module(library)
+        with _silenced(), path.open("rb") as file:
+            program = torch.export.load(file)
+    except Exception as error:  # a damaged archive fails in many ways
+        raise LabError(
+            f"{path.name} cannot be read as an exported program: {_summary(error)} Save it with "
+            "torch.export.save, and import the library of any custom op before opening it."
+        ) from None
+    return _from_program(program)
 
 
-def from_exported(program: torch.export.ExportedProgram) -> Graph:
-    table = torch.export.default_decompositions()
-    for overload in list(table.keys()):
-        if registry.from_torch(overload).lower:
-            table.pop(overload)
-    program = program.run_decompositions(table)
-    graph, signature = Graph(), program.graph_signature
-    tensors = {**program.state_dict, **program.constants}
-    specs = {spec.arg.name: spec for spec in signature.input_specs}
-    written = set(signature.buffers_to_mutate.values())
-    dims = {
-        symbol: Dim(str(symbol), int(ends.upper), 1 if ends.lower <= 2 else int(ends.lower))
-        for symbol, ends in program.range_constraints.items()
-        if symbol.is_Symbol
-    }
-    values: dict[Any, Any] = {}
+def _from_program(program: ExportedProgram) -> Graph:
+    given = torch.utils._pytree.tree_leaves(program.example_inputs or ())
+    specs = program.graph_signature.input_specs
+    names = [spec.arg.name for spec in specs if spec.kind.name == "USER_INPUT"]
+    given = given if len(given) == len(names) else [None] * len(names)
+    examples = [Example(name, data, {}) for name, data in zip(names, given, strict=True)]
+    return import_program(_functional(program), examples, lambda name, data: name)
 
-    def imported(argument: Any) -> Any:
-        return map_arguments(lambda a: values[a] if isinstance(a, torch.fx.Node) else a, argument)
 
+def _functional(program: ExportedProgram) -> ExportedProgram:
+    """Most programs write nothing in place, and are spared this second trace."""
+    if not needs_functionalizing(program):
+        return program
+    with _explained("take the in-place ops out of the model"):
+        return program.run_decompositions({})
+
+
+def _refuse_training(program: ExportedProgram) -> None:
     for node in program.graph.nodes:
-        if node.op == "placeholder":
-            spec, fake = specs[node.name], node.meta["val"]
-            if spec.kind == InputKind.USER_INPUT:
-                shape = [
-                    n if isinstance(n, int) else sizes.substitute(n.node.expr, dims)
-                    for n in fake.shape
-                ]
-                values[node] = graph.input(node.name, shape, fake.dtype)
-            elif spec.target in written:
-                values[node] = graph.state(
-                    spec.target, fake.shape, fake.dtype, tensors[spec.target]
-                )
-            else:
-                values[node] = graph.constant(spec.target, tensors[spec.target])
-        elif node.op == "output":
-            for spec, result in zip(signature.output_specs, imported(node.args[0]), strict=True):
-                if spec.kind == OutputKind.BUFFER_MUTATION:
-                    graph.assign(graph[spec.target], result)
-                elif isinstance(result, Value):
-                    graph.output(result)
-        elif node.target is operator.getitem:
-            values[node] = values[node.args[0]][node.args[1]]
-        elif node.target is not torch.ops.aten._assert_tensor_metadata.default:
-            target = (
-                node.target
-                if isinstance(node.target, torch._ops.OpOverload)
-                else f"sym.{node.target.__name__}"
+        schema = getattr(node.target, "_schema", None)
+        if schema is None or not re.search("dropout|batch_norm|dot_product", schema.name):
+            continue
+        given = dict(zip((a.name for a in schema.arguments), node.args, strict=False))
+        drops = (given.get("train") and given.get("p")) or given.get("dropout_p")
+        if drops or (given.get("training") and given.get("running_mean") is not None):
+            raise LabError(
+                f"{node.name} is in training mode, and the lab runs inference. "
+                "Call model.eval() before tracing, or pass training=False to the function."
             )
-            values[node] = graph.op(target, *imported(node.args), **imported(dict(node.kwargs)))
-    return graph
 
 
-def load_exported(path: Any) -> Graph:
-    return from_exported(torch.export.load(path))
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """When export fails, it logs tracebacks and prints the graph so far."""
+    with quietly(), warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        for category in (FutureWarning, DeprecationWarning):
+            warnings.simplefilter("ignore", category)
+        yield
+
+
+@contextlib.contextmanager
+def _explained(task: str, reworded: Callable[[str], str] = str) -> Iterator[None]:
+    try:
+        with _silenced(), warnings.catch_warnings(record=True) as caught:
+            yield
+    except LabError:
+        raise
+    except Exception as error:  # the user's code may raise anything
+        raise LabError(
+            f"torch.export could not {task}{_place(error)}. {reworded(_diagnosis(error))}"
+        ) from None
+    for warning in caught:
+        warnings.warn(warning.message, stacklevel=4)
+
+
+def _place(error: Exception) -> str:
+    """The innermost line that is neither PyTorch's, Python's nor the lab's."""
+    ours = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        plumbing = frame.filename.startswith((*ours, "<eval_with_key>"))
+        if not plumbing and frame.filename != contextlib.__file__:
+            code = f": {frame.line}" if frame.line else ""
+            return f" ({Path(frame.filename).name}, line {frame.lineno}{code})"
+    return ""
+
+
+def _summary(error: Exception) -> str:
+    text = " ".join(str(error).strip().partition("\n\n")[0].split())
+    return f"{type(error).__name__}: {text[:_MOST_CHARACTERS].rstrip('.')}."
+
+
+def _diagnosis(error: Exception) -> str:
+    text = str(error)
+    if "data-dependent" in text or type(error).__name__ == "DataDependentOutputException":
+        return (
+            "Python needs a tensor's value there, as for an `if` or a loop, and a graph is fixed "
+            "before any value is known. Select with torch.where or torch.cond; for an integer "
+            "from .item(), state its range with torch._check(n >= 0) and torch._check(n <= most)."
+        )
+    if "Constraints violated" in text or "specialized" in text:
+        violated, _, fixes = text.partition("Suggested fixes:")
+        reasons = [line.strip(" -") for line in violated.splitlines() if line.startswith("  - ")]
+        fixes = "; ".join(line.strip() for line in fixes.strip().partition("\n\n")[0].splitlines())
+        return (
+            "The model does not allow all the sizes in dynamic_shapes: "
+            f"{' '.join(reasons or [_summary(error)])[:_MOST_CHARACTERS]} "
+            + (f"PyTorch suggests: {fixes}. " if fixes else "")
+            + "Narrow the dim's range, make it static, or use torch.export.Dim.AUTO."
+        )
+    if "numpy()" in text:
+        return "NumPy cannot be traced. Use PyTorch's functions on the inputs."
+    return f"{_summary(error)} Check that the model runs on these example inputs."

@@ -21,29 +21,54 @@ def on_host(*ignored: Any) -> None:
     """The `lower` of an op that needs no dispatch, because its result is an expression."""
 
 
-def _binary(
-    name: str, plain: Callable[..., Any], symbolic: Callable[..., Any] | None = None
-) -> None:
-    def reference(a: int, b: int) -> int:
-        return plain(a, b)
+def as_integer(number: Any) -> Any:
+    """A comparison as a size that is 0 or 1. Any other number stays as it is."""
+    if isinstance(number, sympy.logic.boolalg.BooleanAtom):
+        return int(bool(number))
+    if not isinstance(number, sympy.Rel):
+        return number
+    gap = sizes.tidy(number.lhs - number.rhs)
+    above, below = (sizes.minimum(sizes.maximum(side, 0), 1) for side in (gap, -gap))
+    forms = {">": above, "<": below, ">=": 1 - below, "<=": 1 - above, "!=": above + below}
+    return sizes.expand(forms.get(number.rel_op, 1 - above - below))
 
-    def shape(need: Need, a: Size, b: Size) -> Size:
-        need(all(isinstance(x, int | sympy.Expr) for x in (a, b)), "it takes two integers")
-        if plain in (operator.floordiv, operator.mod):
-            need(sympy.Ne(b, 0), "the divisor must not be zero")
-        return (symbolic or plain)(a, b)
+
+def _integer_op(name: str, reference: Any, symbolic: Callable[..., Any] | None = None) -> None:
+    def shape(need: Need, *numbers: Any) -> Size:
+        numbers = tuple(map(as_integer, numbers))
+        need(all(isinstance(x, int | sympy.Expr) for x in numbers), "it takes integers")
+        if name in ("floordiv", "mod"):
+            need(sympy.Ne(numbers[1], 0), "the divisor must not be zero")
+        if name == "pow":
+            need(isinstance(numbers[1], int) and numbers[1] >= 0, "the exponent must be fixed")
+        result = (symbolic or reference)(*numbers)
+        return bool(result) if isinstance(result, sympy.logic.boolalg.BooleanAtom) else result
 
     register(f"sym.{name}", reference, features=_HOST, lower=on_host, shape=shape)
 
 
-for _name in ("add", "sub", "mul", "lt", "le", "gt", "ge"):
-    _binary(_name, getattr(operator, _name))
-_binary("floordiv", operator.floordiv, sizes.divide)
-_binary("mod", operator.mod, sizes.remainder)
-_binary("eq", operator.eq, sizes.equal)
-_binary("ne", operator.ne, sympy.Ne)
-_binary("sym_min", min, sizes.minimum)
-_binary("sym_max", max, sizes.maximum)
+def _logical(combine: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Any]:
+    def symbolic(a: Size, b: Size) -> Any:
+        if any(not {*sizes.bounds(x)} <= {0, 1} for x in (a, b)):
+            raise LabError("it takes comparisons, not the bits of integers")
+        return combine(a, b) > 0
+
+    return symbolic
+
+
+for _name in ("add", "sub", "mul", "pow", "lt", "le", "gt", "ge", "neg"):
+    _integer_op(_name, getattr(operator, _name))
+_integer_op("floordiv", operator.floordiv, sizes.divide)
+_integer_op("mod", operator.mod, sizes.remainder)
+_integer_op("eq", operator.eq, sizes.equal)
+_integer_op("ne", operator.ne, sympy.Ne)
+_integer_op("abs", operator.abs, lambda a: sizes.maximum(a, -a))
+_integer_op("sym_min", lambda a, b: min(a, b), sizes.minimum)
+_integer_op("sym_max", lambda a, b: max(a, b), sizes.maximum)
+_integer_op("and_", operator.and_, _logical(sizes.minimum))
+_integer_op("or_", operator.or_, _logical(sizes.maximum))
+_integer_op("sym_not", operator.not_, lambda a: sizes.equal(a, 0))
+_integer_op("sym_ite", lambda a, b, c: b if a else c, lambda a, b, c: a * b + (1 - a) * c)
 
 register(
     "aten.sym_size.int",
@@ -57,7 +82,7 @@ register(
 
 
 def _assert_scalar(need: Need, condition: Any, message: str) -> tuple[()]:
-    need(condition, message)
+    need(sympy.Ne(condition, 0) if isinstance(condition, sympy.Expr) else condition, message)
     return ()
 
 
