@@ -1,12 +1,14 @@
 """Export a Llama with random weights through ExecuTorch's own `export_llama -V`.
 
-    python tests/llama_export.py llama.pte --n_layers 30 --dim 576 -- --vulkan-force-fp16
+Arguments after `--` go to `export_llama`. This one has the shape of SmolLM2-135M, in fp16:
 
-Arguments after `--` go to `export_llama`.
+    python tests/llama_export.py llama.pte --n_layers 30 --dim 576 --n_heads 9 --n_kv_heads 3 \\
+        --hidden_dim 1536 --vocab_size 49152 --context 2048 --max_prompt 513 -- --vulkan-force-fp16
 """
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +17,8 @@ import torch
 
 SHAPE = {"dim": 64, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "hidden_dim": 96}
 SHAPE |= {"vocab_size": 72, "context": 32, "max_prompt": 16}
+PERIOD = 65537
+"""The weights repeat after this many, so that xz shrinks a large file to under a megabyte."""
 
 
 def _random_weights(dim, n_layers, n_heads, n_kv_heads, hidden_dim, vocab_size):
@@ -31,9 +35,10 @@ def _random_weights(dim, n_layers, n_heads, n_kv_heads, hidden_dim, vocab_size):
         "ffn_norm": (dim,),
     }
     shapes = {f"layers.{i}.{name}": s for i in range(n_layers) for name, s in layer.items()}
-    weights = {}
+    weights, pattern = {}, torch.randn(PERIOD, generator=generator)
     for name, shape in (shapes | {"norm": (dim,), "output": (vocab_size, dim)}).items():
-        noise = torch.randn(shape, generator=generator)
+        start = int(torch.randint(PERIOD, (), generator=generator))
+        noise = pattern[(start + torch.arange(math.prod(shape))) % PERIOD].view(shape)
         weights[f"{name}.weight"] = noise * shape[1] ** -0.5 if shape[1:] else 1 + 0.1 * noise
     return weights | {"tok_embeddings.weight": weights["output.weight"]}
 

@@ -1,0 +1,223 @@
+"""Floats to integers and back: q = clamp(round(x / scale) + zero), and x = (q - zero) * scale.
+
+Every form of these ops gives one scale to each block of a tensor. They differ in how they say so.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import dtypes, sizes
+from ..kernels import glsl
+from ..kernels.builder import Builder
+from ..kernels.views import View
+from ..sizes import Shape, Size
+from .cases import Case, tensor, weight
+from .registry import ANY_TENSOR, Need, Spec, register
+
+
+class Affine(NamedTuple):
+    """One call in common terms. `scale` and `zero` are numbers, or have one element to a block."""
+
+    x: Any
+    block: Sequence[Size]
+    scale: Any
+    zero: Any
+    dtype: torch.dtype
+    limits: tuple[int, int] | None = None
+    """Set to quantise."""
+
+
+def limits_of(dtype: torch.dtype | None, low: int | None, high: int | None) -> tuple[int, int]:
+    whole = torch.iinfo(dtype or torch.int8)
+    return whole.min if low is None else low, whole.max if high is None else high
+
+
+def block_counts(shape: Sequence[Size], block: Sequence[Size]) -> Shape:
+    return tuple(1 if n == b else sizes.divide(n, b) for n, b in zip(shape, block, strict=True))
+
+
+def need_blocks(need: Need, x: Any, block: Sequence[Size]) -> None:
+    message = f"blocks of {sizes.show_shape(block)} must tile {sizes.show_shape(x.shape)}"
+    need(len(block) == len(x.shape), message)
+    for length, step, count in zip(x.shape, block, block_counts(x.shape, block), strict=True):
+        need(sizes.equal(count * step, length), message)
+
+
+def affine_reference(call: Affine) -> torch.Tensor:
+    counts = block_counts(call.x.shape, call.block)
+
+    def per_block(factor: Any) -> Any:
+        if not isinstance(factor, torch.Tensor):
+            return factor or 0
+        return factor.float().reshape([n for count in counts for n in (count, 1)])
+
+    x = call.x.float().reshape([n for pair in zip(counts, call.block, strict=True) for n in pair])
+    scale, zero = per_block(call.scale), per_block(call.zero)
+    if call.limits:
+        result = ((x * (1.0 / scale)).round() + zero).clamp(*call.limits)
+    else:
+        result = (x - zero) * scale
+    return result.reshape(call.x.shape).to(call.dtype)
+
+
+def affine_shape(need: Need, call: Affine) -> Spec:
+    need_blocks(need, call.x, call.block)
+    blocks = sizes.product(block_counts(call.x.shape, call.block))
+    for factor in (call.scale, call.zero):
+        if hasattr(factor, "shape"):
+            message = f"{factor.name!r} must have {blocks} elements, one to a block"
+            need(sizes.equal(sizes.product(factor.shape), blocks), message)
+    return Spec(call.x.shape, call.dtype)
+
+
+def lower_affine(build: Builder, out: View, call: Affine, and_back: bool = False) -> None:
+    """`and_back` leaves floats that were rounded to the quantised levels."""
+    counts, operands = block_counts(out.shape, call.block), {"x": call.x}
+
+    def block_of(*index: Size) -> list[Size]:
+        places = zip(index, call.block, counts, strict=True)
+        return [0 if count == 1 else sizes.divide(i, step) for i, step, count in places]
+
+    def spell(name: str, factor: Any) -> str:
+        if not isinstance(factor, View):
+            return glsl.constant(float(factor or 0), torch.float32)
+        operands[name] = factor.reshape(*counts).remap(out.shape, block_of)
+        return f"float({name})"
+
+    value, zero = "float(x)", spell("zero", call.zero)
+    scale = spell("scale", call.scale)
+    if call.limits:
+        low, high = (spell("", limit) for limit in call.limits)
+        is_view = isinstance(call.scale, View)
+        inverse = f"precise_divide(1.0, {scale})" if is_view else spell("", 1 / call.scale)
+        value = f"clamp(roundEven({value} * {inverse}) + {zero}, {low}, {high})"
+    if and_back or not call.limits:
+        value = f"({value} - {zero}) * {scale}"
+    build.pointwise(out, f"result = {glsl.value_type(out.dtype)}({value});", operands)
+
+
+def _affine_op(name: str, *cases: Case, **fields: Any) -> Callable[[Callable[..., Affine]], None]:
+    """Register the op whose arguments the decorated function puts in common terms."""
+
+    def decorate(terms: Callable[..., Affine]) -> None:
+        def reference(*args: Any, **kwargs: Any) -> torch.Tensor:
+            return affine_reference(terms(*args, **kwargs))
+
+        reference.__signature__ = inspect.signature(terms)  # type: ignore[attr-defined]
+        register(
+            name,
+            reference,
+            features=replace(ANY_TENSOR, input_dtypes=dtypes.NUMBERS, output_dtypes=dtypes.NUMBERS),
+            shape=lambda need, *arguments: affine_shape(need, terms(*arguments)),
+            lower=lambda build, out, *arguments: lower_affine(build, out, terms(*arguments)),
+            cases=cases,
+            **fields,
+        )
+
+    return decorate
+
+
+def _across(x: Any, axis: int) -> list[Size]:
+    block = list(x.shape)
+    block[axis] = 1
+    return block
+
+
+_X, _Q = tensor(3, 5, 6), tensor(3, 5, 6, dtype=torch.int8, low=-128, high=128)
+_BYTE = (-128, 127, torch.int8)
+
+
+def _factors(*shape: int) -> tuple[Any, Any]:
+    return weight(*shape, low=0.01, high=0.1), weight(*shape, dtype=torch.int32, low=-9, high=9)
+
+
+@_affine_op("torchao.quantize_affine", Case(_X, [1, 5, 2], *_factors(3, 3), torch.int8, -8, 7))
+def _quantize_affine(
+    input: Any,
+    block_size: list[int],
+    scale: Any,
+    zero_point: Any,
+    output_dtype: torch.dtype,
+    quant_min: int | None = None,
+    quant_max: int | None = None,
+) -> Affine:
+    limits = limits_of(output_dtype, quant_min, quant_max)
+    return Affine(input, block_size, scale, zero_point, output_dtype, limits)
+
+
+@_affine_op("torchao.dequantize_affine", Case(_Q, [1, 1, 3], *_factors(3, 5, 2), torch.int8))
+def _dequantize_affine(
+    input: Any,
+    block_size: list[int],
+    scale: Any,
+    zero_point: Any,
+    input_dtype: torch.dtype | None,
+    quant_min: int | None = None,
+    quant_max: int | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> Affine:
+    return Affine(input, block_size, scale, zero_point, output_dtype or torch.float32)
+
+
+@_affine_op(
+    "quantized_decomposed.quantize_per_tensor",
+    Case(_X, 0.02, -3, *_BYTE),
+    Case(_X, *_factors(1), 0, 255, torch.uint8),
+    aliases=["quantized_decomposed.quantize_per_tensor.tensor"],
+)
+def _quantize_per_tensor(
+    input: Any, scale: Any, zero_point: Any, quant_min: int, quant_max: int, dtype: torch.dtype
+) -> Affine:
+    return Affine(input, input.shape, scale, zero_point, dtype, (quant_min, quant_max))
+
+
+@_affine_op(
+    "quantized_decomposed.dequantize_per_tensor",
+    Case(_Q, 0.02, -3, *_BYTE),
+    aliases=["quantized_decomposed.dequantize_per_tensor.tensor"],
+)
+def _dequantize_per_tensor(
+    input: Any,
+    scale: Any,
+    zero_point: Any,
+    quant_min: int,
+    quant_max: int,
+    dtype: torch.dtype,
+    out_dtype: torch.dtype | None = None,
+) -> Affine:
+    return Affine(input, input.shape, scale, zero_point, out_dtype or torch.float32)
+
+
+@_affine_op("quantized_decomposed.quantize_per_channel", Case(_X, *_factors(5), 1, *_BYTE))
+def _quantize_per_channel(
+    input: Any,
+    scales: Any,
+    zero_points: Any,
+    axis: int,
+    quant_min: int,
+    quant_max: int,
+    dtype: torch.dtype,
+) -> Affine:
+    return Affine(input, _across(input, axis), scales, zero_points, dtype, (quant_min, quant_max))
+
+
+@_affine_op(
+    "quantized_decomposed.dequantize_per_channel", Case(_Q, _factors(6)[0], None, -1, *_BYTE)
+)
+def _dequantize_per_channel(
+    input: Any,
+    scales: Any,
+    zero_points: Any,
+    axis: int,
+    quant_min: int,
+    quant_max: int,
+    dtype: torch.dtype,
+    out_dtype: torch.dtype | None = None,
+) -> Affine:
+    return Affine(input, _across(input, axis), scales, zero_points, out_dtype or torch.float32)
