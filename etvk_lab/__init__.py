@@ -47,3 +47,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext etvk_lab` adds the `%%glsl` cell magic."""
+    importlib.import_module(".custom.magic", __name__).install(shell)

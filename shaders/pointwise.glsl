@@ -3,6 +3,7 @@
 // The operands arrive broadcast to the output's shape, with columns along the output's packed
 // dim. A thread computes one texel: four neighbouring columns.
 {% set operands = ports | rejectattr("written") | list %}
+{% include "include/own_texel.glsl" %}
 
 {{ out.type }} element({% for x in operands %}{{ x.type }} {{ x.name }}{{ "" if loop.last else ", " }}{% endfor %}) {
   {{ out.type }} result;
@@ -11,14 +12,14 @@
 }
 
 void main() {
-  int texels = (OUT_COLUMNS + 3) / 4;
-  int row = divide(GLOBAL.x, texels), column = 4 * (GLOBAL.x - row * texels);
+  int row = own_texel().x, column = own_texel().y;
   if (row >= OUT_ROWS) return;
 {% for x in operands %}
   {{ x.type4 }} lanes{{ loop.index }} = {{ x.name }}_load4(row, column);
 {% endfor %}
-  {{ out.type4 }} results;
+  {{ out.type4 }} results = {{ out.type4 }}(0);
   [[unroll]] for (int lane = 0; lane < 4; lane++) {
+    if (OUT_COLUMNS % 4 != 0 && column + lane >= OUT_COLUMNS) break;
     results[lane] = element({% for x in operands %}lanes{{ loop.index }}[lane]{{ "" if loop.last else ", " }}{% endfor %});
   }
   out_store4(row, column, results);

@@ -18,6 +18,7 @@ from ..ops.scalars import on_host
 from ..options import PACKINGS, STORAGES, Layout
 from ..sizes import Condition
 from .partition import Partition
+from .precision import beyond_half
 
 
 @dataclass(eq=False)
@@ -60,15 +61,6 @@ def fits_device(value: Value, partition: Partition) -> bool:
     return value.dtype in dtypes.ALL and (partition.device.int64 or value.dtype != torch.int64)
 
 
-def _overflows_half(data: torch.Tensor | None) -> bool:
-    if data is None or data.dtype != torch.float32 or not data.numel():
-        return False
-    low, high = torch.aminmax(data)
-    if max(-low, high) <= dtypes.HALF_MAX:
-        return False
-    return bool((data.isfinite() & (data.abs() > dtypes.HALF_MAX)).any())
-
-
 class _Lowering:
     def __init__(
         self, partition: Partition, dims: Mapping[str, int], persistent: dict[Hashable, Tensor]
@@ -83,6 +75,7 @@ class _Lowering:
         self.last_write: dict[Tensor, Dispatch] = {}
         self.on_gpu_only = {state for state in self.graph.states if fits_device(state, partition)}
         self.writers = {value: node for node in self.graph.nodes for value in node.mutated}
+        self.wide = beyond_half(partition) if self.options.precision else frozenset()
         self.overwritten: set[Tensor] = set()
         self.read = {
             *self.graph.outputs,
@@ -141,8 +134,8 @@ class _Lowering:
                     accepted,
                     f"{accepted.packing}-packed, as {writer.name} writes it in place",
                 )
-        if self.options.precision and value.kind == "constant" and _overflows_half(value.data):
-            exact, note = True, "kept as float32: it holds a constant beyond the range of a half"
+        if value in self.wide:
+            exact, note = True, "kept as float32: it follows from a constant too large for a half"
         tensor = self.build.tensor(value.name, value.shape, value.dtype, role, layout, exact, note)
         if writer:
             self.overwritten.add(tensor)

@@ -23,6 +23,7 @@ from .views import Index, IndexMap, Tensor, View, indices
 
 Views = Mapping[str, View | None]
 ELEMENTWISE_THREADS = 256
+PATCH_ROWS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -311,19 +312,17 @@ class Builder:
         index = arrange(IndexMap(seen, indices(seen)).reshape(*out.shape)).address
         self._each_texel(shader, reads, arrange(out), element_index=index, **how)
 
-    def _each_texel(self, shader: str, reads: Views, out: View, **how: Any) -> None:
+    def _each_texel(
+        self, shader: str, reads: Views, out: View, threads: int | None = None, **how: Any
+    ) -> None:
         rows, columns = out.shape
-        threads = min(ELEMENTWISE_THREADS, self.device.max_threads)
-        groups = sizes.divide_up(rows * sizes.divide_up(columns, 4), threads)
+        threads = threads or min(ELEMENTWISE_THREADS, self.device.max_threads)
+        # A texture's neighbours in memory form a patch, so a workgroup covers several rows.
+        patch = PATCH_ROWS if out.format.is_texture and sizes.largest(rows) >= PATCH_ROWS else 1
+        texels = sizes.round_up(rows, patch) * sizes.divide_up(columns, 4)
+        how |= {"OUT_ROWS": rows, "OUT_COLUMNS": columns, "PATCH_ROWS": patch}
         self.dispatch(
-            shader,
-            reads,
-            {"out": out},
-            [groups],
-            [threads],
-            OUT_ROWS=rows,
-            OUT_COLUMNS=columns,
-            **how,
+            shader, reads, {"out": out}, [sizes.divide_up(texels, threads)], [threads], **how
         )
 
     def copy(self, out: View, view: View, **how: Any) -> None:

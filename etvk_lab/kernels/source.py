@@ -6,21 +6,17 @@ import functools
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from ..capabilities import Capabilities
+from ..files import bundled
 from ..sizes import Shape, largest
 from . import accessors, glsl
 from .accessors import Port
 
-_PACKAGE = Path(__file__).parent.parent
-# A wheel carries the shaders inside the package, and a checkout beside it.
-SHADERS = next(
-    path for path in (_PACKAGE / "shaders", _PACKAGE.parent / "shaders") if path.is_dir()
-)
+SHADERS = bundled("shaders")
 
 _templates = jinja2.Environment(
     loader=jinja2.FileSystemLoader(SHADERS),
@@ -132,7 +128,7 @@ def assemble(recipe: Recipe) -> Shader:
         for slot, name in enumerate(map(glsl.symbol_name, recipe.symbols))
         if re.search(rf"\b{name}\b", code)
     }
-    can_fault = bool(re.search(r"\bfault\(", code))
+    can_fault = bool(re.search(r"\bfault\(", code + _without_comments(helpers)))
     text = _templates.get_template("include/frame.glsl").render(
         device=recipe.device,
         threads=recipe.threads,

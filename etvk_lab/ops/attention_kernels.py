@@ -97,8 +97,8 @@ def write_scores(build: Builder, out: View, attention: Attention) -> None:
             "attention_scores_cooperative", reads, {"out": out}, groups, [64], LANES=lanes, **how
         )
     else:
-        groups = [sizes.divide_up(texels, 16), sizes.divide_up(rows, 32), batches * heads]
-        build.dispatch("attention_scores_tiled", reads, {"out": out}, groups, [16, 8], **how)
+        groups = [sizes.divide_up(texels, 16), sizes.divide_up(rows, 64), batches * heads]
+        build.dispatch("attention_scores_tiled", reads, {"out": out}, groups, [128], **how)
 
 
 def _staged(build: Builder, out: View, attention: Attention) -> None:
@@ -125,7 +125,7 @@ def _staged(build: Builder, out: View, attention: Attention) -> None:
 
 def _write_output(build: Builder, out: View, weights: View, attention: Attention) -> None:
     batches, rows, heads, depth = out.shape
-    lanes, tile = (32, 1) if build.when(rows <= 1) else (1, 4)
+    lanes, tile = (32, 1) if build.when(rows <= 1) else (1, 8)
     teams = sizes.divide_up(rows, tile) * sizes.divide_up(depth, 4)
     build.dispatch(
         "attention_output",

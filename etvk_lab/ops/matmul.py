@@ -132,9 +132,14 @@ def _matvec_shape(
     build: Builder, chunks: Size, columns: Size, w: Weights, out: View
 ) -> tuple[int, int, int]:
     """Threads to a team, columns to a team, and threads to a workgroup."""
-    lanes = power_of_two(sizes.divide_up(chunks, 4), 4, 4 * build.device.subgroup_size)
-    each = 4 if out.format.is_texture or w.scales is not None else 1  # a texel is written whole
-    return lanes, each, max(lanes, min(128, build.device.max_threads))
+    device = build.device
+    # About two loads to a thread put the most in flight. 4-bit rows are short, and a team takes
+    # four of them so that it converts x less often. A texture's texel must be written whole.
+    wanted = sizes.largest(chunks) // (2 if w.scales else 4) + 1
+    most = min(8 * device.subgroup_size, device.max_threads, 256)
+    lanes = power_of_two(wanted, 4, most)
+    each = 4 if out.format.is_texture or w.scales else 1
+    return lanes, each, max(lanes, min(256 if w.scales else 128, device.max_threads))
 
 
 def _tile_counts(out: View, rows: int, columns: int) -> list[Size]:
@@ -233,6 +238,9 @@ def _fit_buffers(build: Builder, out: View, x: View, w: Weights) -> bool:
     """Workgroup matrices load straight from memory, so each operand must be one binding."""
     weights = sizes.product((*w.values.shape[:2], x.shape[2]))
     largest = max(map(sizes.largest, (out.numel, x.numel, weights)))
+    # A gathered operand, such as a convolution's patches, would have to be written out whole.
+    if any(not view.strided and sizes.largest(view.numel) > 2**26 for view in (x, w.values)):
+        return False
     return 4 * largest <= build.device.max_buffer_bytes
 
 

@@ -1,7 +1,8 @@
+{% include "include/own_texel.glsl" %}
+
 // A thread fills one texel of the output by calling `element` for each of its lanes.
 void main() {
-  int texels = (OUT_COLUMNS + 3) / 4;
-  int i0 = divide(GLOBAL.x, texels), column = 4 * (GLOBAL.x - i0 * texels);
+  int i0 = own_texel().x, column = own_texel().y;
   if (i0 >= OUT_ROWS) return;
   {{ out.type4 }} results = {{ out.type4 }}(0);
   for (int lane = 0; lane < min(4, OUT_COLUMNS - column); lane++) {

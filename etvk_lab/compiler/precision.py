@@ -1,0 +1,43 @@
+"""Which tensors keep fp32 under `precision="fp16"`."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from .. import dtypes
+from ..graph.nodes import Node, Value
+from .partition import Partition
+
+
+def beyond_half(partition: Partition) -> frozenset[Value]:
+    """Constants that a half would turn into infinities, and the masks that are made from them.
+
+    Models mask with numbers such as -1e9 because, unlike -inf, those survive a product with zero
+    and a row that is all masked. The first op that is more than elementwise ends the exception.
+    """
+    values = {**partition.original.values, **partition.graph.values}.values()
+    wide = {value for value in values if value.kind == "constant" and _overflows(value.data)}
+    for node in partition.original.nodes:
+        carries = node.op.features.input_dtypes == dtypes.ALL
+        if carries and (_makes_mask(node) or not wide.isdisjoint(node.inputs)):
+            wide.update(value for value in node.outputs if value.dtype == torch.float32)
+    return frozenset(wide)
+
+
+def _makes_mask(node: Node) -> bool:
+    numbers = (a for a in node.arguments.values() if isinstance(a, int | float))
+    # nan_to_num's defaults are float32's extremes.
+    return node.op.short_name == "nan_to_num" or any(
+        -math.inf < n < -dtypes.HALF_MAX for n in numbers
+    )
+
+
+def _overflows(data: torch.Tensor | None) -> bool:
+    if data is None or data.dtype != torch.float32 or not data.numel():
+        return False
+    low, high = torch.aminmax(data)
+    if max(-low, high) <= dtypes.HALF_MAX:
+        return False
+    return bool((data.isfinite() & (data.abs() > dtypes.HALF_MAX)).any())
