@@ -154,7 +154,7 @@ def _server(home):
 
 
 def _missing(what):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(
         f"Browser tests need {what}. Put chromium on PATH, or run `playwright install chromium`."
     )
 

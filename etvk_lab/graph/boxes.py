@@ -34,6 +34,8 @@ class Box:
 
 @dataclass(frozen=True)
 class Arrow:
+    """From a value to what reads it, or from a node to the state that it writes."""
+
     source: Box
     target: Box
     value: Value
@@ -92,7 +94,9 @@ def boxes_and_arrows(
     folds = _folds(graph, opened) if fold and len(graph.nodes) > _MOST_UNFOLDED else {}
     box_of = {node: folds.get(node) or _node_box(node) for node in graph.nodes}
     readers: defaultdict[Value, dict[Box, None]] = defaultdict(dict)
+    written = set()
     for node, box in box_of.items():
+        written |= {(value, box) for value in node.mutated if value.kind == "state"}
         for value in node.inputs:
             readers[value][box] = None
     ends = {
@@ -117,5 +121,8 @@ def boxes_and_arrows(
         targets = [box for box in readers[value] if box is not source]
         # Arrows from a position or a mask to every layer would bury the rest.
         shown = targets if len(targets) <= _MOST_READERS else targets[:2]
-        arrows += [Arrow(source, target, value) for target in shown]
+        arrows += [
+            Arrow(box, source, value) if (value, box) in written else Arrow(source, box, value)
+            for box in shown
+        ]
     return list(dict.fromkeys((*sources.values(), *box_of.values(), *ends.values()))), arrows

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from .boxes import Arrow, Box, boxes_and_arrows
 from .graph import Graph
 
-FONT = "system-ui, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif"
+FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"  # these share their letters' widths
 _LINE, _INK, _FAINT_INK, _FUSED = "#8792a2", "#1c2430", "#526071", "#8b6cf0"
 _FILLS = {
     "node": "#f7f8fa",
@@ -27,7 +27,7 @@ _FILLS = {
     "state": "#d9f3ea",
     "output": "#dcebfd",
 }
-_MARGIN, _FIGURE_WIDTH, _LONGEST_TEXT = 12, 46, 36
+_MARGIN, _LONGEST_TEXT = 16, 40
 _QUICK_LAYOUT_FROM = 300
 _graphviz_lock = threading.Lock()  # Graphviz keeps global state
 
@@ -36,7 +36,7 @@ Point = tuple[float, float]
 
 @dataclass(frozen=True)
 class Mark:
-    """What to show on a box: a tint, a figure beside its name, and a badge on its corner."""
+    """What to show on a box: a tint, a figure on its upper corner and a badge on its lower."""
 
     colour: str = ""
     strength: float = 1.0
@@ -77,7 +77,7 @@ def draw(
     index = {box: number for number, box in enumerate(boxes)}
     named = {box.name: index[box] for box in boxes if box.kind == "node"}
     framed = (tuple(named[name] for name in group if name in named) for group in groups or ())
-    extents = [_extent(box, mark is not None) for box in boxes]
+    extents = list(map(_extent, boxes))
     placed = _place(
         tuple(extents),
         tuple((index[arrow.source], index[arrow.target]) for arrow in arrows),
@@ -99,13 +99,12 @@ def draw(
     )
 
 
-def _extent(box: Box, with_figure: bool) -> Point:
+def _extent(box: Box) -> Point:
     """Text cannot be measured without the reader's fonts, so widths are generous guesses."""
     if box.kind == "output":
         return 60, 17
     title, detail = (min(len(text), _LONGEST_TEXT) for text in (box.title, box.detail))
-    room = _FIGURE_WIDTH * (with_figure and box.kind != "scalar")
-    return round(max(6.6 * title + room, 5.1 * detail, 40)) + 18, 29
+    return round(max(6.4 * title, 4.7 * detail, 34)) + 18, 29
 
 
 @functools.lru_cache(maxsize=16)
@@ -118,7 +117,7 @@ def _place(
 
     effort = "nslimit=2 nslimit1=2 mclimit=0.2" * (len(extents) >= _QUICK_LAYOUT_FROM)
     lines = [
-        f"graph [ranksep=0.17 nodesep=0.2 {effort}]",
+        f"graph [ranksep=0.17 nodesep=0.17 {effort}]",
         'node [shape=box fixedsize=true label=""] edge [arrowsize=0.4]',
         *(f"{n} [width={w / 72:.3f} height={h / 72:.3f}]" for n, (w, h) in enumerate(extents)),
         *(
@@ -197,15 +196,17 @@ def _box(box: Box, centre: Point, extent: Point, mark: Mark) -> str:
     else:
         text("title", box.title, 9, 12.5, f'{ink}="11.5" font-weight="600"')
     text("detail", box.detail, 9, 24, f'fill="{_FAINT_INK}" font-size="10"')
-    text("figure", mark.figure, width - 7, 12.5, f'{ink}="10" text-anchor="end"')
-    if mark.badge:
-        length = 5.2 * len(mark.badge) + 10
-        parts.append(
-            f'<rect class="badge" x="{width - 4}" y="14" width="{length:.0f}" height="13" '
-            'rx="6.5" fill="#b4530a"/>'
-        )
-        style = 'fill="#fff" font-size="9" text-anchor="middle"'
-        text("badge-text", mark.badge, width - 4 + length / 2, 23.5, style)
+    for role, content, y, fill in (
+        ("figure", mark.figure, -8, "#39465a"),
+        ("badge", mark.badge, 19, "#b4530a"),
+    ):
+        if content:
+            length = round(5.3 * len(content) + 9)
+            x = width + 12 - length if role == "figure" else width - 8
+            pill = f'x="{x}" y="{y}" width="{length}" height="13" rx="6.5" fill="{fill}"'
+            parts.append(f'<rect class="{role}" {pill}/>')
+            style = 'fill="#fff" font-size="9.5" text-anchor="middle"'
+            text(f"{role}-text", content, x + length / 2, y + 9.8, style)
     for number, result in enumerate(box.results, 1):
         parts.append(
             f'<circle class="port" data-value="{escape(result)}" r="4.5" opacity="0" '

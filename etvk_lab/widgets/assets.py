@@ -9,7 +9,7 @@ _LOCAL_IMPORT = re.compile(r'^import [^;]* from "\./[^"]+";\n', re.MULTILINE)
 
 
 def script(*paths: Path) -> str:
-    """ES modules joined into the one that anywidget takes. List each after those that it imports."""
+    """ES modules joined into the one that anywidget takes. Imports must come first."""
     return "\n".join(_LOCAL_IMPORT.sub("", path.read_text(encoding="utf-8")) for path in paths)
 
 

@@ -1,0 +1,126 @@
+"""What the page shows of the selected node or tensor."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ... import dtypes, sizes
+from ...graph.graph import Graph
+from ...graph.nodes import Node, Value
+from ...kernels.formats import padding_multiples
+from ...measure.style import show_bytes, show_microseconds, show_number
+from ...options import Layout
+from ...runs import Run
+from .palette import node_fields
+
+_ROWS_SHOWN, _COLUMNS_SHOWN = 8, 8
+
+
+def selection(graph: Graph, name: str | None) -> tuple[Node | None, Value | None]:
+    """The node and the value that a name stands for. A node stands for its first result too."""
+    value = graph.values.get(name or "")
+    for node in graph.nodes:
+        if node.name == name or value in node.outputs:
+            return node, value or next(iter(node.outputs), None)
+    return None, value
+
+
+def inspected(graph: Graph, name: str | None, run: Run | None) -> dict[str, Any]:
+    """`run` is None unless it is of this very graph."""
+    node, value = selection(graph, name)
+    subject = node or value
+    if subject is None:
+        return {}
+    shown: dict[str, Any] = {"name": subject.name, "value": value and _value(graph, value, run)}
+    if node:
+        return shown | {
+            "kind": node.op.name.removesuffix(".default"),
+            "fields": node_fields(node),
+            "results": [result.name for result in node.outputs],
+            **(_measured(node, run) if run else {}),
+        }
+    assert value
+    if not value.is_tensor:
+        return shown | {"kind": "scalar"}
+    shape = (f"{n}<={n.max}" if isinstance(n, sizes.Dim) else str(n) for n in value.shape)
+    declared = {"kind": value.kind, "shape": ", ".join(shape), "dtype": dtypes.name(value.dtype)}
+    return shown | {"kind": value.kind, "declared": declared}
+
+
+def _value(graph: Graph, value: Value, run: Run | None) -> dict[str, Any]:
+    layout = graph.options.get("layouts", {}).get(value.name, Layout())
+    multiples = padding_multiples(value.shape, layout.pad)
+    stored = ""
+    if run and value.is_tensor:
+        rows = run.tensors[run.tensors["name"] == value.name]
+        stored = "Has no memory of its own: it is fused away, a view, repacked or unused."
+        for row in rows.head(1).itertuples():
+            stored = (
+                f"Stored in a {row.packing}-packed {row.dtype} {row.storage} of "
+                f"{list(row.padded_shape)}: {show_bytes(rows['allocated_bytes'].sum())}"
+                f"{f' ({row.note})' if row.note else ''}."
+            )
+    return {
+        "name": value.name,
+        "type": value.type,
+        "tensor": value.is_tensor,
+        "output": value in graph.outputs,
+        "storage": layout.storage,
+        "packing": layout.packing,
+        "axes": [
+            {"size": str(n), "multiple": m} for n, m in zip(value.shape, multiples, strict=True)
+        ],
+        "stored": stored,
+    }
+
+
+def _measured(node: Node, run: Run) -> dict[str, Any]:
+    hosts = [host for host, members in run.members.items() if node.name in members]
+    partners = {name: None for host in hosts for name in run.members[host] if name != node.name}
+    notes = []
+    if reason := run.on_cpu.get(node.name):
+        notes.append({"tone": "warning", "text": f"Runs in PyTorch on the CPU: {reason}."})
+    for row in run.check.table[run.check.table["node"] == node.name].itertuples():
+        if not row.ok:
+            notes.append({"tone": "bad", "text": f"Differs from PyTorch: {row.note}."})
+        elif not math.isnan(row.own_error):
+            text = f"Its own error is {row.own_error:.1e}; with its inputs', {row.total_error:.1e}."
+            notes.append({"tone": "good", "text": text})
+    table = run.profile.table
+    dispatches = [
+        {
+            "index": index,
+            "kernel": row["kernel"].rpartition(":")[2],
+            "note": row["note"] or f"{show_number(row['gb_per_s'])} GB/s",
+            "time": show_microseconds(row["us"]),
+        }
+        for index, row in table[table["node"].isin(hosts)].iterrows()
+    ]
+    return {"notes": notes, "partners": list(partners), "dispatches": dispatches}
+
+
+def preview(elements: Any, notes: list[str]) -> dict[str, Any]:
+    """A tensor's first matrix, cut to a corner, and statistics of the whole."""
+    tensor = torch.as_tensor(elements)
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    if not tensor.numel():
+        return {"summary": "It is empty.", "rows": [], "notes": notes}
+    finite = tensor[tensor.isfinite()].double()
+    facts = [str(list(tensor.shape))]
+    if finite.numel():
+        facts.append(f"from {finite.min():.4g} to {finite.max():.4g}, mean {finite.mean():.3g}")
+    if finite.numel() < tensor.numel():
+        facts.append(f"{tensor.numel() - finite.numel():,} NaN or infinite")
+    leading = (0,) * max(tensor.dim() - 2, 0)
+    corner = torch.atleast_2d(tensor[leading])[:_ROWS_SHOWN, :_COLUMNS_SHOWN]
+    ends = (f":{length}" for length in corner.shape[2 - min(tensor.dim(), 2) :])
+    form = ".3g" if tensor.is_floating_point() else "d"
+    return {
+        "summary": ", ".join(facts),
+        "corner": f"[{', '.join([*map(str, leading), *ends])}]",
+        "rows": [[format(number, form) for number in row] for row in corner.tolist()],
+        "notes": notes,
+    }

@@ -1,0 +1,100 @@
+"""Colours the graph by what a run measured."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from ...graph.boxes import Box
+from ...graph.drawing import Mark
+from ...measure.style import BLUE, GREEN, ORANGE, RED, show_bytes, show_microseconds
+from ...runs import Run
+
+COLOURINGS = ("latency", "memory", "error", "runs on", "plain")
+_ERROR_DECADES = (-8, -2)
+
+
+def is_conversion(kernels: pd.Series) -> pd.Series:
+    return kernels.astype(str).str.endswith(":convert")
+
+
+def fused_groups(run: Run) -> list[tuple[str, ...]]:
+    """No node is in two of them, as frames cannot overlap."""
+    groups, taken = [], set[str]()
+    for members in run.members.values():
+        if len(members) > 1 and taken.isdisjoint(members):
+            groups.append(members)
+            taken.update(members)
+    return groups
+
+
+class Marker:
+    """A fused group has one cost. All its members get the tint, and the last gets the figure."""
+
+    def __init__(self, run: Run, colouring: str) -> None:
+        self.run, self.colouring = run, colouring
+        self.hosts: defaultdict[str, list[str]] = defaultdict(list)
+        for host, members in run.members.items():
+            for member in members:
+                self.hosts[member].append(host)
+        table = run.profile.table
+        self.conversions = table[is_conversion(table["kernel"])]["node"].value_counts().to_dict()
+        self.microseconds = table.groupby("node")["us"].sum().to_dict()
+        self.bytes = run.tensors.groupby("owner")["allocated_bytes"].sum().to_dict()
+        self.verdicts = {row.node: row for row in run.check.table.itertuples()}
+
+    def __call__(self, box: Box) -> Mark:
+        hosts = {host for name in box.members for host in self.hosts.get(name, [name])}
+        members = set(box.members)
+        ending = {host for host in hosts if self.run.members.get(host, [host])[-1] in members}
+        count = sum(self.conversions.get(host, 0) for host in ending)
+
+        def cost(costs: Mapping[str, float], colour: str, show: Callable[[float], str]) -> Any:
+            shared, own = (sum(costs.get(host, 0) for host in each) for each in (hosts, ending))
+            if not shared:
+                return ()
+            return colour, min(shared / max(costs.values()), 1), show(own) if own else ""
+
+        tint: tuple[Any, ...] = ()
+        if self.colouring == "latency":
+            tint = cost(self.microseconds, ORANGE, show_microseconds)
+        elif self.colouring == "memory":
+            tint = cost(self.bytes, BLUE, show_bytes)
+        elif self.colouring == "error":
+            tint = self._error(box)
+        elif self.colouring == "runs on" and box.kind in ("node", "fold"):
+            tint = (GREEN, 0.5, "")
+        colour, strength, figure = tint or ("", 0, "")
+        # Work that is not on the GPU must show, whatever the colouring.
+        if on_cpu := len(members & self.run.on_cpu.keys()):
+            colour, strength = (RED, 0.8) if self.colouring == "runs on" else (colour, strength)
+            figure = f"{on_cpu} on CPU" if box.kind == "fold" else "CPU"
+        return Mark(colour, strength, figure, f"⇄{count}" * bool(count))
+
+    def _error(self, box: Box) -> tuple[Any, ...]:
+        rows = [self.verdicts[name] for name in box.members if name in self.verdicts]
+        errors = [row.own_error for row in rows if not math.isnan(row.own_error)]
+        if not errors:
+            return ()
+        figure = f"{max(errors):.0e}" if max(errors) else "exact"
+        if not all(row.ok for row in rows):
+            return RED, 1.3, figure
+        low, high = _ERROR_DECADES
+        share = (math.log10(max(*errors, 10.0**low)) - low) / (high - low)
+        return ORANGE, min(share, 1), figure
+
+    @property
+    def legend(self) -> list[dict[str, str]]:
+        keys = {
+            "latency": [(ORANGE, "more time")],
+            "memory": [(BLUE, "more bytes")],
+            "error": [(ORANGE, "more error"), (RED, "differs from PyTorch")],
+            "runs on": [(GREEN, "Vulkan"), (RED, "PyTorch on the CPU")],
+        }
+        legend = [{"colour": colour, "text": text} for colour, text in keys.get(self.colouring, ())]
+        legend += [{"kind": "fused", "text": "fused"}] * bool(fused_groups(self.run))
+        return legend + [{"kind": "badge", "text": "conversions"}] * bool(self.conversions)

@@ -1,0 +1,227 @@
+"""What the page may ask for. Each request is a public method; a `LabError` is its refusal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...errors import LabError, check_choice
+from ...graph import edits
+from ...graph.description import find_op
+from ...graph.edits import Declaration
+from ...graph.graph import Graph
+from ...importers.load import load
+from ...options import Layout
+from ...runs import Run, Step
+from . import palette
+from .inspector import preview, selection
+from .marks import COLOURINGS
+from .presets import PRESETS
+
+if TYPE_CHECKING:
+    from .widget import Workbench
+
+_MODEL_SUFFIXES = (".etvk", ".pte", ".pt2", ".ptd")
+_MOST_LISTED = 200
+
+
+def _arguments(given: dict[str, Any]) -> edits.Arguments:
+    return {name: Declaration(**a) if isinstance(a, dict) else a for name, a in given.items()}
+
+
+class Requests:
+    def __init__(self, bench: Workbench) -> None:
+        self._bench = bench
+
+    @property
+    def _graph(self) -> Graph:
+        return self._bench.graph
+
+    @property
+    def _run(self) -> Run:
+        if self._bench._run is None or not self._bench._is_current:
+            raise LabError("The graph has changed since it was measured. Run it first.")
+        return self._bench._run
+
+    # Options and runs
+
+    def set(self, settings: dict[str, Any]) -> None:
+        self._bench.set(**settings)
+
+    def pad(self, dim: str, multiple: int) -> None:
+        pad = {**self._graph.options.get("pad", {}), dim: multiple}
+        self._bench.set(pad={name: each for name, each in pad.items() if each != 1})
+
+    def layout(self, name: str, pad: list[int] | None = None, **changes: str) -> None:
+        layouts = dict(self._graph.options.get("layouts", {}))
+        layout = layouts.pop(self._graph[name].name, Layout())
+        axes = layout.pad if pad is None else {n: each for n, each in enumerate(pad) if each != 1}
+        layout = replace(layout, pad=axes, **changes)
+        self._bench.set(layouts=layouts if layout == Layout() else layouts | {name: layout})
+
+    def run(self) -> None:
+        self._bench.start()
+
+    def cancel(self) -> None:
+        self._bench.cancel()
+
+    def release(self) -> None:
+        self._bench.release()
+
+    def automatic(self, on: bool) -> None:
+        self._bench.automatic = bool(on)
+        if on and self._bench._is_runnable and not self._bench._is_current:
+            self._bench.start()
+
+    def pin(self) -> None:
+        if self._run not in self._bench.pins:
+            self._bench.pins.append(self._run)
+
+    def unpin(self, index: int) -> None:
+        del self._bench.pins[index]
+
+    def restore(self, index: int) -> None:
+        run = self._bench.pins[index]
+        self._bench._commit(run.graph, run.sizes)
+
+    # Edits
+
+    def undo(self) -> None:
+        self._bench.undo()
+
+    def redo(self) -> None:
+        self._bench.redo()
+
+    def _edit(self, graph: Graph, selected: str | None) -> None:
+        self._bench._selected = selected
+        self._bench._commit(graph)
+
+    def declare(self, **declaration: str) -> None:
+        graph = edits.declare(self._graph, Declaration(**declaration))
+        self._edit(graph, (graph.values.keys() - self._graph.values.keys()).pop())
+
+    def redeclare(self, **declaration: str) -> None:
+        self._edit(edits.redeclare(self._graph, Declaration(**declaration)), declaration["name"])
+
+    def draft(self, op: str, chosen: dict[str, str]) -> list[dict[str, Any]]:
+        """A new node reads what is selected, or else the graph's last output."""
+        node, value = selection(self._graph, self._bench._selected)
+        sources = node.outputs if node else [value] if value else self._graph.outputs[-1:]
+        tensors = [source for source in sources if source.is_tensor and not chosen]
+        return palette.draft_fields(self._graph, find_op(op), tensors, chosen)
+
+    def add_node(self, op: str, name: str, arguments: dict[str, Any]) -> None:
+        graph = edits.add_node(self._graph, op, _arguments(arguments), name)
+        self._edit(graph, graph.nodes[-1].name)
+
+    def set_arguments(self, node: str, arguments: dict[str, Any]) -> None:
+        self._edit(edits.set_arguments(self._graph, node, _arguments(arguments)), node)
+
+    def sockets(self, node: str, value: str) -> list[dict[str, Any]]:
+        """The parameters of the node to which the value could be connected."""
+        target, is_tensor = edits.node_named(self._graph, node), self._graph[value].is_tensor
+        parameters = target.op.signature.parameters
+        fields = [
+            field
+            for field in palette.node_fields(target)
+            if field["tensor"] == is_tensor
+            and (is_tensor or "int" in str(parameters[field["parameter"]].annotation))
+        ]
+        if not fields:
+            raise LabError(f"{node} takes no {'single tensor' if is_tensor else 'integer'}.")
+        return fields
+
+    def rename(self, old: str, new: str) -> None:
+        self._edit(edits.rename(self._graph, old, new), new)
+
+    def delete(self, name: str) -> None:
+        self._edit(edits.delete(self._graph, name), None)
+
+    def output(self, name: str, on: bool) -> None:
+        self._edit(edits.set_output(self._graph, name, bool(on)), name)
+
+    # Looking
+
+    def select(self, name: str | None) -> None:
+        self._bench._selected = name
+        if node := selection(self._graph, name)[0]:
+            self.unfold(node.name)
+
+    def unfold(self, name: str) -> None:
+        self._bench._opened.add(name)
+
+    def fold(self, on: bool) -> None:
+        self._bench._folded = bool(on)
+        self._bench._opened.clear()
+
+    def colour(self, colouring: str) -> None:
+        check_choice("colouring", colouring, COLOURINGS)
+        self._bench._colouring = colouring
+
+    def search(self, text: str) -> list[dict[str, str]]:
+        named = {value.name: value.type for value in self._graph.values.values()}
+        named |= {node.name: node.label for node in self._graph.nodes}
+        words = text.lower().split()
+        found = [name for name in named if all(w in f"{name} {named[name]}".lower() for w in words)]
+        found.sort(key=lambda name: (name != text, self._is_constant(name)))
+        return [{"name": name, "detail": named[name]} for name in found[:_MOST_LISTED]]
+
+    def _is_constant(self, name: str) -> bool:
+        return name in self._graph.values and self._graph[name].kind == "constant"
+
+    def shader(self, index: int) -> str:
+        return self._run.dispatches.source(index)
+
+    def values(self, name: str) -> Future[dict[str, Any]]:
+        bench, graph, sizes = self._bench, self._graph, self._bench.sizes
+        return bench._submit("Reading values", lambda _: preview(*bench._read(graph, sizes, name)))
+
+    def python(self) -> str:
+        return self._bench.to_python()
+
+    # Files
+
+    def _replace(self, label: str, make: Callable[[], Graph]) -> Future[None]:
+        bench = self._bench
+
+        def work(step: Step) -> None:
+            graph = make()
+            with bench._lock:
+                step(label, 1)
+                bench.graph = graph
+
+        bench.cancel()
+        return bench._submit(label, work)
+
+    def preset(self, name: str) -> Future[None]:
+        check_choice("preset", name, PRESETS)
+        return self._replace("Building the preset", PRESETS[name])
+
+    def open(self, path: str, data: str = "") -> Future[None]:
+        return self._replace("Opening the file", lambda: load(path, data or None))
+
+    def save(self, path: str, overwrite: bool = False) -> dict[str, Any]:
+        if not Path(path).name:
+            raise LabError("Give the file a name.")
+        path = path if Path(path).suffix else f"{path}.etvk"
+        if path.endswith(".etvk") and Path(path).expanduser().exists() and not overwrite:
+            return {"path": path, "exists": True}
+        self._bench.save(path, overwrite)
+        return {"path": path, "exists": False}
+
+    def files(self, folder: str) -> list[dict[str, Any]]:
+        """The folders and model files in a folder of the kernel's."""
+        try:
+            paths = sorted(Path(folder).expanduser().iterdir())
+            listed = [
+                {"name": path.name, "folder": path.is_dir()}
+                for path in paths
+                if not path.name.startswith(".")
+                and (path.suffix in _MODEL_SUFFIXES or path.is_dir())
+            ]
+        except OSError as error:
+            raise LabError(f"Cannot list {folder}: {error.strerror}.") from error
+        return sorted(listed, key=lambda entry: entry["folder"])[:_MOST_LISTED]

@@ -1,0 +1,29 @@
+// Pinned runs, side by side.
+
+import { button, h, region } from "./dom.js";
+import { share } from "./results.js";
+
+function comparisonTable(bench, { columns, sections }) {
+  const head = (index) => h("th", { scope: "col" }, index === null ? "Now" : [
+    button(`Pin ${index + 1}`, () => bench.ask("restore", { index }), { class: "wb-link", title: "Go back to this run's graph and options" }),
+    button("×", () => bench.ask("unpin", { index }), { class: "wb-link", "aria-label": `Unpin ${index + 1}`, title: "Unpin" }),
+  ]);
+  const row = ({ label, texts, amounts }) => h("tr", {}, h("th.etvk-faint", { scope: "row" }, label),
+    texts.map((text, n) => h("td", {}, text,
+      amounts && h(".wb-bar.dispatch", { style: share(amounts[n], Math.max(...amounts)) }))));
+  return h("table.wb-comparison", {}, h("tr", {}, h("td"), columns.map(head)),
+    sections.filter((section) => section.rows.length).map(({ title, rows }) => [
+      h("tr", {}, h("th.wb-section", { colspan: columns.length + 1 }, title)),
+      rows.map(row),
+    ]));
+}
+
+export function comparePanel(bench) {
+  const element = h(".wb-stack");
+  const hint = (text) => h(".wb-hint.etvk-faint", {}, text);
+  bench.watch(["comparison"], region(element, (data) => [
+    data.columns.length ? h(".wb-scroll", {}, comparisonTable(bench, data)) : hint("Press Pin run, and then change something, to see the two runs side by side."),
+    data.columns.length === 1 && hint("Now change something, and the new run appears beside this one."),
+  ]));
+  return element;
+}

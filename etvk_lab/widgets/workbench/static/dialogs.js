@@ -1,0 +1,111 @@
+// Sheets that cover the widget: code, and the opening and saving of files.
+
+import { button, fill, form, h, note, textBox } from "./dom.js";
+
+const TOKENS = new RegExp([
+  /(\/\/ .*|# .*)/,
+  /("[^"\n]*"|(?<![\w.])\d[\d.]*(?:e-?\d+)?[uf]?\b)/,
+  /(^#\w+|\b(?:import|as|if|else|for|while|return|const|void|layout|shared|uniform|u?int|float|bool|[iub]?vec[234])\b)/,
+].map((pattern) => pattern.source).join("|"), "gm");
+
+function highlighted(code) {
+  // Splitting on three groups gives plain text, then a slot for each group, and so on.
+  const kinds = [null, "comment", "literal", "keyword"];
+  return code.split(TOKENS).map((text, n) => (text && n % 4 ? h(`span.${kinds[n % 4]}`, {}, text) : text));
+}
+
+function openSheet(bench, title, size, actions, ...body) {
+  const opener = document.activeElement;
+  const close = () => {
+    cover.remove();
+    opener?.focus({ preventScroll: true });
+  };
+  const sheet = h(`.wb-sheet.etvk-card.${size}`, { role: "dialog", "aria-label": title, tabindex: -1 },
+    h(".etvk-row", {}, h("b.wb-grow", {}, title), actions, button("Close", close)), body);
+  const cover = h(".wb-cover", {
+    onclick: (event) => event.target === cover && close(),
+    onkeydown(event) {
+      event.stopPropagation();
+      if (event.key === "Escape") close();
+    },
+  }, sheet);
+  bench.root.append(cover);
+  (sheet.querySelector("input") ?? sheet).focus({ preventScroll: true });
+  return close;
+}
+
+export function showCode(bench, title, code, copyAtOnce = false) {
+  const listing = h("pre.wb-code.etvk-mono", { tabindex: 0 }, highlighted(code));
+  const outcome = h("span.etvk-faint", { role: "status" });
+  async function copy() {
+    try {
+      await navigator.clipboard.writeText(code);
+      fill(outcome, "Copied to the clipboard");
+    } catch {
+      getSelection().selectAllChildren(listing);
+      fill(outcome, "The browser withholds the clipboard. Press Ctrl+C.");
+    }
+  }
+  openSheet(bench, title, "large", [outcome, button("Copy", copy)], listing);
+  if (copyAtOnce) copy();
+}
+
+/** A box for a path, above the files of the folder that it names. */
+function fileChooser(bench, start, message, onpick) {
+  const path = textBox("Path", start, { placeholder: "A path, from the notebook's folder" });
+  const list = h(".wb-files");
+  const folder = () => path.value.slice(0, path.value.lastIndexOf("/") + 1);
+  function enter(name) {
+    const parent = folder().match(/^(.*\/|)(?!\.\.\/|~\/)[^/]+\/$/);
+    path.value = name === ".." && parent ? parent[1] : `${folder()}${name}/`;
+    refresh();
+  }
+  async function refresh() {
+    const { result } = await bench.ask("files", { folder: folder() || "." }, message);
+    const entries = [...(result ?? []), { name: "..", folder: true }];
+    fill(list, entries.map((entry) => entry.folder
+      ? button(`${entry.name}/`, () => enter(entry.name), { class: "etvk-faint" })
+      : button(entry.name, () => onpick(folder() + entry.name))));
+  }
+  path.oninput = () => (path.value.endsWith("/") || !path.value) && refresh();
+  refresh();
+  return { path, list };
+}
+
+export function showOpen(bench) {
+  const message = h("div");
+  const data = textBox("Weights file", "", { placeholder: "For a .pte with separate weights: its .ptd" });
+  const { path, list } = fileChooser(bench, "", message, (picked) => {
+    (picked.endsWith(".ptd") ? data : path).value = picked;
+  });
+  async function submit() {
+    fill(message, note("", "Opening… ", button("Cancel", () => bench.ask("cancel"))));
+    const { error } = await bench.ask("open", { path: path.value, data: data.value }, message);
+    if (error) return;
+    if (path.value.endsWith(".etvk")) bench.path = path.value;
+    close();
+  }
+  const go = button("Open", null, { type: "submit", primary: true });
+  const close = openSheet(bench, "Open an .etvk, .pte or .pt2 file", "small", [],
+    form(submit, h(".wb-inline", {}, path, go), data, message, list));
+}
+
+export function showSave(bench) {
+  const message = h("div");
+  const { path, list } = fileChooser(bench, bench.path, message, (picked) => (path.value = picked));
+  async function submit(target, overwrite) {
+    fill(message, note("", "Saving…"));
+    const { result } = await bench.ask("save", { path: target, overwrite }, message);
+    if (result?.exists) {
+      const replace = button("Replace it", () => submit(result.path, true));
+      fill(message, note("warning", `${result.path} exists. `, replace));
+    } else if (result) {
+      bench.path = result.path;
+      bench.say("good", `Saved ${result.path}, with its weights and options.`);
+      close();
+    }
+  }
+  const go = button("Save", null, { type: "submit", primary: true });
+  const close = openSheet(bench, "Save the graph and its options", "small", [],
+    form(() => submit(path.value, false), h(".wb-inline", {}, path, go), message, list));
+}

@@ -1,0 +1,138 @@
+// The selected node or tensor: its arguments, layout, values and shaders.
+
+import { button, fill, form, formRow, h, heading, menu, note, region, segments, textBox } from "./dom.js";
+import { showCode } from "./dialogs.js";
+import { argumentFields, declarationFields } from "./fields.js";
+
+function identity(bench, { name, kind }) {
+  const message = h("div");
+  const box = textBox("Name", name, {
+    title: "Rename",
+    onchange: () => bench.ask("rename", { old: name, new: box.value }, message),
+  });
+  return [
+    h(".wb-inline.wb-identity", {}, box, h("span.etvk-faint.wb-name", { title: kind }, kind),
+      button("Delete", () => bench.ask("delete", { name }, message))),
+    message,
+  ];
+}
+
+function argumentForm(bench, { name, fields }) {
+  const message = h("div");
+  const submit = () => bench.ask("set_arguments", { node: name, arguments: inputs.changed() }, message);
+  const inputs = argumentFields(bench, fields, submit);
+  const apply = button("Apply", null, { type: "submit", primary: true, hidden: true });
+  for (const field of inputs.fields.filter((each) => each.tensor && each.text !== "None")) {
+    const show = button("→", () => bench.select(field.text), { "aria-label": `Select ${field.text}`, title: `Select ${field.text}` });
+    field.control.after(show);
+  }
+  const element = form(submit, heading("Arguments"), inputs.element, message, h("div", {}, apply));
+  element.oninput = () => (apply.hidden = !Object.keys(inputs.changed()).length);
+  return element;
+}
+
+function declarationForm(bench, { name, declared }) {
+  const message = h("div");
+  const inputs = declarationFields(bench, "", declared);
+  const isConstant = declared.kind === "constant";
+  const submit = () => bench.ask("redeclare", { name, ...inputs.read(declared.kind) }, message);
+  const apply = button(isConstant ? "Replace its elements" : "Apply", null, { type: "submit", primary: true, hidden: true });
+  const element = form(submit, formRow("shape", inputs.shape, inputs.dtype, isConstant && inputs.contents),
+    message, h("div", {}, apply));
+  element.oninput = () => (apply.hidden = false);
+  return element;
+}
+
+function layoutForm(bench, { value, results }) {
+  const { name } = value;
+  const message = h("div");
+  const change = (changes) => bench.ask("layout", { name, ...changes }, message);
+  const multiples = value.axes.map(({ size, multiple }, axis) => h("label.wb-check", {},
+    h("span.etvk-faint", {}, `${size} to`),
+    h("input", {
+      type: "number", min: 1, value: multiple, "aria-label": `Pad axis ${axis}`, "data-key": `axis ${axis}`,
+      onchange: () => change({ pad: multiples.map((label) => label.lastChild.valueAsNumber) }),
+    })));
+  const output = h("input", {
+    type: "checkbox",
+    checked: value.output,
+    onchange: () => bench.ask("output", { name, on: output.checked }, message),
+  });
+  return [
+    heading(value.tensor ? "Tensor" : "Integer", value.type),
+    results?.length > 1 && formRow("result", menu("Result", results, name, bench.select)),
+    value.tensor && [
+      formRow("storage", segments("Tensor storage", ["auto", "buffer", "texture"], value.storage, (storage) => change({ storage }))),
+      formRow("packing", segments("Tensor packing", ["auto", "width", "height", "channels"], value.packing, (packing) => change({ packing }))),
+      multiples.length && formRow("pad", multiples),
+    ],
+    formRow("", h("label.wb-check", {}, output, "An output of the graph")),
+    message,
+  ];
+}
+
+function valuesView(bench, { name }) {
+  const place = h(".wb-stack");
+  async function load() {
+    fill(place, h(".etvk-faint", {}, "Reading…"));
+    const { result } = await bench.ask("values", { name }, place);
+    if (!result) return;
+    fill(place, result.notes.map((text) => note("", text)), h("div", {}, result.summary),
+      result.corner && h(".etvk-faint.etvk-mono", {}, name + result.corner),
+      h(".wb-scroll", {}, h("table.wb-values.etvk-mono", {},
+        result.rows.map((row) => h("tr", {}, row.map((cell) => h("td", {}, cell)))))));
+    place.scrollIntoView({ block: "nearest" });
+  }
+  return [h(".etvk-row", {}, button("Show values", load), h("span.etvk-faint", {}, "for the run's seeded inputs")), place];
+}
+
+function dispatchList(bench, { dispatches, partners }) {
+  async function showShader({ index, kernel }) {
+    const { result } = await bench.ask("shader", { index });
+    if (result) showCode(bench, `${kernel}, as compiled`, result);
+  }
+  return [
+    heading("Dispatches", partners.length ? `fused with ${partners.join(", ")}` : !dispatches.length && "none"),
+    dispatches.map((dispatch) => h(".wb-inline", {},
+      h("span.wb-kernel", {}, dispatch.kernel),
+      h("span.wb-grow.wb-name.etvk-faint", { title: dispatch.note }, dispatch.note),
+      h("span.wb-figure", {}, dispatch.time),
+      button("Shader", () => showShader(dispatch)))),
+  ];
+}
+
+export function inspectorPanel(bench) {
+  const element = h(".wb-stack.wb-inspector");
+  /** Each part is given only the data that it shows, so a run's end leaves the forms alone. */
+  function part(build) {
+    const show = region(element.appendChild(h(".wb-stack")), (data) => data && build(bench, data));
+    return (data) => show(data || null);
+  }
+  const hint = () => h(".wb-hint.etvk-faint", {},
+    "Click a node or an arrow to inspect it. To connect two nodes, drag the dot under one onto the other.");
+  const parts = {
+    hint: part(hint),
+    identity: part(identity),
+    notes: part((_, notes) => notes.map(({ tone, text }) => note(tone, text))),
+    arguments: part(argumentForm),
+    declaration: part(declarationForm),
+    layout: part(layoutForm),
+    stored: part((_, text) => h(".etvk-faint", {}, text)),
+    values: part(valuesView),
+    dispatches: part(dispatchList),
+  };
+  bench.watch(["inspector", "values", "controls"], (selected, values, settings) => {
+    const { name, kind, fields, declared, results, notes, dispatches, partners } = selected;
+    const { stored, ...value } = selected.value ?? {};
+    parts.hint(name === undefined);
+    parts.identity(name !== undefined && { name, kind });
+    parts.notes(notes);
+    parts.arguments(fields && { name, fields, values });
+    parts.declaration(declared && { name, declared });
+    parts.layout(selected.value && { value, results });
+    parts.stored(stored);
+    parts.values(selected.value && { name: value.name, settings, stored, notes });
+    parts.dispatches(dispatches && { dispatches, partners });
+  });
+  return element;
+}

@@ -1,0 +1,115 @@
+// Puts the Workbench together. The page holds no graph: it shows Python's traits, and asks.
+
+import { button, fill, h, note, region } from "./dom.js";
+import { statusLine, toolbar } from "./toolbar.js";
+import { controls } from "./controls.js";
+import { canvas } from "./canvas.js";
+import { headline, resultsPanel } from "./results.js";
+import { inspectorPanel } from "./inspector.js";
+import { palettePanel } from "./palette.js";
+import { comparePanel } from "./compare.js";
+
+/** What all the parts share. */
+function connect(model, root) {
+  const pending = new Map();
+  const prefix = Math.random().toString(36); // every view of a widget hears every reply
+  let count = 0;
+  const bench = {
+    root,
+    path: "graph.etvk",
+    toast: h(".wb-toast"),
+    disposers: [],
+    get: (name) => model.get(`_${name}`),
+
+    /** Calls `show` with these traits, now and whenever one changes. */
+    watch(names, show) {
+      const update = () => show(...names.map(bench.get));
+      for (const name of names) listen(`change:_${name}`, update);
+      update();
+    },
+
+    /** Resolves to { result } or { error }. A refusal shows in `place`, or else on the canvas. */
+    async ask(request, details = {}, place = null) {
+      const id = `${prefix} ${count++}`;
+      const answer = await new Promise((resolve) => {
+        pending.set(id, resolve);
+        model.send({ id, request, details });
+      });
+      if (place) fill(place, answer.error && note("bad", answer.error));
+      else bench.say("bad", answer.error);
+      return answer;
+    },
+
+    say(tone, text) {
+      const dismiss = button("×", () => fill(bench.toast), { class: "wb-link", "aria-label": "Dismiss" });
+      fill(bench.toast, text && note(tone, h("span.wb-grow", {}, text), dismiss));
+    },
+
+    async select(name) {
+      await bench.ask("select", { name });
+      if (name !== null) bench.showTab("Inspect");
+      else if (bench.tab === "Inspect") bench.showTab("Results");
+    },
+  };
+  function listen(event, callback) {
+    model.on(event, callback);
+    bench.disposers.push(() => model.off(event, callback));
+  }
+  listen("msg:custom", (answer) => {
+    pending.get(answer.id)?.(answer);
+    pending.delete(answer.id);
+  });
+  return bench;
+}
+
+function sidePanel(bench) {
+  const panels = {
+    Results: resultsPanel(bench),
+    Inspect: inspectorPanel(bench),
+    Add: palettePanel(bench),
+    Compare: comparePanel(bench),
+  };
+  const names = Object.keys(panels);
+  const tabs = names.map((name) => button(name, () => bench.showTab(name), { role: "tab" }));
+  const pages = names.map((name) => h(".wb-page", { role: "tabpanel", "aria-label": name }, panels[name]));
+  bench.showTab = (chosen) => {
+    bench.tab = chosen;
+    names.forEach((name, n) => {
+      tabs[n].setAttribute("aria-selected", name === chosen);
+      pages[n].hidden = name !== chosen;
+    });
+  };
+  const failure = h(".wb-failure");
+  const showFailure = region(failure, (text) => text && note("bad", text));
+  bench.watch(["status"], (status) => showFailure(status.error));
+  let identity;
+  bench.watch(["canvas"], (drawn) => {
+    if (identity !== drawn.identity) bench.showTab(drawn.empty ? "Add" : "Results");
+    identity = drawn.identity;
+  });
+  return h(".wb-side", {}, headline(bench), failure, h(".wb-tabs", { role: "tablist" }, tabs), pages);
+}
+
+export default {
+  render({ model, el }) {
+    // Without the attribute, JupyterLab would take keys such as "d d" as commands for the cell.
+    const root = h(".etvk.etvk-card.wb", { "data-lm-suppress-shortcuts": "true" });
+    const bench = connect(model, root);
+    root.onkeydown = (event) => {
+      const isUndo = (event.ctrlKey || event.metaKey) && event.key.toLowerCase() === "z";
+      if (!isUndo || event.target.matches("input[type=text]")) return;
+      event.preventDefault();
+      bench.ask(event.shiftKey ? "redo" : "undo");
+    };
+    fill(root, toolbar(bench), controls(bench), h(".wb-main", {}, canvas(bench), sidePanel(bench)), statusLine(bench));
+    el.append(root);
+    return () => {
+      bench.disposers.forEach((dispose) => dispose());
+      try {
+        model.send({ request: "release" }); // a cell that is run again must not keep its old program
+      } catch {
+        // The kernel has gone, and its memory with it.
+      }
+    };
+  },
+};

@@ -1,0 +1,70 @@
+// The headline figures, and the plots of latency and memory.
+
+import { button, h, heading, note, region } from "./dom.js";
+
+export function share(amount, most) {
+  return `width: ${most ? (100 * amount) / most : 0}%`;
+}
+
+function tile(label, tone, { value, note: remark, change, tooltip } = {}, onclick) {
+  return h(`.wb-tile.${tone}`, { title: tooltip, onclick },
+    h("span.etvk-label", {}, label), h("b", {}, value ?? "–"),
+    h("span.etvk-faint.wb-name", { title: remark }, remark ?? " "),
+    h("span.wb-change.wb-name", { title: "Against the run before this one" }, change || " "));
+}
+
+export function headline(bench) {
+  const element = h(".wb-tiles.wb-measured");
+  bench.watch(["results"], region(element, ({ time, peak, verdict, cpu_note }) => [
+    tile("GPU time", "time", time),
+    tile("Peak memory", "peak", peak),
+    tile("Against PyTorch", verdict ? (verdict.ok ? "good" : "bad") : "",
+      verdict && { ...verdict, value: `${verdict.ok ? "✓" : "✗"} ${verdict.value}`, change: cpu_note },
+      () => verdict?.node && bench.select(verdict.node)),
+  ]));
+  return element;
+}
+
+function bars(bench, label, rows) {
+  const most = Math.max(...rows.map((row) => row.amount));
+  return h(".wb-bars", { role: "list", "aria-label": label }, rows.map((row) =>
+    h(".wb-bar-row", { role: "listitem", title: row.tooltip, onclick: () => bench.select(row.target) },
+      h("span.wb-name", {}, row.label),
+      h("span.wb-name.etvk-faint", {}, row.detail),
+      h(".wb-track", {}, h(`.wb-bar.${row.kind}`, { style: share(row.amount, most) },
+        row.padding && h(".wb-padding", { style: share(row.padding, row.amount) }))),
+      h("span.wb-figure", {}, row.text))));
+}
+
+function plots(bench, results) {
+  const link = (name) => button(name, () => bench.select(name), { class: "wb-link" });
+  const key = (kind, text) => h("span.wb-key", {}, h(`i.wb-swatch.wb-bar.${kind}`), text);
+  const total = results.kinds.reduce((sum, kind) => sum + kind.amount, 0);
+  return [
+    !results.verdict.ok && note("bad", results.verdict.problem),
+    results.on_cpu.length && note("warning", h("details", {},
+      h("summary", {}, `${results.cpu_note}, which GPU time leaves out`),
+      h(".wb-reasons", {}, results.on_cpu.map(({ node, reason }) => h("div", {}, link(node), `: ${reason}`))))),
+    h("section.wb-plot.latency", {},
+      heading(results.latency_title, results.latency_note),
+      bars(bench, "Latency", results.latency)),
+    h("section.wb-plot.memory", {},
+      heading("Memory", "by kind, then by tensor; padding is hatched"),
+      h(".wb-stacked", {}, results.kinds.map(({ kind, amount }) => h(`.wb-bar.${kind}`, { style: share(amount, total) }))),
+      h(".wb-keys.etvk-faint", {}, results.kinds.map(({ kind, text }) => key(kind, `${kind} ${text}`))),
+      bars(bench, "Memory", results.memory)),
+  ];
+}
+
+export function resultsPanel(bench) {
+  const [message, body] = [h("div"), h(".wb-plots.wb-measured")];
+  const showMessage = region(message, (text) => text && h(".wb-hint.etvk-faint", {}, text));
+  const showPlots = region(body, (results) => results.device && plots(bench, results));
+  bench.watch(["results", "status"], (results, status) => {
+    const hint = !status.runnable ? "There is nothing to measure until the graph has an output."
+      : status.label ? "Measuring…" : "Press Run to measure the graph.";
+    showMessage(!results.device && !status.error && hint);
+    showPlots(results);
+  });
+  return h(".wb-results", {}, message, body);
+}

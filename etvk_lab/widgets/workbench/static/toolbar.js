@@ -1,0 +1,56 @@
+// The top row, and the status line at the foot.
+
+import { button, fill, h, menu } from "./dom.js";
+import { showCode, showOpen, showSave } from "./dialogs.js";
+
+export function toolbar(bench) {
+  const presets = menu("Presets", [["", "Presets"], ...bench.get("catalogue").presets], "", (name) => {
+    presets.value = "";
+    bench.ask("preset", { name });
+  });
+  presets.options[0].hidden = true;
+  async function copyPython() {
+    const { result } = await bench.ask("python");
+    if (result) showCode(bench, "The graph and its options, as Python", result, true);
+  }
+  async function pin() {
+    if (!(await bench.ask("pin")).error) bench.showTab("Compare");
+  }
+  const undo = button("Undo", () => bench.ask("undo"), { title: "Ctrl+Z" });
+  const redo = button("Redo", () => bench.ask("redo"), { title: "Ctrl+Shift+Z" });
+  const pinButton = button("Pin run", pin, { title: "Keep this run, to compare others with" });
+  const run = button("Run", () => bench.ask("run"), { primary: true, title: "Measure again" });
+  const automatic = h("input", {
+    type: "checkbox",
+    onchange: () => bench.ask("automatic", { on: automatic.checked }),
+  });
+  bench.watch(["status"], (status) => {
+    undo.disabled = !status.can_undo;
+    redo.disabled = !status.can_redo;
+    pinButton.disabled = !status.current;
+    run.disabled = !status.runnable;
+    automatic.checked = status.automatic;
+  });
+  return h(".wb-toolbar.etvk-row", {},
+    h("b.wb-title", {}, "Workbench"), presets,
+    button("Open…", () => showOpen(bench)), button("Save…", () => showSave(bench)),
+    button("Copy as Python", copyPython), h(".wb-rule"), undo, redo, h(".wb-grow"),
+    h("label.wb-check", {}, automatic, "Run on every change"), pinButton, run);
+}
+
+export function statusLine(bench) {
+  const device = h("span.wb-grow.wb-name");
+  const label = h("span", { role: "status" });
+  const bar = h("progress", { max: 1, "aria-label": "Progress" });
+  const cancel = button("Cancel", () => bench.ask("cancel"));
+  bench.watch(["status", "results"], (status, results) => {
+    const idle = status.current ? "Up to date" : status.error ? "Failed" : "Not run yet";
+    const state = status.label ? "busy" : status.current ? "current" : status.error ? "failed" : "stale";
+    fill(label, status.label ? `${status.label}…` : status.runnable ? idle : "Nothing to run");
+    fill(device, results.device && `Measured on ${results.device}`);
+    bar.hidden = cancel.hidden = !status.label;
+    bar.value = status.done;
+    bench.root.dataset.state = state;
+  });
+  return h(".wb-status.etvk-faint", {}, device, label, bar, cancel);
+}

@@ -1,0 +1,229 @@
+"""The widget. Python owns the graph: the page shows these traits, and sends requests."""
+
+from __future__ import annotations
+
+import time
+import traceback
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+
+from ... import dtypes
+from ...errors import LabError
+from ...experiment import Experiment
+from ...graph.drawing import draw
+from ...graph.edits import FILLS
+from ...graph.graph import Graph
+from ...graph.ranges import size_ranges
+from ...measure.style import image_html
+from ...options import Options
+from ..assets import script, styles
+from . import results
+from .inspector import inspected
+from .marks import COLOURINGS, Marker, fused_groups
+from .palette import catalogue
+from .picture import picture
+from .presets import PRESETS
+from .requests import Requests
+
+_STATIC = Path(__file__).with_name("static")
+_MODULES = (
+    "dom fields dialogs toolbar controls viewport canvas results inspector palette compare main"
+)
+_PICTURE_PATIENCE_SECONDS = 5
+_PROGRESS_PERIOD_SECONDS = 0.1
+
+
+def _explained(error: BaseException) -> str:
+    """What is not a `LabError` is a fault in the lab or a custom op, so its place is given too."""
+    if isinstance(error, LabError):
+        return str(error)
+    return "".join(traceback.format_exception(error, limit=-2)).strip()
+
+
+class Workbench(Experiment, anywidget.AnyWidget):
+    """Edit a graph, toggle how it is compiled, and see its latency, memory and error.
+
+    `settings` are options of `compile`, dims and scalars: `Workbench(g, storage="texture", S=5)`.
+    """
+
+    _esm = script(*(_STATIC / f"{module}.js" for module in _MODULES.split()))
+    _css = styles(_STATIC / "frame.css", _STATIC / "canvas.css", _STATIC / "panels.css")
+
+    _catalogue = traitlets.Dict().tag(sync=True)
+    _controls = traitlets.Dict().tag(sync=True)
+    _values = traitlets.List().tag(sync=True)
+    _canvas = traitlets.Dict().tag(sync=True)
+    _results = traitlets.Dict().tag(sync=True)
+    _inspector = traitlets.Dict().tag(sync=True)
+    _comparison = traitlets.Dict().tag(sync=True)
+    _status = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, graph: Graph | None = None, /, **settings: Any) -> None:
+        anywidget.AnyWidget.__init__(self)
+        self._selected: str | None = None
+        self._opened: set[str] = set()
+        self._folded, self._colouring = True, COLOURINGS[0]
+        self._graphs_adopted = 0
+        self._progress_sent = 0.0
+        self._shown: dict[str, tuple[Any, ...]] = {}
+        self._catalogue = {
+            "ops": catalogue(),
+            "presets": list(PRESETS),
+            "dtypes": sorted(map(dtypes.name, dtypes.ALL)),
+            "fills": list(FILLS),
+            "colourings": list(COLOURINGS),
+        }
+        self._requests = Requests(self)
+        Experiment.__init__(self, graph, **settings)
+        self.on_msg(self._on_request)
+
+    def close(self) -> None:
+        """Free the device memory, and remove the widget from the page."""
+        self.cancel()
+        self.release()
+        self.wait()
+        anywidget.AnyWidget.close(self)
+
+    def __del__(self) -> None:
+        """An open widget is never collected, and a closed one has nothing left to free."""
+
+    # Requests
+
+    def _on_request(self, _: object, message: dict[str, Any], buffers: object) -> None:
+        def reply(outcome: Future[Any]) -> None:
+            error = outcome.exception()
+            answer = {"error": _explained(error)} if error else {"result": outcome.result()}
+            self.send({"id": message.get("id"), **answer})
+
+        outcome: Future[Any] = Future()
+        try:
+            name = message["request"]
+            if name.startswith("_") or not hasattr(Requests, name):
+                raise LabError(f"The Workbench has no request {name!r}.")
+            with self._lock:
+                result = getattr(self._requests, name)(**message.get("details", {}))
+                self._changed()
+            if isinstance(result, Future):
+                outcome = result
+            else:
+                outcome.set_result(result)
+        except Exception as error:  # a comm handler's errors would reach only the log
+            outcome.set_exception(error)
+        outcome.add_done_callback(reply)
+
+    # What the page shows
+
+    def _adopted(self, graph: Graph) -> Graph:
+        adopted = super()._adopted(graph)
+        self._selected, self._opened = None, set()
+        self._run = self._previous = None
+        self._graphs_adopted += 1
+        return adopted
+
+    def _changed(self) -> None:
+        graph, run = self._graph, self._run
+        current = run if self._is_current else None
+        view = (self._colouring, self._folded, frozenset(self._opened), self._graphs_adopted)
+        parts = {
+            "_values": ((graph,), self._listed_values),
+            "_canvas": ((graph, run, *view), self._drawn),
+            "_results": ((run,), lambda: results.summary(run, self._previous) if run else {}),
+            "_inspector": (
+                (graph, self._selected, current),
+                lambda: inspected(graph, self._selected, current),
+            ),
+            "_comparison": ((current, *self.pins), lambda: results.comparison(self.pins, current)),
+        }
+        with self.hold_sync():
+            for trait, (sources, make) in parts.items():
+                if self._shown.get(trait) != sources:
+                    self._shown[trait] = sources
+                    try:
+                        setattr(self, trait, make())
+                    except Exception as error:  # on the worker's thread, nobody else would see it
+                        self._failure = error
+            self._controls = self._control_values()
+            self._send_status()
+
+    def _progressed(self) -> None:
+        if time.monotonic() > self._progress_sent + _PROGRESS_PERIOD_SECONDS or (
+            self._progress and self._progress[0] != self._status.get("label")
+        ):
+            self._send_status()
+
+    def _send_status(self) -> None:
+        label, done = self._progress or ("", 0)
+        self._progress_sent = time.monotonic()
+        self._status = {
+            "label": label,
+            "done": done,
+            "error": _explained(self._failure) if self._failure else "",
+            "current": self._is_current,
+            "runnable": self._is_runnable,
+            "automatic": self.automatic,
+            "can_undo": bool(self._past),
+            "can_redo": bool(self._future),
+        }
+
+    def _listed_values(self) -> list[dict[str, Any]]:
+        values = self._graph.values.values()
+        return [{"name": v.name, "type": v.type, "tensor": v.is_tensor} for v in values]
+
+    def _drawn(self) -> dict[str, Any]:
+        run = self._run
+        marker = Marker(run, self._colouring) if run else None
+        groups = fused_groups(run) if run else ()
+        svg = draw(self._graph, fold=self._folded, opened=self._opened, groups=groups, mark=marker)
+        has_folds = '<g class="box fold"' in svg
+        return {
+            "svg": svg,
+            "empty": not self._graph.values,
+            "identity": self._graphs_adopted,
+            "colouring": self._colouring,
+            "legend": marker.legend if marker else [],
+            "folded": has_folds,
+            "foldable": has_folds or not self._folded or len(self._graph.nodes) > 40,
+        }
+
+    def _control_values(self) -> dict[str, Any]:
+        graph, options = self._graph, Options(**self._graph.options)
+        sliders = [
+            {
+                "name": name,
+                "value": self._sizes[name],
+                "min": min(allowed[0], self._sizes[name]),
+                "max": max(allowed[-1], self._sizes[name]),
+                "pad": options.pad.get(name, 1) if name in graph.dims else None,
+            }
+            for name, allowed in size_ranges(graph, self._sizes).items()
+        ]
+        return {
+            **{
+                name: getattr(options, name)
+                for name in ("storage", "packing", "precision", "attention")
+            },
+            "align": options.align or 4,
+            "fuse": options.fuse if isinstance(options.fuse, bool) else "chosen rules",
+            "exported": bool(graph.exported),
+            "sliders": sliders,
+        }
+
+    def _repr_mimebundle_(self, **keywords: Any) -> Any:
+        self.wait(_PICTURE_PATIENCE_SECONDS)
+        data, metadata = anywidget.AnyWidget._repr_mimebundle_(self, **keywords) or ({}, {})
+        with self._lock:
+            plain = (item for item in self.options.items() if isinstance(item[1], str | int))
+            settings = ", ".join(
+                f"{name}={value}" for name, value in (*plain, *self._sizes.items())
+            )
+            shown = self._results if self._is_current else {}
+            svg = picture(self._canvas.get("svg", ""), settings, shown)
+        html = image_html(svg.encode(), "svg+xml", "The Workbench: a graph and its measurements")
+        return {**data, "text/html": html}, metadata
+
+    def __repr__(self) -> str:
+        return f"<Workbench of {len(self._graph.nodes)} nodes>"
