@@ -25,21 +25,30 @@ void main() {
   uint w_start = aligned(w_offset(batch, 0, 0)), w_pitch = aligned(w_offset(0, 1, 0) - w_offset(0, 0, 0));
   Matrix(float, TILE_M, TILE_N, Accumulator) sums = Matrix(float, TILE_M, TILE_N, Accumulator)(0.0);
 
-  // Tiles that touch no edge skip the bounds checks.
+  // Tiles that touch no edge skip the bounds checks. Where no tile can, that code is left out,
+  // since it costs registers even when it does not run.
+  bool inside = (M % TILE_M == 0 || first_m + TILE_M <= M) && (N % TILE_N == 0 || first_n + TILE_N <= N);
   int k = 0;
-  if (first_m + TILE_M <= M && first_n + TILE_N <= N) {
+  if (inside) {
     Unclamped x_layout = UNCLAMPED(M, K, x_pitch), w_layout = UNCLAMPED(N, K, w_pitch);
-    [[dont_unroll]] for (; k + 4 * TILE_K <= K; k += 4 * TILE_K) {
-      [[unroll]] for (int i = 0; i < 4; i++) STEP(k + i * TILE_K)
+    // The driver overlaps loads with products only within one pass of a loop.
+    [[dont_unroll]] for (; k + 8 * TILE_K <= K; k += 8 * TILE_K) {
+      [[unroll]] for (int i = 0; i < 8; i++) STEP(k + i * TILE_K)
     }
     [[dont_unroll]] for (; k + TILE_K <= K; k += TILE_K) STEP(k)
   }
-  Clamped x_layout = CLAMPED(M, K, x_pitch), w_layout = CLAMPED(N, K, w_pitch);
-  [[dont_unroll]] for (; k < K; k += TILE_K) STEP(k)
+  if (!inside || K % TILE_K != 0) {
+    Clamped x_layout = CLAMPED(M, K, x_pitch), w_layout = CLAMPED(N, K, w_pitch);
+    [[dont_unroll]] for (; k < K; k += TILE_K) STEP(k)
+  }
 
   coopMatPerElementNV(sums, sums, finish_element);
-  {% set stored = "float16_t" if out.format.stored.itemsize == 2 else "float" %}
-  Clamped out_layout = CLAMPED(M, N, aligned(out_offset(0, 1, 0) - out_offset(0, 0, 0)));
-  coopMatStoreTensorNV(Matrix({{ stored }}, TILE_M, TILE_N, Accumulator)(sums), out_data,
-      aligned(out_offset(batch, 0, 0)), sliceTensorLayoutNV(out_layout, first_m, TILE_M, first_n, TILE_N));
+  {% set Stored = "Matrix(%s, TILE_M, TILE_N, Accumulator)" % ("float16_t" if out.format.stored.itemsize == 2 else "float") %}
+  {{ Stored }} results = {{ Stored }}(sums);
+  uint start = aligned(out_offset(batch, 0, 0)), pitch = aligned(out_offset(0, 1, 0) - out_offset(0, 0, 0));
+  if (inside) {
+    coopMatStoreTensorNV(results, out_data, start, sliceTensorLayoutNV(UNCLAMPED(M, N, pitch), first_m, TILE_M, first_n, TILE_N));
+  } else {
+    coopMatStoreTensorNV(results, out_data, start, sliceTensorLayoutNV(CLAMPED(M, N, pitch), first_m, TILE_M, first_n, TILE_N));
+  }
 }

@@ -28,9 +28,9 @@ vec4 turned_{{ name }}(int b, int s, int head, int d, int row) {
   return result;
 {% elif pairing == "neighbours" %}
   vec4 own = {{ name }}_load4(b, s, head, d);
-  ivec2 i = min(ivec2(d / 2, d / 2 + 1), TABLE_WIDTH - 1);
-  vec2 cosines = vec2(cosine_load(b, row, i.x), cosine_load(b, row, i.y));
-  vec2 sines = vec2(sine_load(b, row, i.x), sine_load(b, row, i.y));
+  int column = d / 8 * 4;  // two texels of a head share one of each table
+  vec4 cosine4 = cosine_load4(b, row, column), sine4 = sine_load4(b, row, column);
+  vec2 cosines = d % 8 == 0 ? cosine4.xy : cosine4.zw, sines = d % 8 == 0 ? sine4.xy : sine4.zw;
   return own * cosines.xxyy + vec4(-own.y, own.x, -own.w, own.z) * sines.xxyy;
 {% else %}
   // Every a' comes first, and then every b'.

@@ -23,7 +23,7 @@ from .views import Index, IndexMap, Tensor, View, indices
 
 Views = Mapping[str, View | None]
 ELEMENTWISE_THREADS = 256
-PATCH_ROWS = 4
+PATCH_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)

@@ -133,11 +133,13 @@ def _matvec_shape(
 ) -> tuple[int, int, int]:
     """Threads to a team, columns to a team, and threads to a workgroup."""
     device = build.device
+    if device.subgroup_size < 16:
+        # Such narrow subgroups are a CPU's vector lanes, where barriers and loads cost the most.
+        return device.subgroup_size, 4, min(128, device.max_threads)
     # About two loads to a thread put the most in flight. 4-bit rows are short, and a team takes
     # four of them so that it converts x less often. A texture's texel must be written whole.
     wanted = sizes.largest(chunks) // (2 if w.scales else 4) + 1
-    most = min(8 * device.subgroup_size, device.max_threads, 256)
-    lanes = power_of_two(wanted, 4, most)
+    lanes = power_of_two(wanted, 4, min(device.max_threads, 256))
     each = 4 if out.format.is_texture or w.scales else 1
     return lanes, each, max(lanes, min(256 if w.scales else 128, device.max_threads))
 
@@ -245,7 +247,7 @@ def _fit_buffers(build: Builder, out: View, x: View, w: Weights) -> bool:
 
 
 def _workgroup_tile(build: Builder, out: View) -> tuple[tuple[int, int, int], int]:
-    for rows, columns, threads in ((128, 256, 256), (128, 128, 256), (128, 64, 128)):
+    for rows, columns, threads in ((128, 128, 256), (128, 64, 128)):
         if _fills(build, out, rows, columns):
             return (rows, columns, 64), threads
     return (64, 64, 64), 128

@@ -141,6 +141,7 @@ def rotate(
     targets = {f"{name}_out": by_batch(target, 3) for name, (_, target) in tensors.items()}
     heads = tuple(view.shape[2] for view in sources.values())
     texels = batches * length * sum(heads) * sizes.divide_up(depth, 4)
+    threads = min(256, build.device.max_threads)
     outside = f"a position lies outside the {cos.shape[1]} rows of the tables"
     if positions is not None:
         build.require_range(positions, 0, cos.shape[1], outside)
@@ -148,8 +149,8 @@ def rotate(
         "rotary",
         {**sources, "cosine": cos, "sine": sin, "positions": positions},
         targets,
-        [sizes.divide_up(texels, 128)],
-        [128],
+        [sizes.divide_up(texels, threads)],
+        [threads],
         flops=12 * texels,
         fault=outside,
         heads=tuple(zip(sources, heads, strict=True)),

@@ -21,13 +21,21 @@ def power_of_two(size: Size, low: int, high: int) -> int:
     return min(max(1 << (max(sizes.largest(size), 1) - 1).bit_length(), low), high)
 
 
+def _team_shape(build: Builder, rows: Size, length: Size) -> tuple[int, int]:
+    """Threads to a row, and to a workgroup."""
+    device = build.device
+    most = min(TEAM_THREADS, device.max_threads)
+    # About two texels to a thread; but when rows alone fill the device, a subgroup needs no barrier.
+    crowded = sizes.largest(rows) >= 4 * device.subgroup_size**2
+    lanes = power_of_two(sizes.divide_up(length, 8), 1, device.subgroup_size if crowded else most)
+    return lanes, max(lanes, min(128, most))
+
+
 def each_row(
     build: Builder, shader: str, reads: Views, writes: Views, rows: Size, length: Size, **how: Any
 ) -> None:
-    """Give each row a team, as large as leaves each of its threads about two texels."""
-    most = min(TEAM_THREADS, build.device.max_threads)
-    lanes = power_of_two(sizes.divide_up(length, 8), 1, most)
-    threads = max(lanes, min(128, most))
+    """Give each row a team of LANES threads."""
+    lanes, threads = _team_shape(build, rows, length)
     groups = sizes.divide_up(rows, threads // lanes)
     build.dispatch(
         shader, reads, writes, [groups], [threads], ROWS=rows, LENGTH=length, LANES=lanes, **how

@@ -12,11 +12,23 @@ from ..gpu.commands import Commands
 from ..gpu.device import Device
 from ..gpu.memory import Buffer, HostBuffer, Image, Resource
 from ..kernels import host
-from ..kernels.views import Tensor, View
+from ..kernels.views import Index, Tensor, View
 
 Numbers = Mapping[str, int]
 Resources = Callable[[Tensor], Sequence[Resource]]
 _ALIGNMENT = 64
+# PyTorch shares a copy among its threads above the first size. Waking them can take 300 µs, which
+# pays only above the second.
+_SERIAL_ELEMENTS, _THREADED_ELEMENTS = 1 << 15, 1 << 19
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    if _SERIAL_ELEMENTS < source.numel() < _THREADED_ELEMENTS and source.is_contiguous():
+        pieces = (tensor.view(-1).split(_SERIAL_ELEMENTS) for tensor in (target, source))
+        for part, data in zip(*pieces, strict=True):
+            part.copy_(data)
+        return target
+    return target.copy_(source)
 
 
 def staged_bytes(tensor: Tensor, dims: Numbers) -> int:
@@ -78,36 +90,37 @@ class Staging:
         return slot.view(*_extents(tensor, dims)[::-1], 4)[:depth, :height, :width]
 
     def _window(self, view: View, dims: Numbers) -> torch.Tensor | None:
-        """The view's elements in place, if a plain copy moves them at any scalars."""
+        """The view's elements in place, if they are contiguous there whatever the scalars are."""
         form = view.format
-        dynamic = {symbol.name for symbol in sizes.symbols_in(*form.shape, *view.shape)}
-        if (
-            form.is_texture
-            or form.padded != form.shape
-            or view != view.tensor.view()
-            or dynamic - dims.keys()
-        ):
+        symbols = sizes.symbols_in(*form.shape, *view.shape, *view.address)
+        if form.is_texture or any(not isinstance(s, Index) and s.name not in dims for s in symbols):
             return None
-        return host.unpack(view, self._memory(view.tensor, dims, dims), dims)
+        memory = self._memory(view.tensor, dims, dims)
+        window = host.unpack(view, memory, dims)
+        whole = window.numel() == memory.numel() and window.data_ptr() == memory.data_ptr()
+        return window if whole and window.is_contiguous() else None
 
     def writer(self, view: View, dims: Numbers) -> Callable[[torch.Tensor, Numbers], object]:
         """A function that fills the slot of a whole tensor. What can be worked out early is."""
         window = self._window(view, dims)
-        if window is not None:
-            return lambda data, numbers: window.copy_(data)
-        return lambda data, numbers: host.pack(
-            view.format, data, self._memory(view.tensor, dims, numbers), numbers
-        )
+        if window is None:
+            return lambda data, numbers: host.pack(
+                view.format, data, self._memory(view.tensor, dims, numbers), numbers
+            )
+        return lambda data, numbers: _copy(window, data)
 
     def reader(self, view: View, dims: Numbers) -> Callable[[Numbers], torch.Tensor]:
         """A function that gives a copy of the view's elements, in their logical dtype."""
         window, dtype = self._window(view, dims), view.dtype
+        if window is not None and window.dtype == dtype and window.numel() < _THREADED_ELEMENTS:
+            array = window.numpy()
+            return lambda numbers: torch.from_numpy(array.copy())
 
         def read(numbers: Numbers) -> torch.Tensor:
             found = window
             if found is None:
                 found = host.unpack(view, self._memory(view.tensor, dims, numbers), numbers)
-            return found.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            return _copy(torch.empty(found.shape, dtype=dtype), found)
 
         return read
 
