@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -93,6 +93,47 @@ class Rewriter:
         self._insert(node, position)
         return node
 
+    def is_steady(self, nodes: Collection[Node], value: Value) -> bool:
+        """Whether nothing writes to the value from the first of the nodes to the last."""
+        if value not in self.mutable:
+            return True
+        places = [self.position[node] for node in nodes]
+        writers = (user for user in self.users[value] if value in user.mutated)
+        return not any(min(places) <= self.position[user] <= max(places) for user in writers)
+
+    def draft(self, values: Sequence[Value]) -> Graph:
+        """An empty graph in which to try out nodes over these values."""
+        return self._graph.derive([], values)
+
+    def splice(self, parts: Sequence[Node], nodes: Sequence[Node]) -> bool:
+        """Put `nodes` in the place of the last of `parts`, and whatever needs them after them.
+
+        It fails, and changes nothing, if they in turn need something that must come after them.
+        """
+        first, last = self.position[parts[0]], self.position[parts[-1]]
+        made = {value for node in nodes for value in node.outputs}
+        late, waiting = set(made), {}
+        for position in range(first, last):
+            node = self.at.get(position)
+            if node is not None and node not in parts and not late.isdisjoint(node.inputs):
+                if node.defines_symbol:
+                    return False
+                waiting[node] = None
+                late.update(node.outputs, self.mutable.intersection(node.inputs))
+        if any(value in late and value not in made for node in nodes for value in node.inputs):
+            return False
+        order = [node for node in self.nodes if node not in waiting]
+        cut = order.index(parts[-1])
+        order[cut:cut] = [*nodes, *waiting]
+        for part in parts:
+            self.remove(part)
+            order.remove(part)
+        for node in nodes:
+            self._insert(node, last)
+        self.at = dict(enumerate(order))
+        self.position = {node: position for position, node in self.at.items()}
+        return True
+
     def forward(self, old: Value, new: Value) -> None:
         """Make every user of `old` read `new`."""
         for user in list(self.users[old]):
@@ -116,6 +157,7 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
+PATTERN_STAGE = 1
 
 
 def rule(stage: int) -> Callable[[Any], Any]:
@@ -143,9 +185,15 @@ def apply_rules(
     rewriter = Rewriter(graph.pruned(), keep, supported)
     counts: dict[str, int] = {}
     for chosen in rules:
-        # An edit may replace nodes further on, so the walk goes by position.
-        for position in sorted(rewriter.at):
-            node = rewriter.at.get(position)
-            if node is not None and chosen.apply(rewriter, node):
+        for node in _walk(rewriter, chosen.stage):
+            if chosen.apply(rewriter, node):
                 counts[chosen.name] = counts.get(chosen.name, 0) + 1
     return rewriter.graph(), counts
+
+
+def _walk(graph: Rewriter, stage: int) -> Iterator[Node]:
+    if stage == PATTERN_STAGE:
+        # Backwards, so that a pattern is met before any smaller one within it.
+        return (node for node in reversed(graph.nodes) if node in graph.position)
+    # An edit may replace nodes further on, so the walk goes by position.
+    return (graph.at[position] for position in sorted(graph.at) if position in graph.at)

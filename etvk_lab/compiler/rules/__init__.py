@@ -1,5 +1,5 @@
 """The built-in rewrites. Importing a file registers its rules."""
 
-from . import attention, cleanup, merging
+from . import attention, cleanup, decomposed, merging
 
-__all__ = ["attention", "cleanup", "merging"]
+__all__ = ["attention", "cleanup", "decomposed", "merging"]
