@@ -14,7 +14,7 @@ OPS = [op for op in REGISTRY.values() if op.lower not in (None, on_host)]
 
 
 def variants():
-    """Width packing in both storages, and for each case one other layout, in fp16 or fp32 by turns."""
+    """Width packing in both storages, in fp16 or fp32 by turns, and one other layout."""
     others = [layout for layout in LAYOUTS if layout["packing"] != "width"]
     for op in OPS:
         for index, case in enumerate(op.cases):

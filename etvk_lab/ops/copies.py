@@ -13,8 +13,11 @@ from ..kernels.builder import Builder
 from ..kernels.views import View
 from .cases import Case, tensor
 from .formulas import pointwise
-from .registry import ANY_TENSOR, Need, lowers, register, torch_op
+from .registry import ANY_TENSOR, Need, Op, lowers, register, torch_op
 from .shapes import need_broadcast
+
+IN_PLACE: dict[Op, Op] = {}
+"""For an op that returns a changed copy of its first argument, the op that changes the original."""
 
 
 def amended(name: str, finish: Callable[[torch.Tensor], Any]) -> Callable[..., Any]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
 
-from .. import sizes
+from .. import dtypes, sizes
 from ..kernels import glsl
 from ..kernels.builder import Builder
 from ..kernels.views import View
@@ -110,10 +111,13 @@ register(
 )
 
 
-@lowers("aten.linspace", features=ANY_TENSOR, cases=[Case(-1, 2.5, 7)])
+# PyTorch truncates doubles for an integer result, and floats would miss some of those by one.
+@lowers(
+    "aten.linspace",
+    features=replace(ANY_TENSOR, output_dtypes=dtypes.FLOATS),
+    cases=[Case(-1, 2.5, 7)],
+)
 def _linspace(build: Builder, out: View, start: Any, end: Any, steps: Any, *ignored: Any) -> None:
-    if not out.dtype.is_floating_point:
-        start, end = (int(n) if isinstance(n, float) else n for n in (start, end))
     first, last, count = (glsl.constant(n, torch.float32) for n in (start, end, steps))
     step = f"precise_divide({last} - {first}, max({count} - 1.0, 1.0))"
     # Counting from the nearer end makes both ends exact.

@@ -49,7 +49,7 @@ def _is_number(argument: Any) -> bool:
 
 def _common_dtype(arguments: Sequence[Any]) -> torch.dtype:
     """PyTorch's promotion, in which dims outrank 0-d tensors, and those outrank numbers."""
-    stand_ins = [
+    stand_ins: list[Any] = [
         torch.empty((0,) * min(a.rank, 1), dtype=a.dtype)
         if isinstance(a, Slot)
         else (0 if isinstance(a, sympy.Basic) else a)

@@ -13,10 +13,8 @@ from ..kernels.builder import ELEMENTWISE_THREADS, Builder
 from ..kernels.views import View, indices
 from ..sizes import Shape
 from .cases import Case, tensor, weight
-from .registry import ANY_TENSOR, Need, Spec, lowers
-from .shapes import axis_of, need_broadcast, with_length
-
-MASKS = (torch.bool, torch.uint8)
+from .registry import ANY_TENSOR, Need, Spec, Unknown, lowers
+from .shapes import axis_of, need_broadcast, need_shape, with_length
 
 
 @dataclass(frozen=True)
@@ -178,15 +176,40 @@ def _index_select(build: Builder, out: View, x: View, dim: int, index: View) -> 
     _take(build, out, x, slices(build, x, dim, index))
 
 
+def has_mask(given: Sequence[Any]) -> bool:
+    return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in given)
+
+
+def _index_shape(need: Need, x: Any, given: Sequence[Any]) -> Spec:
+    """Fake tensors drop a dim when a 0-d index comes last, so they cannot be the rule."""
+    if not has_mask(given):
+        need_advanced(need, x, given)
+        return Spec(advanced_shape(x, given), x.dtype)
+    # A mask acts as one vector of indices for each of its dims.
+    plain: list[Any] = []
+    for index in given:
+        if has_mask([index]):
+            need_shape(need, index, x.shape[len(plain) :][: len(index.shape)])
+            plain += [Spec((1,), torch.int64)] * len(index.shape)
+        else:
+            plain.append(index)
+    _, common, first = advanced_axes(x, plain)
+    shape = list(advanced_shape(x, plain))
+    if common[-1] == 1:
+        most = max(sizes.largest(sizes.product(i.shape)) for i in given if has_mask([i]))
+        shape[first + len(common) - 1] = Unknown(0, most)
+    return Spec(tuple(shape), x.dtype)
+
+
 def _refuse_masks(x: Any, given: Sequence[Any]) -> str | None:
-    masked = any(index is not None and index.dtype in MASKS for index in given)
-    return "a mask selects a number of elements that only the data can tell" if masked else None
+    return "only the data can tell how many elements a mask selects" if has_mask(given) else None
 
 
 @lowers(
     "aten.index.Tensor",
     features=replace(ANY_TENSOR, check=_refuse_masks),
-    aliases=["aten._unsafe_index.Tensor"],
+    shape=_index_shape,
+    aliases=["aten._unsafe_index.Tensor", "aten.index.Tensor_hacked_twin"],
     cases=[
         Case(_X, [None, example_index(4, 1, low=-3, below=3), example_index(6, below=5)]),
         Case(_X, [None, example_index(6, below=3), None, example_index(low=-7, below=0)]),

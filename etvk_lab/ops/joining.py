@@ -13,8 +13,8 @@ from ..kernels.builder import Builder
 from ..kernels.views import View
 from ..sizes import Size
 from .cases import Case, tensor
-from .copies import as_dtype
-from .registry import ANY_TENSOR, Need, Spec, lowers
+from .copies import IN_PLACE, as_dtype, cast_into
+from .registry import ANY_TENSOR, REGISTRY, Need, Spec, lowers
 from .shapes import need_shape
 from .views import from_end, select_shape, slice_ends, slice_shape
 
@@ -70,7 +70,22 @@ def _stack(build: Builder, out: View, tensors: Sequence[View], dim: int) -> None
     _cat(build, out, [part.reshape(*shape) for part in tensors], dim)
 
 
-@lowers("aten.constant_pad_nd", features=ANY_TENSOR, cases=[Case(_X, [2, 1, -1, 3], 1.5)])
+def _pad_shape(need: Need, x: Any, pad: Sequence[Size], value: Any) -> Spec:
+    need(len(pad) % 2 == 0 and len(pad) <= 2 * len(x.shape), "it takes two widths for each dim")
+    shape = list(x.shape)
+    for place, width in enumerate(pad):
+        shape[-1 - place // 2] += width
+    for length in shape:
+        need(length >= 0, f"the padded length {length} must not be negative")
+    return Spec(tuple(shape), x.dtype)
+
+
+@lowers(
+    "aten.constant_pad_nd",
+    features=ANY_TENSOR,
+    shape=_pad_shape,
+    cases=[Case(_X, [2, 1, -1, 3], 1.5)],
+)
 def _constant_pad(build: Builder, out: View, x: View, pad: Sequence[Size], value: Any) -> None:
     starts = {-1 - i: before for i, before in enumerate(pad[::2])}
     _assemble(build, out, [_Piece(x, starts)], value)
@@ -92,6 +107,40 @@ def _slice_scatter(
 ) -> None:
     first, _ = slice_ends(x.shape[dim], start, end)
     _assemble(build, out, [_Piece(source, {dim: first}, step), _Piece(x, {})])
+
+
+def _assign_slice(
+    state: torch.Tensor,
+    value: torch.Tensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> None:
+    torch.ops.aten.slice(state, dim, start, end, step).copy_(value)
+
+
+def _assign_slice_shape(need: Need, *arguments: Any) -> tuple[()]:
+    _slice_scatter_shape(need, *arguments)
+    return ()
+
+
+@lowers(
+    "lab.assign_slice",
+    _assign_slice,
+    features=ANY_TENSOR,
+    shape=_assign_slice_shape,
+    mutates=("state",),
+    cases=[Case(tensor(3, 7, 5, kind="state"), tensor(3, 2, 5), 1, 3, 5)],
+)
+def _lower_assign_slice(
+    build: Builder, out: Any, state: View, value: View, dim: int, start: Size, end: Size, step: int
+) -> None:
+    first, _ = slice_ends(state.shape[dim], start, end)
+    cast_into(build, state.narrow(dim, first, value.shape[dim], step), value)
+
+
+IN_PLACE[REGISTRY["aten.slice_scatter.default"]] = REGISTRY["lab.assign_slice.default"]
 
 
 def _select_scatter_shape(need: Need, x: Any, source: Any, dim: int, index: Size) -> Spec:

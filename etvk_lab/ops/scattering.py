@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,28 +14,25 @@ from ..kernels import glsl
 from ..kernels.builder import Builder
 from ..kernels.views import IndexMap, View, indices
 from .cases import Case, Example, tensor
-from .copies import amended
+from .copies import IN_PLACE, amended
 from .indexing import (
-    MASKS,
     Selection,
     advanced,
     advanced_shape,
     along,
     at_least_1d,
     example_index,
+    has_mask,
     need_advanced,
     need_along,
     slices,
     slices_shape,
 )
-from .registry import ANY_TENSOR, Need, Op, Spec, register
+from .registry import ANY_TENSOR, Need, Spec, register
 from .shapes import need_broadcast, need_shape
 
 _THREADS = 64
 _MOST_TURNS = 32768  # lavapipe ends a shader's loops after 65,535 turns
-
-IN_PLACE: dict[Op, Op] = {}
-"""For each op that returns a changed copy, the one that changes the tensor itself."""
 
 
 class _Update(NamedTuple):
@@ -98,6 +96,7 @@ def _scatter_op(
     lower: Callable[..., None],
     *cases: Case,
     check: Any = None,
+    aliases: Sequence[str] = (),
 ) -> None:
     """Registers an op and its in-place form. `rule` states what the arguments must satisfy."""
     features = replace(ANY_TENSOR, check=check)
@@ -113,7 +112,9 @@ def _scatter_op(
     short, dot, overload = name.partition(".")
     mutating = f"aten.{short}_{dot}{overload}"
     first: Example = cases[0].args[0]
-    copying = register(f"aten.{name}", features=features, lower=lower, shape=shape, cases=cases)
+    copying = register(
+        f"aten.{name}", aliases=aliases, features=features, lower=lower, shape=shape, cases=cases
+    )
     IN_PLACE[copying] = register(
         mutating,
         amended(mutating, lambda _: None),
@@ -134,13 +135,9 @@ _X = tensor(2, 3, 5, 7)
 # index_put
 
 
-def _has_mask(given: Sequence[Any]) -> bool:
-    return any(index is not None and index.dtype in MASKS for index in given)
-
-
 def _put_rule(need: Need, x: Any, given: Sequence[Any], values: Any, accumulate: bool) -> None:
     _need_same_dtype(need, x, values)
-    if not _has_mask(given):
+    if not has_mask(given):
         need_advanced(need, x, given)
         shape = advanced_shape(x, given)
         need_broadcast(need, values, (1,) * (len(values.shape) - len(shape)) + shape)
@@ -150,7 +147,7 @@ def _put_rule(need: Need, x: Any, given: Sequence[Any], values: Any, accumulate:
 
 def _refuse_masks(x: Any, given: Sequence[Any], values: Any, accumulate: bool) -> str | None:
     simple = all(index is None for index in given[:-1]) and sizes.product(values.shape) == 1
-    if _has_mask(given) and not simple:
+    if has_mask(given) and not simple:
         return "with a mask, it takes no other index and a single value"
     return None
 
@@ -159,7 +156,7 @@ def _index_put(
     build: Builder, out: View, x: View, given: Sequence[Any], values: View, accumulate: bool
 ) -> None:
     combine = "old + value" if accumulate else "value"
-    if _has_mask(given):
+    if has_mask(given):
         after = x.rank - (len(given) - 1) - given[-1].rank
         mask = given[-1].reshape(*given[-1].shape, *(1,) * after)
         statement = f"result = mask != 0 ? {glsl.cast(combine, x.dtype)} : old;"
@@ -178,6 +175,7 @@ _scatter_op(
     Case(_X, [example_index(9, below=2), None, example_index(9, below=5)], tensor(7), True),
     Case(_X, [None, tensor(3, 5, dtype=torch.bool)], tensor()),
     check=_refuse_masks,
+    aliases=["aten._unsafe_index_put", "aten.index_put.hacked_twin"],
 )
 
 # Whole slices
@@ -266,7 +264,7 @@ _scatter_op("scatter.value", _scatter_rule, _scatter, Case(_X, -1, _PLACES, 2.5)
 _scatter_op(
     "scatter_add",
     _scatter_rule,
-    lambda build, *arguments: _scatter(build, *arguments, "sum"),
+    functools.partial(_scatter, reduce="sum"),
     Case(_X, 3, _PLACES, _X),
 )
 _scatter_op(

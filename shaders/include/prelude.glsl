@@ -81,7 +81,7 @@ float floor_quotient(float a, float b) {
 
 // Macros serve both int and int64_t. GLSL defines neither % of negatives, nor a quotient that
 // overflows, nor a shift by the whole width.
-#define integer_trunc_quotient(a, b) (b == 0 ? b : b == -1 ? -a : a / b)
+#define integer_trunc_quotient(a, b) (b == 0 ? (fault(), b) : b == -1 ? -a : a / b)
 
 #define integer_trunc_remainder(a, b) (a - integer_trunc_quotient(a, b) * b)
 
@@ -122,8 +122,8 @@ float hypotenuse(float a, float b) {
 
 // log(1 + x) for x in [-0.3, 0.42], as 2 atanh(x / (2 + x)).
 float log1p_series(float x) {
-  float s = x / (2.0 + x), z = s * s;
-  return s * (2.0 + z * (2.0 / 3 + z * (2.0 / 5 + z * (2.0 / 7 + z * (2.0 / 9)))));
+  float twice = x / (1.0 + 0.5 * x), z = 0.25 * twice * twice;
+  return twice * (1.0 + z * (1.0 / 3 + z * (1.0 / 5 + z * (1.0 / 7 + z * (1.0 / 9)))));
 }
 
 float precise_log2(float x) {
