@@ -19,7 +19,7 @@ from ..sizes import Bounded, Size
 from .nodes import Value
 
 # Each operator's name in a file, with its SymPy class and the function that builds it.
-_OPERATORS: dict[str, tuple[type, Callable[..., Any]]] = {
+_OPERATORS: dict[str, tuple[Any, Callable[..., Any]]] = {
     "+": (sympy.Add, sympy.Add),
     "*": (sympy.Mul, sympy.Mul),
     "//": (sizes.Quotient, sizes.divide),

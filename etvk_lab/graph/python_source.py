@@ -110,8 +110,8 @@ class _Script:
             return self.call("torch.tensor", data.tolist(), dtype=data.dtype)
         sample = data.flatten()[:: max(data.numel() >> 12, 1) | 1]
         if data.is_floating_point() or data.is_complex():
-            spread, mean = torch.std_mean(sample.real.float().nan_to_num(0, 0, 0))
-            spread, mean = (self.code(float(f"{float(n):.2g}")) for n in (spread, mean))
+            moments = torch.std_mean(sample.real.float().nan_to_num(0, 0, 0))
+            spread, mean = (self.code(float(f"{float(n):.2g}")) for n in moments)
             drawn = f"torch.normal({mean}, {spread}, {shape}).to({data.dtype})"
         else:
             low, high = map(int, sample.long().aminmax())
@@ -121,7 +121,7 @@ class _Script:
 
     def statement(self, node: Node) -> str:
         op, arguments = node.op, dict(node.arguments)
-        for key, parameter in reversed(op.signature.parameters.items()):
+        for key, parameter in reversed(list(op.signature.parameters.items())):
             default, given = parameter.default, arguments[key]
             if type(given) is type(default) and given == default:
                 del arguments[key]

@@ -5,6 +5,7 @@ docs/saving.md specifies it. Every version must stay readable.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
@@ -20,7 +21,7 @@ import torch
 from .. import dtypes
 from ..errors import LabError
 from ..files import replacing
-from ..ops import registry
+from ..ops.registry import REGISTRY, Op
 from .description import describe, find_op, rebuild
 from .graph import Graph
 
@@ -32,7 +33,7 @@ _PLAIN_KINDS = {"Tensor", "int", "float", "bool", "number", "Device", "Optional"
 def save(graph: Graph, path: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
     description, tensors = describe(_with_options(graph, options))
     try:
-        _check_ops(description)  # a file that could not be opened again is worse than none
+        _match_ops(description)  # a file that could not be opened again is worse than none
         text = json.dumps(description, allow_nan=False, separators=(",", ":"))
         tensors = _storable(tensors)
         metadata = {"format": FORMAT, "version": str(VERSION), "graph": text}
@@ -48,7 +49,7 @@ def load_saved(path: str | os.PathLike[str]) -> Graph:
         text, tensors = _read(Path(path).expanduser())
         try:
             description = json.loads(text)
-            _check_ops(description)
+            _match_ops(description)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise LabError(f"its graph is malformed: {error!r}.") from error
         return rebuild(description, tensors)
@@ -112,19 +113,40 @@ def _read(path: Path) -> tuple[str, dict[str, torch.Tensor]]:
     return text, tensors
 
 
-def _check_ops(description: dict[str, Any]) -> None:
-    """Working out a node's shape calls its op, so a file may name only ops that just compute."""
-    for name, node in {node["op"]: node["name"] for node in description["nodes"]}.items():
+def _match_ops(description: dict[str, Any]) -> None:
+    """Check each node's op, and give its arguments the names that the op has for them today."""
+    find = functools.cache(_safe_op)
+    for node in description["nodes"]:
         try:
-            op = find_op(name)
+            names = find(node["op"]).signature.parameters
         except LabError as error:
-            raise LabError(f"{node}: {error}") from error
-        overload = op.reference
-        foreign = isinstance(overload, torch._ops.OpOverload) and op.name not in registry.REGISTRY
-        if foreign and not _only_computes(overload):
-            raise LabError(
-                f"{node}: {name} may do more than compute tensors, so an .etvk file cannot hold it."
-            )
+            raise LabError(f"{node['name']}: {error}") from error
+        # Names may change from release to release, as when an op gains a kernel. Order does not.
+        arguments = node["arguments"]
+        if not arguments.keys() <= names.keys() and len(arguments) <= len(names):
+            node["arguments"] = dict(zip(names, arguments.values(), strict=False))
+        for name, argument in node["arguments"].items():
+            # A shape rule may hand what it takes for a size to SymPy, which evaluates text.
+            takes_text = name in names and re.search(r"\bstr\b", str(names[name].annotation))
+            if not takes_text and not all(re.fullmatch(r"\w*", text) for text in _texts(argument)):
+                raise LabError(f"{node['name']}: its argument {name!r} cannot be text.")
+
+
+def _texts(argument: Any) -> list[str]:
+    if isinstance(argument, list):
+        return [text for item in argument for text in _texts(item)]
+    if isinstance(argument, dict) and "dict" in argument:
+        return _texts([*argument["dict"], *argument["dict"].values()])
+    return [argument] if isinstance(argument, str) else []
+
+
+def _safe_op(name: str) -> Op:
+    """Working out a node's shape calls its op, so a file may name only ops that just compute."""
+    op = find_op(name)
+    foreign = isinstance(op.reference, torch._ops.OpOverload) and op.name not in REGISTRY
+    if foreign and not _only_computes(op.reference):
+        raise LabError(f"{name} may do more than compute tensors, so an .etvk file cannot hold it.")
+    return op
 
 
 def _only_computes(overload: Any) -> bool:
