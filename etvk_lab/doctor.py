@@ -64,12 +64,14 @@ def _compiler() -> Iterator[Finding]:
 
 def _devices() -> Iterator[Finding]:
     from .gpu.adapter import adapters
+    from .gpu.cache import cache_folder
     from .gpu.instance import NO_VALIDATION, has_validation
-    from .gpu.pipelines import cache_folder
 
     for adapter in adapters():
         features = ", ".join(name for name in FEATURES if getattr(adapter.capabilities, name))
-        yield Finding(f"device {adapter.index}", f"{adapter.name}: {adapter.kind}, {adapter.driver}")
+        yield Finding(
+            f"device {adapter.index}", f"{adapter.name}: {adapter.kind}, {adapter.driver}"
+        )
         yield Finding("", f"with {features or 'no optional features'}")
     yield Finding("validation", "present" if has_validation() else NO_VALIDATION)
     yield Finding("cache", str(cache_folder()))

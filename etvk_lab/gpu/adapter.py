@@ -16,6 +16,7 @@ _KINDS = {2: "discrete GPU", 1: "integrated GPU", 3: "virtual GPU", 0: "other", 
 _MATRIX = "VK_KHR_cooperative_matrix"
 _MATRIX2 = "VK_NV_cooperative_matrix2"
 _ROBUSTNESS = "VK_EXT_pipeline_robustness"
+_BUDGET = "VK_EXT_memory_budget"
 
 # The features that the lab turns on where they exist, by the version or extension that has them.
 _WANTED: dict[str, tuple[Any, str]] = {
@@ -25,7 +26,7 @@ _WANTED: dict[str, tuple[Any, str]] = {
         "shaderFloat16 shaderInt8 storageBuffer8BitAccess shaderSubgroupExtendedTypes "
         "vulkanMemoryModel vulkanMemoryModelDeviceScope bufferDeviceAddress",
     ),
-    "Vulkan13": ((1, 3), "maintenance4 subgroupSizeControl computeFullSubgroups"),
+    "Vulkan13": ((1, 3), "maintenance4 subgroupSizeControl computeFullSubgroups robustImageAccess"),
     "CooperativeMatrixFeaturesKHR": (_MATRIX, "cooperativeMatrix"),
     "PipelineRobustnessFeaturesEXT": (_ROBUSTNESS, "pipelineRobustness"),
 }
@@ -46,13 +47,15 @@ class Adapter:
         self.limits = self._properties.limits
         self.name = text(self._properties.deviceName)
         self.kind = _KINDS[self._properties.deviceType]
-        self.cache_key = bytes(self._properties.pipelineCacheUUID).hex()
+        self.cache_key = (
+            f"{self._properties.deviceID:x}-{bytes(self._properties.pipelineCacheUUID).hex()}"
+        )
         version = self._properties.apiVersion
         self.version = min((version >> 22, version >> 12 & 0x3FF), (1, 3))
         offered = enumerate_all(
             lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", handle, NULL
         )
-        wanted = {_MATRIX, _MATRIX2, _ROBUSTNESS, "VK_KHR_portability_subset"}
+        wanted = {_MATRIX, _MATRIX2, _ROBUSTNESS, _BUDGET, "VK_KHR_portability_subset"}
         self.extensions = wanted & {text(entry.extensionName) for entry in offered}
         if self.version >= (1, 2):
             self._query_features()
@@ -64,7 +67,7 @@ class Adapter:
         return f"{self.name}, a CPU driver (lavapipe)" if "llvmpipe" in self.name else self.name
 
     def _query_features(self) -> None:
-        """Fill `features` with the names that hold, and `feature_chain` with just those turned on."""
+        """Fill `features` with the names to turn on, and `feature_chain` with the same."""
         parts = {
             f"VkPhysicalDevice{name}{'Features' * name.startswith('Vulkan')}": names.split()
             for name, (need, names) in _WANTED.items()
@@ -77,15 +80,26 @@ class Adapter:
         found[-1].pNext = matrix2
         lib.vkGetPhysicalDeviceFeatures2(self.handle, root)
 
-        core = {name: 1 for name in ("shaderInt64", "shaderInt16") if getattr(root.features, name)}
-        self.features = set(core)
-        enabled = []
-        for (name, wanted), offered in zip(parts.items(), found, strict=True):
-            held = [feature for feature in wanted if getattr(offered, feature)]
-            self.features.update(held)
-            enabled.append(struct(name, **dict.fromkeys(held, 1)))
+        core = ("shaderInt64", "shaderInt16", "robustBufferAccess")
+        self.features = {name for name in core if getattr(root.features, name)} | {
+            name
+            for wanted, offered in zip(parts.values(), found, strict=True)
+            for name in wanted
+            if getattr(offered, name)
+        }
+        self.has_robust_images = "robustImageAccess" in self.features
+        # Users' shaders must not leave their memory. Bounds checks cost time, so the lab's own
+        # kernels go without them wherever each pipeline can choose.
+        if "pipelineRobustness" in self.features:
+            self.features -= {"robustBufferAccess", "robustImageAccess"}
+
+        def turned_on(names: Any) -> dict[str, int]:
+            return dict.fromkeys(self.features.intersection(names), 1)
+
+        enabled = [struct(name, **turned_on(wanted)) for name, wanted in parts.items()]
         enabled[-1].pNext = matrix2
-        self.feature_chain = chain(struct("VkPhysicalDeviceFeatures2", features=core), *enabled)
+        root = struct("VkPhysicalDeviceFeatures2", features=turned_on(core))
+        self.feature_chain = chain(root, *enabled)
 
     def _query_properties(self) -> None:
         names = ("11", "12", "13")[: self.version[1]]
@@ -108,6 +122,7 @@ class Adapter:
             first.subgroupSupportedOperations & operations == operations
             and first.subgroupSupportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
             and (self.pins_subgroups or not varies)
+            and self.version >= (1, 3)  # before SPIR-V 1.6, a driver may leave subgroups part full
         )
         fp16 = {"shaderFloat16", "storageBuffer16BitAccess"} <= self.features
         matrices = (
@@ -131,6 +146,16 @@ class Adapter:
             cooperative_matrix2=matrices and all(self._matrix2.features),
             keeps_nan=bool(second.shaderSignedZeroInfNanPreserveFloat32),
         )
+
+    def free_bytes(self, heap: int) -> int:
+        """What can still be allocated, where the driver tells; otherwise the heap's size."""
+        budget = struct("VkPhysicalDeviceMemoryBudgetPropertiesEXT")
+        known = _BUDGET in self.extensions
+        properties = chain(struct("VkPhysicalDeviceMemoryProperties2"), *[budget] * known)
+        lib.vkGetPhysicalDeviceMemoryProperties2(self.handle, properties)
+        if known:
+            return max(budget.heapBudget[heap] - budget.heapUsage[heap], 0)
+        return properties.memoryProperties.memoryHeaps[heap].size
 
     def _matrix_size(self) -> tuple[int, int, int] | None:
         query = function("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")

@@ -29,11 +29,6 @@ EVERYTHING = ("compute", "transfer")
 _GENERAL = vk.VK_IMAGE_LAYOUT_GENERAL
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _SETS_PER_POOL = 256
-_WAIT_SLICE_NS = 100_000_000  # between slices Python can see an interrupt
-_LOST = (
-    "The Vulkan device was lost, most likely to a shader that ran too long or left its memory. "
-    "Compile the graph again to reopen the device; if that fails too, restart the kernel."
-)
 
 
 class Commands(Owner):
@@ -44,8 +39,7 @@ class Commands(Owner):
         self._used: list[Any] = []  # must outlive the recording
         self._sets: dict[tuple[Any, ...], Any] = {}
         self._room: Counter[str] = Counter()
-        self._fence = self._create("Fence")
-        self._fences = array("VkFence", [self._fence])
+        self._fences = array("VkFence", [self._create("Fence")])
         info = struct(
             "VkCommandBufferAllocateInfo",
             commandPool=self._create("CommandPool", queueFamilyIndex=device.family),
@@ -116,7 +110,7 @@ class Commands(Owner):
         needs = Counter((*pipeline.bindings, "set"))
         if not needs <= self._room:
             each = 4 * _SETS_PER_POOL
-            self._room = Counter(dict.fromkeys(DESCRIPTORS, each), set=_SETS_PER_POOL)
+            self._room = Counter(dict.fromkeys(DESCRIPTORS, each) | {"set": _SETS_PER_POOL})
             self._pool = self._create(
                 "DescriptorPool",
                 maxSets=_SETS_PER_POOL,
@@ -200,25 +194,7 @@ class Commands(Owner):
 
     def run(self) -> None:
         """Submit, and wait."""
-        device, fences = self.device, self._fences
-        if device.lost:
-            raise VulkanError(_LOST)
-        device.settle()
-        try:
-            with device.queue_lock:
-                code = lib.vkQueueSubmit(device.queue, 1, self._submit, self._fence)
-            if code == 0:
-                code = vk.VK_TIMEOUT
-                while code == vk.VK_TIMEOUT:
-                    code = lib.vkWaitForFences(device.handle, 1, fences, 1, _WAIT_SLICE_NS)
-                lib.vkResetFences(device.handle, 1, fences)
-        except KeyboardInterrupt:
-            device.abandoned.append(self._fence)
-            raise
-        if code == vk.VK_ERROR_DEVICE_LOST:
-            device.lost = True
-            raise VulkanError(_LOST, code)
-        check(code, "run the commands")
+        self.device.run(self._submit, self._fences)
 
     def intervals(self) -> list[float]:
         """Microseconds between successive timestamps of the last run."""

@@ -19,17 +19,22 @@ NO_VALIDATION = (
     "The validation layer, which the tests need, is missing: `apt install "
     "vulkan-validationlayers`, or conda-forge's `vulkan-validation-layers`."
 )
+FORKED = (
+    "This process was forked from one that uses Vulkan, which does not survive a fork. Start "
+    'workers with mp_context=multiprocessing.get_context("spawn").'
+)
 _LAYER = "VK_LAYER_KHRONOS_validation"
 _PORTABILITY = "VK_KHR_portability_enumeration"
 
 validation_messages: list[str] = []
 _validate = False
+_process: int | None = None  # the one that loaded the drivers
 
 
 def enable_validation() -> None:
     """Run under the validation layer, with synchronisation checks. Call before any device opens."""
     global _validate
-    if instance.cache_info().currsize and not _validate:
+    if _process and not _validate:
         raise LabError("Validation must be enabled before the first device is opened.")
     _validate = True
     # The layer sees races between compute shaders only with both of these.
@@ -62,8 +67,14 @@ def function(name: str) -> Any:
     return ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance(), name.encode()))
 
 
+def check_process() -> None:
+    if _process not in (None, os.getpid()):
+        raise LabError(FORKED)
+
+
 @functools.cache
 def instance() -> Any:
+    global _process
     _search_environment("VK_ADD_DRIVER_FILES", "icd.d")
     _search_environment("VK_ADD_LAYER_PATH", "explicit_layer.d")
     offered = enumerate_all(
@@ -90,6 +101,7 @@ def instance() -> Any:
     if code == vk.VK_ERROR_LAYER_NOT_PRESENT:
         raise LabError(NO_VALIDATION)
     check(code, "start")
+    _process = os.getpid()
     if _validate:
         _listen(handle[0])
     return handle[0]

@@ -39,13 +39,33 @@ def capacity(device: Device) -> int:
     return device.memory.memoryHeaps[heap].size
 
 
+def available(device: Device) -> int:
+    """Bytes of that heap that nothing uses now, in this process or another."""
+    memory_type = device.memory.memoryTypes[_memory_type(device, ~0, _LOCAL, 0)]
+    return device.adapter.free_bytes(memory_type.heapIndex)
+
+
 class Memory(Owner):
     def __init__(self, device: Device, size: int, memory_type: int) -> None:
         super().__init__(device)
         self.size, self.memory_type = size, memory_type
+        device.settle()  # memory that is waiting to be freed may be needed here
+        heap = device.memory.memoryTypes[memory_type].heapIndex
         info = struct("VkMemoryAllocateInfo", allocationSize=size, memoryTypeIndex=memory_type)
         handle = ffi.new("VkDeviceMemory*")
-        check(lib.vkAllocateMemory(device.handle, info, NULL, handle), f"allocate {size:,} bytes")
+        most = min(device.memory.memoryHeaps[heap].size, device.adapter.max_allocation_bytes)
+        if size > most:
+            raise VulkanError(
+                f"The graph needs {size:,} bytes in one piece, and {device.adapter.name} gives at "
+                f'most {most:,}. Lower the max of its dims, or use precision="fp16".'
+            )
+        if code := lib.vkAllocateMemory(device.handle, info, NULL, handle):
+            raise VulkanError(
+                f"{device.adapter.name} could not allocate {size:,} bytes, with "
+                f"{device.adapter.free_bytes(heap):,} available. Free other programs with "
+                "program.close(), or lower the max of the graph's dims.",
+                code,
+            )
         self.handle = self._own("Memory", handle[0])
 
 

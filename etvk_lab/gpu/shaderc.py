@@ -18,7 +18,8 @@ _ffi.cdef("""
     void* shaderc_compile_options_initialize(void);
     void shaderc_compile_options_set_target_env(void*, int, uint32_t);
     void shaderc_compile_options_release(void*);
-    void* shaderc_compile_into_spv(void*, const char*, size_t, int, const char*, const char*, void*);
+    void* shaderc_compile_into_spv(
+        void*, const char*, size_t, int, const char*, const char*, void*);
     int shaderc_result_get_compilation_status(void*);
     size_t shaderc_result_get_length(void*);
     const char* shaderc_result_get_bytes(void*);
@@ -45,15 +46,16 @@ def _library() -> tuple[Any, Any]:
     for name in (*environment, "libshaderc.so.1", "shaderc_shared"):
         try:
             library = _ffi.dlopen(name if "." in name else ctypes.util.find_library(name) or name)
-        except OSError:
+            return library, library.shaderc_compiler_initialize()
+        except (OSError, AttributeError):
             continue
-        return library, library.shaderc_compiler_initialize()
     raise LabError(
         "The shader compiler libshaderc is missing: `apt install libshaderc1`, "
         "conda-forge's `shaderc`, or the Vulkan SDK provides it."
     )
 
 
+@functools.lru_cache(maxsize=64)
 def compile_glsl(source: str, vulkan: tuple[int, int] = (1, 2)) -> bytes:
     library, compiler = _library()
     options = library.shaderc_compile_options_initialize()

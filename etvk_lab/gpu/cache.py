@@ -1,0 +1,92 @@
+"""The driver's compiled code, kept on disk between processes. Losing it costs only time."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hashlib
+import threading
+from pathlib import Path
+
+import platformdirs
+
+from ..files import replacing
+from .api import NULL, VulkanError, array, check, ffi, lib
+from .device import Device, Owner
+
+_MOST_BYTES = 64 << 20
+_DIGEST_BYTES = hashlib.sha256().digest_size
+# Jupyter often kills a kernel, so saving cannot wait for the exit. The delay gathers a burst.
+SAVE_DELAY_S = 5.0
+
+_caches: dict[Device, PipelineCache] = {}
+_creating = threading.Lock()
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("etvk_lab")
+
+
+def pipeline_cache(device: Device) -> PipelineCache:
+    with _creating:
+        if device not in _caches:
+            path = cache_folder() / f"pipelines-{device.adapter.cache_key}.bin"
+            _caches[device] = PipelineCache(device, path)
+            atexit.register(_caches[device].save)
+        return _caches[device]
+
+
+class PipelineCache(Owner):
+    def __init__(self, device: Device, path: Path) -> None:
+        super().__init__(device)
+        self.path = path
+        data = _read(path)
+        self.loaded_bytes = len(data)
+        self.handle = self._create(
+            "PipelineCache", initialDataSize=len(data), pInitialData=ffi.from_buffer(data)
+        )
+        self._timer: threading.Timer | None = None
+        self._lock = threading.Lock()
+
+    def save_soon(self) -> None:
+        with self._lock:
+            if self._timer is None:
+                self._timer = threading.Timer(SAVE_DELAY_S, self.save)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def save(self) -> None:
+        if self.device.failure:
+            return
+        with self._lock, contextlib.suppress(OSError, VulkanError):
+            if self._timer is None:
+                return
+            self._timer.cancel()
+            self._timer = None
+            # Another process may have written the file since, so add to what is there now.
+            stored = PipelineCache(self.device, self.path)
+            ours = array("VkPipelineCache", [self.handle])
+            check(lib.vkMergePipelineCaches(self.device.handle, stored.handle, 1, ours), "merge")
+            data = stored._data()
+            if len(data) > _MOST_BYTES:
+                self.path.unlink()  # the next process starts afresh
+            elif len(data) != stored.loaded_bytes:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(self.path) as temporary:
+                    temporary.write_bytes(hashlib.sha256(data).digest() + data)
+
+    def _data(self) -> bytes:
+        device, size = self.device.handle, ffi.new("size_t*")
+        check(lib.vkGetPipelineCacheData(device, self.handle, size, NULL), "measure the cache")
+        data = ffi.new("char[]", size[0])
+        check(lib.vkGetPipelineCacheData(device, self.handle, size, data), "read the cache")
+        return bytes(ffi.buffer(data, size[0]))
+
+
+def _read(path: Path) -> bytes:
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        # Drivers trust this data, and may crash on a damaged file.
+        if hashlib.sha256(data := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return data
+    return b""
