@@ -14,7 +14,6 @@ dependencies:
   - cloudpickle
   - jinja2
   - platformdirs
-  - safetensors
   - tqdm
   - pandas
   - matplotlib-base
@@ -26,6 +25,7 @@ dependencies:
       - vulkan==1.3.275.1
       - executorch==1.5.1
       - pygraphviz>=2
+      - safetensors
       - transformers
       # Tests and checks.
       - pytest

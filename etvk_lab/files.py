@@ -28,6 +28,6 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def bundled(folder: str) -> Path:
-    """`shaders`, `notebooks` or `data`. A wheel has them inside the package, a checkout beside it."""
+    """`shaders`, `notebooks` or `data`: in a wheel's package, or beside a checkout's."""
     inside = Path(__file__).with_name(folder)
     return inside if inside.is_dir() else inside.parent.with_name(folder)

@@ -25,9 +25,18 @@ from .nodes import Node, Value, leaves, map_arguments
 def as_tensor(data: Any, what: str) -> torch.Tensor:
     if isinstance(data, np.ndarray | np.generic) and data.dtype.kind in "biuf":
         # PyTorch takes neither negative strides, nor read-only or byte-swapped arrays.
-        return torch.from_numpy(np.require(data, data.dtype.newbyteorder("="), "CW"))
+        return torch.from_numpy(
+            np.require(np.asarray(data), data.dtype.newbyteorder("="), ["C", "W"])
+        )
     if not isinstance(data, torch.Tensor):
-        raise LabError(f"{what} must be a tensor or a NumPy array; got {type(data).__name__}.")
+        kind = f"an array of {data.dtype}" if isinstance(data, np.ndarray) else type(data).__name__
+        raise LabError(f"{what} must be a tensor or a NumPy array; got {kind}.")
+    if data.is_meta:
+        raise LabError(f"{what} is on the meta device, so it has no elements.")
+    if data.layout is not torch.strided or data.is_nested:
+        raise LabError(
+            f"{what} is sparse or nested. Make it an ordinary tensor, as .to_dense() does."
+        )
     return data.detach().cpu()
 
 
@@ -145,10 +154,10 @@ class Graph:
     def _is_taken(self, name: str) -> bool:
         return name in self.values or name in self._node_names or name in self.symbols
 
-    def _check_name(self, name: object) -> None:
+    def _check_name(self, name: object, *also_taken: str) -> None:
         if not isinstance(name, str) or not name:
             raise LabError(f"A name must be a non-empty string; got {name!r}.")
-        if self._is_taken(name):
+        if self._is_taken(name) or name in also_taken:
             raise LabError(f"The graph already has something named {name!r}. Choose another name.")
 
     def unique_name(self, stem: str) -> str:
@@ -162,6 +171,8 @@ class Graph:
         self._check_name(value.name)
         known = dict(self.symbols)
         for symbol in sorted(symbols, key=str):
+            if symbol.name not in known and symbol is not value.size:
+                self._check_name(symbol.name, value.name)
             if known.setdefault(symbol.name, symbol) != symbol:
                 raise LabError(
                     f"The graph has two dims or scalars named {symbol.name!r} that differ."

@@ -60,7 +60,7 @@ def leaves(argument: Any) -> Iterator[Any]:
 
 
 def with_sizes(argument: Any) -> Any:
-    """Arguments as shape rules and feature checks see them: each integer Value is its expression."""
+    """Arguments as shape rules and feature checks see them: an integer Value is its expression."""
     return map_arguments(
         lambda a: a.size if isinstance(a, Value) and not a.is_tensor else a, argument
     )
