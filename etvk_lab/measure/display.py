@@ -60,7 +60,8 @@ def table_html(
 def card_html(title: str, detail: str, body: str = "", colour: str = BLUE) -> str:
     """A heading, a line of detail and a `body`, which alone is HTML."""
     return (
-        f'<div><div style="border-left:3px solid {colour};padding:2px 10px;margin:4px 0 8px">'
+        '<div class="tex2jax_ignore mathjax_ignore">'  # a name may hold dollar signs
+        f'<div style="border-left:3px solid {colour};padding:2px 10px;margin:4px 0 8px">'
         f"<b>{escape(title)}</b><br>{escape(detail)}</div>{body}</div>"
     )
 
@@ -109,9 +110,8 @@ def profile_html(profile: Profile) -> str:
 
     rows = (
         (
-            row["node"],
+            shortened(row["node"], 44) + f" ×{row['count']}" * (row["count"] > 1),
             row["kernel"],
-            row["count"],
             show_number(row["us"]),
             bar(row["us"]),
             rate(row["bytes"], row["us"]),
@@ -119,10 +119,10 @@ def profile_html(profile: Profile) -> str:
         )
         for row in groups.to_dict("records")
     )
-    headings = ("node", "kernel", "count", "µs", "share", "GB/s", "GFLOP/s")
+    headings = ("node", "kernel", "µs", "share", "GB/s", "GFLOP/s")
     at = ", ".join(f"{name} = {size}" for name, size in profile.sizes.items())
     detail = f"{counted(len(profile.table), 'dispatch')}{f' at {at}' * bool(at)}"
-    body = table_html(headings, rows, (2, 3, 5, 6)) if len(groups) else ""
+    body = table_html(headings, rows, (2, 4, 5)) if len(groups) else ""
     return card_html(profile_summary(profile), f"{detail} on {profile.device}", body)
 
 
@@ -161,7 +161,7 @@ def pictures_html(pictures: dict[str, str]) -> str:
     """SVG drawings side by side, each under its caption. Tall ones scroll."""
     panels = "".join(
         '<div style="display:inline-block;vertical-align:top;margin-right:24px;max-width:100%">'
-        f'<b>{escape(caption)}</b><div style="max-height:640px;overflow:auto">'
+        f'<b>{escape(caption)}</b><div style="max-height:900px;overflow:auto">'
         f"{image_html(svg.encode(), 'svg+xml', caption)}</div></div>"
         for caption, svg in pictures.items()
     )
