@@ -25,6 +25,13 @@ class Plot(Figure):
         width = round(self.get_figwidth() * PIXELS_PER_INCH)
         return {"image/png": to_png(self)}, {"image/png": {"width": width}}
 
+    def _ipython_display_(self) -> None:
+        # Once pyplot is in use, its own formatter for figures would take the bundle's place.
+        from IPython.display import display
+
+        data, metadata = self._repr_mimebundle_()
+        display(data | {"text/plain": repr(self)}, metadata=metadata, raw=True)
+
 
 def new_axes(height: float, columns: int = 1, width: float = WIDTH) -> list[Any]:
     figure = Plot(figsize=(width, height), layout="constrained", facecolor="none")
