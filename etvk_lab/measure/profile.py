@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +20,9 @@ from ..runtime.calls import Call
 from ..runtime.executor import Executor
 from ..runtime.tier import Tier
 
-_WARM_SECONDS = 0.05  # a GPU at idle clocks takes about three times as long
+# An idle H100 runs at a fifth of its speed, and needs up to 0.3 s of work before its clocks rise.
+_COLD_WARM_UP, _WARM_UP, _COOLING_SECONDS = 0.4, 0.02, 0.5
+_last_warm: dict[str, float] = {}
 _SAMPLE_SECONDS = 0.05
 _FEWEST_SAMPLES, _MOST_SAMPLES = 3, 25
 _STACKED_DISPATCHES = 32
@@ -96,6 +99,14 @@ def _intervals(commands: Commands) -> list[float]:
     return commands.intervals()
 
 
+def _warm_up(commands: Commands) -> None:
+    name, start = commands.device.adapter.name, time.perf_counter()
+    cold = start - _last_warm.get(name, -math.inf) > _COOLING_SECONDS
+    while time.perf_counter() - start < (_COLD_WARM_UP if cold else _WARM_UP):
+        commands.run()
+    _last_warm[name] = time.perf_counter()
+
+
 def gpu_microseconds(
     runs: Sequence[tuple[Tier, Call]], fewest: int = _FEWEST_SAMPLES
 ) -> np.ndarray:
@@ -113,9 +124,8 @@ def gpu_microseconds(
                 tier.record_wave(commands, wave, call.dims)
     commands.timestamp()
     commands.finish()
-    deadline = time.perf_counter() + _WARM_SECONDS * (not software)
-    while time.perf_counter() < deadline:
-        commands.run()
+    if not software:
+        _warm_up(commands)
     return sample(lambda: _intervals(commands)[0], fewest) / (repeats * len(runs))
 
 

@@ -17,7 +17,6 @@ from .rows import power_of_two, softmax
 _DEFAULT_ALIGN = 4
 _BUSY_WORKGROUPS = 256
 _MOST_SPLITS = 32
-_OUTPUT_TEAM = (4, 8)
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,9 @@ def _staged(build: Builder, out: View, attention: Attention) -> None:
 
 def _write_output(build: Builder, out: View, weights: View, attention: Attention) -> None:
     batches, rows, heads, depth = out.shape
-    lanes, tile = (32, 1) if build.when(rows <= 1) else _OUTPUT_TEAM
+    # The fewer the rows, the more threads must share each one's keys to fill the device.
+    lanes, tile = (32, 1) if build.when(rows <= 1) else (8 if build.when(rows <= 256) else 1, 8)
+    lanes = min(lanes, build.device.subgroup_size)
     teams = sizes.divide_up(rows, tile) * sizes.divide_up(depth, 4)
     build.dispatch(
         "attention_output",
