@@ -12,7 +12,7 @@ import torch
 from . import __version__
 from .capabilities import FEATURES
 from .errors import LabError
-from .gpu.shaderc import compile_glsl
+from .gpu.shaderc import compile_glsl, compiler_name
 
 # Each distribution, and what needs it.
 _OPTIONAL = {
@@ -59,7 +59,7 @@ def _packages() -> Iterator[Finding]:
 
 def _compiler() -> Iterator[Finding]:
     compile_glsl("#version 450\nvoid main() {}")
-    yield Finding("compiler", "libshaderc works")
+    yield Finding("compiler", compiler_name())
 
 
 def _devices() -> Iterator[Finding]:

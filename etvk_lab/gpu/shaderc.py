@@ -1,9 +1,11 @@
-"""GLSL to SPIR-V inside this process, through libshaderc's C interface."""
+"""GLSL to SPIR-V: inside this process through libshaderc, or else through its `glslc` command."""
 
 from __future__ import annotations
 
 import ctypes.util
 import functools
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -39,7 +41,7 @@ class ShaderError(LabError):
 
 
 @functools.cache
-def _library() -> tuple[Any, Any]:
+def _library() -> tuple[Any, Any] | None:
     environment = [
         str(path) for path in Path(sys.prefix).glob("lib/libshaderc*") if path.suffix != ".a"
     ]
@@ -49,15 +51,40 @@ def _library() -> tuple[Any, Any]:
             return library, library.shaderc_compiler_initialize()
         except (OSError, AttributeError):
             continue
-    raise LabError(
-        "The shader compiler libshaderc is missing: `apt install libshaderc1`, "
-        "conda-forge's `shaderc`, or the Vulkan SDK provides it."
-    )
+    return None
+
+
+def _refusal(log: bytes) -> ShaderError:
+    report = log.decode(errors="replace").strip()
+    return ShaderError(f"The shader does not compile:\n{report}", report)
+
+
+def compiler_name() -> str:
+    return "libshaderc" if _library() else "glslc, which is slower than libshaderc"
 
 
 @functools.lru_cache(maxsize=64)
 def compile_glsl(source: str, vulkan: tuple[int, int] = (1, 2)) -> bytes:
-    library, compiler = _library()
+    # Debian 12's libshaderc cannot be loaded: it leaves glslang's symbols for glslc to supply.
+    found = _library()
+    return _in_process(*found, source, vulkan) if found else _with_glslc(source, vulkan)
+
+
+def _with_glslc(source: str, vulkan: tuple[int, int]) -> bytes:
+    if not (glslc := shutil.which("glslc")):
+        raise LabError(
+            "The shader compiler is missing: `apt install glslc`, conda-forge's `shaderc`, or "
+            "the Vulkan SDK provides it."
+        )
+    target = f"--target-env=vulkan{vulkan[0]}.{vulkan[1]}"
+    command = [glslc, "-fshader-stage=compute", target, "-o", "-", "-"]
+    done = subprocess.run(command, input=source.encode(), capture_output=True)
+    if done.returncode:
+        raise _refusal(done.stderr.replace(b"<stdin>", b"generated"))
+    return done.stdout
+
+
+def _in_process(library: Any, compiler: Any, source: str, vulkan: tuple[int, int]) -> bytes:
     options = library.shaderc_compile_options_initialize()
     library.shaderc_compile_options_set_target_env(
         options, _VULKAN, vulkan[0] << 22 | vulkan[1] << 12
@@ -68,9 +95,7 @@ def compile_glsl(source: str, vulkan: tuple[int, int] = (1, 2)) -> bytes:
     )
     try:
         if library.shaderc_result_get_compilation_status(result):
-            log = _ffi.string(library.shaderc_result_get_error_message(result))
-            report = log.decode(errors="replace").strip()
-            raise ShaderError(f"The shader does not compile:\n{report}", report)
+            raise _refusal(_ffi.string(library.shaderc_result_get_error_message(result)))
         length = library.shaderc_result_get_length(result)
         return bytes(_ffi.buffer(library.shaderc_result_get_bytes(result), length))
     finally:
