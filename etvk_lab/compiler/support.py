@@ -18,6 +18,8 @@ MAX_RANK = 8
 def refusal(node: Node, device: Capabilities) -> str | None:
     """Why the node runs on the CPU, or None. The checks are dtype, arguments, rank and resize."""
     if node.op.lower is None:
+        if node.defines_symbol and node.outputs[0].is_tensor:
+            return "the shape of its result depends on the data, so the host must wait for it"
         return node.op.refusal
     if node.op.lower is on_host:
         return None
@@ -42,7 +44,8 @@ def _objections(node: Node, device: Capabilities) -> Iterator[str]:
             yield f"{place} has rank {len(value.shape)}; allowed: at most {most}"
     for place, value in places:
         if sizes.symbols_in(*value.shape) and not features.supports_resize:
-            yield f"{place} has the dynamic shape {sizes.show_shape(value.shape)}; allowed: static shapes"
+            shape = sizes.show_shape(value.shape)
+            yield f"{place} has the dynamic shape {shape}; allowed: static shapes"
         if any(sizes.largest(size) >= sizes.INT_MAX for size in value.shape):
             yield f"{place} has a length with no upper bound; give its scalar a max"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,6 +55,12 @@ def bind(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, An
     return map_arguments(lambda argument: argument, dict(bound.arguments))
 
 
+def split(op: Op, arguments: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The inverse of `bind`."""
+    bound = inspect.BoundArguments(op.signature, arguments)  # type: ignore[arg-type]
+    return bound.args, bound.kwargs
+
+
 def can_decompose(op: Op, arguments: dict[str, Any]) -> bool:
     """Whether the op lacks a kernel, and all its pieces have one."""
     return _is_candidate(op) and _recipe(op, freeze(with_sizes(arguments))) is not None
@@ -63,10 +70,8 @@ def add_pieces(graph: Graph, name: str, op: Op, arguments: dict[str, Any]) -> An
     """Add the call as nodes named `<name>.<piece>`. A result may be one of its arguments."""
     arguments = with_sizes(arguments)
     if op.lower:
-        call = [arguments[key] for key in arguments if not _is_keyword(op, key)]
-        keywords = {key: arguments[key] for key in arguments if _is_keyword(op, key)}
         label = graph.unique_name(f"{name}.{op.short_name.strip('_')}")
-        return graph.op(op, *call, name=label, **keywords)
+        return graph.add_node(op, *split(op, arguments), label)
     recipe = _recipe(op, freeze(arguments))
     assert recipe is not None
     tensors = (a for a in leaves(arguments) if isinstance(a, Value | torch.Tensor))
@@ -82,11 +87,6 @@ def add_pieces(graph: Graph, name: str, op: Op, arguments: dict[str, Any]) -> An
     for node in graph.nodes[first : first + 1]:
         node.conditions += tuple(recipe.conditions)
     return filled(recipe.result)
-
-
-def _is_keyword(op: Op, name: str) -> bool:
-    parameter = op.signature.parameters[name]
-    return parameter.kind is parameter.KEYWORD_ONLY
 
 
 def _is_candidate(op: Op) -> bool:
@@ -150,9 +150,9 @@ def _record(
     op: Op, definition: Any, dispatcher: Any, arguments: dict[str, Any], bridge: Bridge
 ) -> _Recipe:
     recorder = _Recorder(bridge, [a for a in leaves(arguments) if isinstance(a, torch.Tensor)])
-    args = [arguments[key] for key in arguments if not _is_keyword(op, key)]
+    args, kwargs = split(op, arguments)
     # Definitions in Python do not always take the schema's keywords, even as None.
-    kwargs = {k: a for k, a in arguments.items() if _is_keyword(op, k) and a is not None}
+    kwargs = {name: item for name, item in kwargs.items() if item is not None}
     with torch.no_grad(), dispatcher(), recorder:
         result = torch.func.functionalize(definition)(*args, **kwargs)
     written = list(leaves([arguments[name] for name in op.mutates]))
@@ -189,7 +189,8 @@ class _Recorder(TorchDispatchMode):
         return argument
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        with enable_python_dispatcher():
+            result = func(*args, **(kwargs or {}))
         tensors = [item for item in leaves(result) if isinstance(item, torch.Tensor)]
         if not tensors:
             if torch.Tag.data_dependent_output in func.tags:

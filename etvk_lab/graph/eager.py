@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import sympy
@@ -18,14 +18,13 @@ def run_node(
     node: Node,
     tensors: Mapping[Value, torch.Tensor],
     numbers: MutableMapping[str, int],
-    prepare: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
 ) -> dict[Value, torch.Tensor]:
     """The node's tensor outputs. The symbols that it defines are added to `numbers`."""
 
     def concrete(argument: Any) -> Any:
         if isinstance(argument, Value):
             if argument.is_tensor:
-                return prepare(argument.data if argument.kind == "constant" else tensors[argument])  # type: ignore[arg-type]
+                return tensors.get(argument, argument.data if argument.kind == "constant" else None)
             argument = argument.size
         return sizes.evaluate(argument, numbers) if isinstance(argument, sympy.Basic) else argument
 
@@ -34,9 +33,8 @@ def run_node(
             result = node.op.call(map_arguments(concrete, node.arguments))
     except (RuntimeError, IndexError, ValueError) as error:
         raise LabError(f"{node.name} ({node.op.name}) failed in PyTorch: {error}") from error
-    results = list(
-        zip(node.outputs, (result or ()) if node.returns_list else [result], strict=False)
-    )
+    several = node.returns_list and node.outputs
+    results = list(zip(node.outputs, result if several else [result], strict=False))
     if node.defines_symbol:
         for value, found in results:
             pairs = (

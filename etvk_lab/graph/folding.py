@@ -76,7 +76,7 @@ def _is_pure(node: Node) -> bool:
 
 
 def _allowances(graph: Graph) -> dict[Node, float]:
-    """The nodes that could be folded, each with its share of the bytes of the constants behind it."""
+    """The nodes that could be folded, each with its share of the constants' bytes behind it."""
     readers = Counter(value for node in graph.nodes for value in set(node.inputs))
     written = {value for node in graph.nodes for value in node.mutated}
     shares: dict[Value, float] = {

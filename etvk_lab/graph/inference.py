@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 
 from .. import sizes
 from ..errors import LabError
@@ -48,7 +49,8 @@ def _from_reference(op: Op, frozen: Frozen) -> tuple[Any, Conditions]:
 
         written = [x for x in leaves([arguments[name] for name in op.mutates]) if x is not None]
         before = list(map(bridge.spec, written))
-        result = op.call(arguments)
+        with enable_python_dispatcher():  # shape rules in C++ do not all take symbolic sizes
+            result = op.call(arguments)
         if torch.Tag.inplace_view in getattr(op.reference, "tags", ()) or before != list(
             map(bridge.spec, written)
         ):

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from .. import sizes
 from ..errors import LabError
-from ..graph.decomposition import add_pieces, bind, can_decompose
+from ..graph.decomposition import add_pieces, bind, can_decompose, split
 from ..graph.folding import fold_constants
 from ..graph.graph import Graph
 from ..graph.nodes import Value, leaves, map_arguments, with_sizes
@@ -185,13 +185,12 @@ class _Importer:
         if overload.namespace != "aten" and op.reference is not overload:
             # The lab has its own names and defaults for the parameters of ExecuTorch's ops.
             schema = registry.Op(op.name, overload)
-            given, keywords = bind(schema, args, kwargs), _keyword_only(overload)
-            args = [item for name, item in given.items() if name not in keywords]
-            kwargs = {name: item for name, item in kwargs.items() if name in keywords}
+            args, keywords = split(schema, bind(schema, args, kwargs))
+            kwargs = {name: item for name, item in keywords.items() if name in kwargs}
         if op.lower is None and can_decompose(op, arguments := bind(op, args, kwargs)):
             return add_pieces(self.graph, self._name, op, arguments)
         name = f"{self._name}.{op.short_name.strip('_')}" if piece else self._name
-        return self.graph.op(op, *args, name=self.graph.unique_name(name), **kwargs)
+        return self.graph.add_node(op, args, kwargs, self.graph.unique_name(name))
 
     def _add_piece(self, overload: Any, *args: Any, **kwargs: Any) -> Any:
         return self._add(overload, args, kwargs, piece=True)
@@ -232,13 +231,13 @@ class _Importer:
         pairs = list(zip(self.run(first, operands), self.run(second, operands), strict=True))
         self._name = name
         if any(not isinstance(a, Value) or a.shape != b.shape for a, b in pairs):
-            raise LabError("both branches of torch.cond must return tensors of the same shapes")
+            raise LabError("both branches of torch.cond must return tensors of one shape")
         test = self._add_piece(aten.view.default, test, [])
         test = self._add_piece(aten._to_copy.default, test, dtype=torch.bool)
         return [self._add_piece(aten.where.self, test, *pair) for pair in pairs]
 
     def _in_place(self, overload: Any, kwargs: dict[str, Any]) -> list[Any]:
-        """Export has the op write copies. It writes a state itself, if nothing needs the old one."""
+        """Export has the op write copies. It writes a state itself, unless the old is needed."""
         schema = overload._schema
         written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
         bases = kwargs.get("_all_bases", [kwargs.get(name) for name in written])
@@ -268,10 +267,6 @@ class _Importer:
             # It returns a placeholder, which is there to keep the call in PyTorch's graphs.
             result = self._add_piece(aten.zeros.default, [1], dtype=result.dtype)
         return [*(result if len(schema.returns) > 1 else [result]), *bases]
-
-
-def _keyword_only(overload: Any) -> set[str]:
-    return {argument.name for argument in overload._schema.arguments if argument.kwarg_only}
 
 
 def _reads_integer(node: fx.Node) -> bool:

@@ -1,21 +1,30 @@
-"""Compares every node's result on the GPU with PyTorch's."""
+"""Compares every node's result on the GPU with PyTorch's, and finds the first that is wrong."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, fields, replace
 from typing import Any
 
 import pandas as pd
+import sympy
 import torch
 
-from ..graph.eager import run_node
-from ..graph.nodes import Node, Value
+from .. import sizes
+from ..compiler.partition import partition
+from ..dtypes import HALF_MAX
+from ..graph.decomposition import split
+from ..graph.graph import Graph
+from ..graph.nodes import Node, Value, leaves, map_arguments, with_sizes
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
+from .comparison import TOLERANCES, largest_magnitude, relative_error, same_kind, verdict
+from .reference import Step, all_in_pytorch, has_tensors, reference, rounding_slack
 
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3}
+__all__ = ["TOLERANCES", "Check", "check", "relative_error"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,10 +33,14 @@ class Check:
     """A row for each node.
 
     `own_error` is against PyTorch on the inputs that the node really had, and `total_error` against
-    PyTorch all the way, so it includes what the node inherited. Both are relative L2 errors.
+    PyTorch all the way, so it includes what the node inherited. Both are relative L2 errors, and
+    NaN for a result that is never stored. `peak` is the largest magnitude that it should reach.
     """
     first_bad: str | None
+    """The first node that differs, or its fused group if each member is right on its own."""
     device: str
+    first_non_finite: str | None = None
+    """The first node that makes a NaN or an infinity of its own, even if PyTorch does too."""
 
     @property
     def ok(self) -> bool:
@@ -44,129 +57,253 @@ class Check:
         return check_html(self)
 
     def __repr__(self) -> str:
-        if self.ok:
-            worst = self.table["own_error"].max() if len(self.table) else 0
-            return f"All {len(self.table)} nodes match PyTorch on {self.device} (worst error {worst:.1e})"
-        note = self.table.loc[~self.table["ok"], "note"].iloc[0]
-        return (
-            f"{self.first_bad} is the first node that differs from PyTorch on {self.device}: {note}"
-        )
+        table = self.table
+        if not self.ok:
+            rows = table[
+                (table["node"] == self.first_bad) | (table["fused_into"] == self.first_bad)
+            ]
+            note = rows.sort_values("own_error", ascending=False)["note"].iloc[0]
+            return f"{self.first_bad} first differs from PyTorch on {self.device}: {note}"
+        worst = max(table["own_error"].dropna(), default=0)
+        text = f"All {len(table)} nodes match PyTorch on {self.device} (worst error {worst:.1e})"
+        if self.first_non_finite:
+            text += f"; in both, NaN or infinity first appears at {self.first_non_finite}"
+        return text
 
 
-def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """Relative L2 error. It is infinite if non-finite values differ in place or in kind."""
-    found, expected = found.double(), expected.double()
-    finite = expected.isfinite()
-    if not torch.equal(found.isfinite(), finite) or not torch.equal(
-        *(x[~finite].nan_to_num() for x in (found, expected))
-    ):
-        return math.inf
-    difference, scale = ((found - expected)[finite].norm(), expected[finite].norm())
-    return float(difference / scale) if scale else float(difference)
-
-
-def _verdict(found: torch.Tensor, expected: torch.Tensor, stored: torch.dtype) -> tuple[float, str]:
-    """The error, and what is wrong if it is too large."""
-    error = relative_error(found, expected)
-    if not found.is_floating_point():
-        wrong = int((found != expected).sum())
-        return error, f"{wrong} of {found.numel()} elements differ" * bool(wrong)
-    if math.isinf(error):
-        extra = ~found.isfinite() & expected.isfinite()
-        if stored == torch.float16 and (extra & ~expected.half().isfinite()).any():
-            return (
-                error,
-                f"overflows fp16: values reach {expected[extra].abs().max():.3g}, and a half holds 65504",
-            )
-        return (
-            error,
-            f"{int(extra.sum())} elements are NaN or infinite"
-            if extra.any()
-            else "non-finite values differ",
-        )
-    tolerance = TOLERANCES.get(stored, TOLERANCES[torch.float32])
-    return error, f"its error is {error:.2g}, above {tolerance:g}" * (error >= tolerance)
-
-
-def _widened(
-    node: Node, tensors: dict[Value, torch.Tensor], numbers: dict[str, int]
-) -> dict[Value, torch.Tensor]:
-    """The node's results, with halves computed in fp32 as the kernels do."""
-    halves = {
-        v: v.data if v.kind == "constant" else tensors[v]
-        for v in node.inputs
-        if v.is_tensor and v.dtype == torch.float16
-    }
-    wide = {id(tensor): tensor.float() for tensor in halves.values() if tensor is not None}
-    results = run_node(node, tensors, numbers, lambda tensor: wide.get(id(tensor), tensor))
-    for value in node.mutated:
-        tensors[value].copy_(wide.get(id(tensors[value]), tensors[value]))
-    return results
+@dataclass
+class _Row:
+    node: str
+    op: str
+    runs_on: str
+    own_error: float = math.nan
+    total_error: float = math.nan
+    peak: float = math.nan
+    ok: bool = True
+    note: str = ""
+    fused_into: str = ""
 
 
 def check(executor: Executor, inputs: Sequence[Any]) -> Check:
-    partition = executor.partition
-    with executor.trial(inputs) as (call, tier):
-        start = {**call.tensors, **executor.read_state()}
-        start = {value: tensor.clone() for value, tensor in start.items()}
-        found = capture(executor, call, tier, tier.plan.results)
-    half = torch.float16 if partition.options.precision and partition.device.fp16 else None
-    # Under fp16, a node is judged on the inputs as the GPU got them: rounded.
-    pure, own = start, {value: _rounded(tensor, half) for value, tensor in start.items()}
-    host_of = {part.name: node for node in partition.graph.nodes for part in node.originals}
-    pure_numbers, own_numbers = dict(call.numbers), dict(call.numbers)
-    rows = []
-    for node in partition.original.pruned().nodes:
-        exact = _widened(node, pure, pure_numbers)
-        local = _widened(node, own, own_numbers)
-        pure |= {value: tensor.to(value.dtype) for value, tensor in exact.items()}
-        host = host_of.get(node.name)
-        errors, totals, notes = [], [], []
-        for value in (*local, *node.mutated):
-            expected = local.get(value, own.get(value))
-            result = found.get((host.name, value)) if host else None
-            if result is None:  # fused away, or computed on the CPU
-                keeps_wide = host is not None and host.parts and value.dtype == torch.float16
-                own[value] = (
-                    expected if keeps_wide or value not in local else expected.to(value.dtype)
-                )
-                continue
-            stored = tier.plan.results[host.name, value][0].format.stored
-            error, note = _verdict(
-                result,
-                expected.to(value.dtype),
-                half or (torch.float16 if value.dtype == torch.float16 else stored),
+    run = _Run(executor, inputs)
+    first_bad = run.blame_groups()
+    table = pd.DataFrame(map(astuple, run.rows.values()), columns=[f.name for f in fields(_Row)])
+    return Check(table, first_bad, executor.device.adapter.label, run.first_non_finite)
+
+
+class _Run:
+    """One call on the GPU, followed node by node in PyTorch."""
+
+    def __init__(self, executor: Executor, inputs: Sequence[Any]) -> None:
+        self.executor, self.partition = executor, executor.partition
+        self.half = bool(self.partition.options.precision) and self.partition.device.fp16
+        with executor.trial(inputs) as (call, tier):
+            self.start = {value: tensor.clone() for value, tensor in call.tensors.items()}
+            self.start |= executor.read_state()
+            self.captured = capture(executor, call, tier, tier.plan.results)
+        self.numbers, self.nodes = call.numbers, self.partition.original.pruned().nodes
+        written = {value for node in self.nodes for value in node.mutated}
+        self.on_host = {v: tensor for v, tensor in call.tensors.items() if v not in written}
+        self.exact = self._in_pytorch()
+        self.steps = self._follow()
+        self.first_non_finite: str | None = None
+        self.rows = {step: self._row(step) for step in self.steps}
+
+    def _in_pytorch(self, clipped: Sequence[Node] = ()) -> dict[tuple[Node, Value], torch.Tensor]:
+        return all_in_pytorch(self.nodes, self.start, self.numbers, self.on_host, clipped)
+
+    def _follow(self) -> list[Step]:
+        """Gives each node, in PyTorch, the inputs that it had on the GPU."""
+        hosts = defaultdict(list)
+        for host in self.partition.graph.nodes:
+            for node in dict.fromkeys(host.originals):
+                hosts[node.name].append(host)
+        tensors, steps = dict(self.start), []
+        hidden: dict[Value, Step] = {}
+        for node in self.nodes:
+            on_cpu = node.name in self.partition.reasons
+            fused = (host for host in reversed(hosts[node.name]) if len({*host.originals}) > 1)
+            step = Step(
+                node,
+                next(fused, None),
+                self.half and not on_cpu,
+                {value: tensors[value] for value in node.inputs if value in tensors},
+                {value: hidden[value] for value in node.inputs if value in hidden},
             )
-            errors.append(error)
-            totals.append(relative_error(result, pure[value]))
-            notes.append(note)
-            own[value] = result
-        group = host.name if host and host.parts else ""
-        note = "; ".join(filter(None, notes))
-        where = "cpu" if node.name in partition.reasons else "vulkan"
-        rows.append(
-            (
-                node.name,
-                node.op.name,
-                where,
-                max(errors, default=math.nan),
-                max(totals, default=math.nan),
-                not note,
-                note,
-                group,
-            )
+            steps.append(step)
+            if on_cpu and not node.mutated and self.on_host.keys() >= set(node.outputs):
+                step.expected = {value: self.on_host[value] for value in node.outputs}
+            elif node.mutated or has_tensors(node):
+                step.expected = reference(node, step.operands(), dict(self.numbers))
+            for value, expected in step.expected.items():
+                places = ((host.name, value) for host in reversed(hosts[node.name]))
+                found = next((self.captured[p] for p in places if p in self.captured), None)
+                found = expected.to(value.dtype) if on_cpu else found
+                if found is None:
+                    tensors[value], hidden[value] = expected, step
+                else:
+                    tensors[value] = step.found[value] = found
+                    hidden.pop(value, None)
+        return steps
+
+    # One node
+
+    def _row(self, step: Step) -> _Row:
+        node = step.node
+        row = _Row(
+            node.name, node.op.name, "cpu" if node.name in self.partition.reasons else "vulkan"
         )
-    columns = "node op runs_on own_error total_error ok note fused_into"
-    table = pd.DataFrame(rows, columns=columns.split())
-    bad = table[~table["ok"].astype(bool)]
-    first_bad = (bad["fused_into"].iloc[0] or bad["node"].iloc[0]) if len(bad) else None
-    return Check(table, first_bad, executor.device.adapter.label)
+        row.fused_into = step.group.name if step.group else ""
+        peaks = (largest_magnitude(tensor) for tensor in step.expected.values())
+        row.peak = max((peak for peak in peaks if not math.isnan(peak)), default=math.nan)
+        if step.found:
+            found, excuse = step.found, ""
+            if self._verdict(step, found)[1] and step in self._harmless:
+                found, excuse = _unclipped(step), "values below -65504 become -inf, to no effect"
+            if self._verdict(step, found)[1]:
+                error = self._verdict(step, found)[0]
+                eased = _without_rounding(step, found, self.numbers)
+                if not self._verdict(step, eased)[1]:
+                    found = eased
+                    excuse = f"differs by {error:.2g}, which rounding explains here"
+            row.own_error, fault = self._verdict(step, found)
+            row.ok, row.note = not fault, fault + self._overflowed_input(step) if fault else excuse
+            pairs = ((x, self.exact.get((node, value))) for value, x in step.found.items())
+            errors = (relative_error(x, exact) for x, exact in pairs if exact is not None)
+            row.total_error = max(errors, default=math.nan)
+        elif step.rounds and step.group and row.peak > HALF_MAX:
+            row.note = f"reaches {row.peak:.3g}, and would overflow fp16 if it were not fused"
+        if _makes_non_finite(step, step.expected if row.ok else step.found):
+            self.first_non_finite = self.first_non_finite or node.name
+            row.note = row.note or "makes NaN or infinite values, as it does in PyTorch"
+        return row
+
+    def _verdict(self, step: Step, found: dict[Value, torch.Tensor]) -> tuple[float, str]:
+        verdicts = [
+            verdict(x, step.expected[v].to(v.dtype), step.rounds or v.dtype == torch.float16)
+            for v, x in found.items()
+        ]
+        faults = dict.fromkeys(fault for _, fault in verdicts if fault)
+        return max(error for error, _ in verdicts), "; ".join(faults)
+
+    def _overflowed_input(self, step: Step) -> str:
+        for member in step.ancestry() if step.rounds else ():
+            for value, tensor in member.inputs.items():
+                if value not in member.hidden and (peak := largest_magnitude(tensor)) > HALF_MAX:
+                    return f"; its input {value.name!r} reaches {peak:.3g}, and overflows fp16"
+        return ""
+
+    @functools.cached_property
+    def _harmless(self) -> set[Step]:
+        """Steps whose overflow to -inf leaves the outputs as they were, as that of a mask does."""
+        suspects = [
+            step
+            for step in self.steps
+            if step.rounds and any(x is not step.found[v] for v, x in _unclipped(step).items())
+        ]
+        graph = self.partition.original
+        ends = {*graph.outputs, *graph.states, *graph.inputs}
+
+        def harmless(steps: list[Step]) -> bool:
+            results = self._in_pytorch([step.node for step in steps])
+            return all(
+                key in results and relative_error(results[key], exact) < TOLERANCES[torch.float16]
+                for key, exact in self.exact.items()
+                if key[1] in ends
+            )
+
+        if not suspects or harmless(suspects):
+            return set(suspects)
+        return {step for step in suspects if len(suspects) > 1 and harmless([step])}
+
+    # Fused groups
+
+    def blame_groups(self) -> str | None:
+        """Marks every member of each group that fails, and gives the first node that is wrong."""
+        failed = [step for step in self.steps if not self.rows[step].ok]
+        faults = {step.group: self.rows[step].note for step in reversed(failed) if step.group}
+        for step in self.steps:
+            row = self.rows[step]
+            if step.group in faults and row.ok:
+                row.ok, row.note = False, f"its fused group is wrong: {faults[step.group]}"
+        first = next((step for step in self.steps if not self.rows[step].ok), None)
+        if first is None or first.group is None:
+            return first and first.node.name
+        last = max(i for i, step in enumerate(self.steps) if step.group is first.group)
+        for step in self.steps[: last + 1]:
+            if (
+                step.group is None and not self.rows[step].ok
+            ):  # it stands between the group's members
+                return step.node.name
+            if step.group is first.group:
+                row, alone = self.rows[step], self._alone(step)
+                if alone and not alone.ok:
+                    row.own_error, row.note = alone.own_error, f"{alone.note} (run unfused)"
+                    return step.node.name
+        return first.group.name
+
+    def _alone(self, step: Step) -> _Row | None:
+        """The row of an unfused twin: the node on the same inputs, in a program of its own."""
+        node, graph, inputs = step.node, Graph(), []
+        if not step.expected:
+            return None
+
+        def declare(argument: Any) -> Any:
+            if isinstance(argument, sympy.Basic):
+                return sizes.evaluate(argument, self.numbers)
+            if not isinstance(argument, Value):
+                return argument
+            if argument.kind == "constant" and argument.name not in graph.values:
+                graph.constant(argument.name, argument.data)
+            elif argument.name not in graph.values:
+                inputs.append(step.inputs[argument].to(argument.dtype))
+                graph.input(argument.name, inputs[-1].shape, argument.dtype)
+            return graph[argument.name]
+
+        arguments = map_arguments(declare, with_sizes(node.arguments))
+        graph.output(graph.add_node(node.op, *split(node.op, arguments), node.name))
+        options = self.partition.options
+        storage = "auto" if options.storage == "exported" else options.storage
+        options = replace(options, storage=storage, fuse=False, layouts={}, pad={})
+        twin = Executor(self.executor.device, partition(graph, options, self.partition.device))
+        try:
+            return next(iter(_Run(twin, inputs).rows.values()))
+        finally:
+            twin.close()
 
 
-def _rounded(tensor: torch.Tensor, half: torch.dtype | None) -> torch.Tensor:
-    if half is None or tensor.dtype != torch.float32:
-        return tensor.clone()
-    narrow = tensor.half().float()
-    return torch.where(
-        narrow.isfinite(), narrow, tensor
-    )  # so an input that overflows is still caught
+def _unclipped(step: Step) -> dict[Value, torch.Tensor]:
+    """What was found, with the expected number wherever that overflowed to -inf."""
+    results = dict(step.found)
+    for value, found in step.found.items():
+        if value.dtype == torch.float32:
+            expected = step.expected[value]
+            clipped = found.isneginf() & (expected < -HALF_MAX) & expected.isfinite()
+            if clipped.any():
+                results[value] = torch.where(clipped, expected, found)
+    return results
+
+
+def _without_rounding(
+    step: Step, found: dict[Value, torch.Tensor], numbers: dict[str, int]
+) -> dict[Value, torch.Tensor]:
+    """What was found, with the expected number wherever rounding explains the difference."""
+    results = {}
+    for value, slack in rounding_slack(step, numbers).items():
+        ours, expected = found[value], step.expected[value].to(value.dtype)
+        near = (ours.double() - expected.double()).abs() <= slack
+        explained = near & same_kind(ours, expected) & (slack > 0) | slack.isinf()
+        results[value] = torch.where(explained, expected, ours)
+    return results
+
+
+def _makes_non_finite(step: Step, results: dict[Value, torch.Tensor]) -> bool:
+    """Whether it gives a NaN and was given none, or an infinity and was given neither."""
+    made = [x.to(value.dtype) for value, x in results.items() if value.dtype.is_floating_point]
+    if all(x.isfinite().all() for x in made):
+        return False
+    literals = (torch.tensor(a) for a in leaves(step.node.arguments) if isinstance(a, float))
+    given = [*step.operands().values(), *literals]
+    if any(x.isnan().any() for x in given):
+        return False
+    return any(x.isnan().any() for x in made) or all(x.isfinite().all() for x in given)

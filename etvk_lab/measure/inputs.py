@@ -8,28 +8,58 @@ from typing import Any
 import torch
 
 from .. import sizes
-from ..errors import LabError
+from ..errors import LabError, suggest
 from ..graph.nodes import Value
 from ..runtime.executor import Executor
 
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+
 
 def seeded_inputs(executor: Executor, given: Mapping[str, int] | None = None) -> list[Any]:
-    """Inputs at the `given` dims and scalars. Other dims are as at the last call, and other scalars 0."""
-    given = dict(given or {})
-    dims = executor.graph.dims
+    """Inputs at the `given` dims and scalars. Other dims are as at the last call.
+
+    Few values are valid for indices, positions and masks, so an input that has an example is that
+    example, repeated or cut to size.
+    """
+    given, graph = dict(given or {}), executor.graph
+    for name, number in given.items():
+        known = [
+            *graph.dims,
+            *(value.name for value in graph.inputs if _is_number(executor, value)),
+        ]
+        if name not in known:
+            raise LabError(f"The graph has no dim or scalar named {name!r}.{suggest(name, known)}")
+        low, high = sizes.bounds(graph.symbols.get(name, sizes.Bounded(name)))
+        if not isinstance(number, int) or not low <= number <= high:
+            raise LabError(f"{name} must be an int from {low} to {high}; got {number!r}.")
     numbers = {**executor.dims, **given}
     while True:
         generator = torch.Generator().manual_seed(0)
-        inputs = [_draw(executor, value, numbers, generator) for value in executor.graph.inputs]
+        inputs = [_draw(executor, value, numbers, generator) for value in graph.inputs]
         try:
             executor.signature.bind(inputs)
             return inputs
         except LabError:
             # Largest dims may not go together, as when S could pass the length of a cache.
-            smaller = {name: max(numbers[name] // 2, dim.min) for name, dim in dims.items()}
+            smaller = {name: max(numbers[name] // 2, dim.min) for name, dim in graph.dims.items()}
             if {**numbers, **smaller, **given} == numbers:
+                if not given and all(value.data is not None for value in graph.inputs):
+                    return [_example(value) for value in graph.inputs]
                 raise
             numbers = {**numbers, **smaller, **given}
+
+
+def _example(value: Value) -> Any:
+    assert value.data is not None
+    return value.data.clone() if value.is_tensor else int(value.data)
+
+
+def _is_number(executor: Executor, value: Value) -> bool:
+    """Whether the input is an int, or a tensor from which the host reads one, as a position is."""
+    if not value.is_tensor or value.dtype.is_floating_point:
+        return not value.is_tensor
+    readers = (node for node in executor.graph.nodes if value in node.inputs)
+    return any(node.defines_symbol and not node.outputs[0].is_tensor for node in readers)
 
 
 def _draw(
@@ -37,19 +67,35 @@ def _draw(
 ) -> Any:
     if not value.is_tensor:
         low, high = sizes.bounds(value.size)
-        return numbers.get(value.name, min(max(0, low), high))
-    shape = sizes.evaluate_shape(value.shape, numbers)
-    if value.dtype.is_floating_point:
+        usual = min(max(0, low), high) if value.data is None else _example(value)
+        return numbers.get(value.name, usual)
+    shape, example = sizes.evaluate_shape(value.shape, numbers), value.data
+    if value.name in numbers and _is_number(executor, value):
+        return torch.full(shape, numbers[value.name], dtype=value.dtype)
+    floats = value.dtype.is_floating_point
+    # Float zeros only stand for a shape, and would hide most faults.
+    if example is not None and example.numel() and (not floats or example.any()):
+        for axis, length in enumerate(shape):
+            example = example.index_select(axis, torch.arange(length) % example.shape[axis])
+        return example.clone()
+    if floats:
         return torch.randn(shape, generator=generator).to(value.dtype)
-    # Integers are mostly indices, positions and masks, for which few values are valid.
-    if value.data is not None and value.data.shape == shape:
-        return value.data
-    low, high = 0, 2
-    dims = {name: numbers[name] for name in executor.graph.dims}
-    limits = [limit for limit in executor.tier(dims).plan.ranges if limit.tensor.name == value.name]
-    if limits:
-        high = min(sizes.largest_given(limit.high, numbers) for limit in limits)
-    if any(node.defines_symbol and value in node.inputs for node in executor.graph.nodes):
-        low = numbers.get(value.name, 0)
-        high = low + 1
+    low, high = _integer_range(executor, value, numbers)
     return torch.randint(low, high, shape, generator=generator).to(value.dtype)
+
+
+def _integer_range(executor: Executor, value: Value, numbers: Mapping[str, int]) -> tuple[int, int]:
+    """A range that every reader is likely to accept. Its upper end is left out."""
+    if _is_number(executor, value):
+        symbols = (
+            n.outputs[0].size for n in executor.graph.nodes if value in n.inputs and n.outputs
+        )
+        low = max(0, *(sizes.bounds(symbol)[0] for symbol in symbols if symbol is not None))
+        return low, low + 1
+    nodes = executor.partition.original.nodes
+    if any(node.op.short_name in _DIVISIONS and value in node.inputs[1:] for node in nodes):
+        return 1, 2 if value.dtype == torch.bool else 8
+    plan = executor.tier({name: numbers[name] for name in executor.graph.dims}).plan
+    limits = (limit.high for limit in plan.ranges if limit.tensor.name == value.name)
+    high = min((sizes.largest_given(limit, numbers) for limit in limits), default=2)
+    return 0, max(1, high if value.dtype == torch.bool else min(high, torch.iinfo(value.dtype).max))

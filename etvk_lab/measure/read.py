@@ -31,6 +31,13 @@ def _locate(tier: Tier, name: str) -> tuple[View, Dispatch | None] | None:
 
 def read(executor: Executor, name: str, inputs: Sequence[Any], padded: bool = False) -> Any:
     graph = executor.partition.original
+    if not isinstance(name, str):
+        name = getattr(name, "name", repr(name))  # a Value
+    node = next((node for node in graph.nodes if node.name == name), None)
+    if node is not None and name not in graph.values:  # it has several results, or writes in place
+        values = node.outputs or node.mutated
+        results = tuple(read(executor, value.name, inputs, padded) for value in values)
+        return results[0] if len(results) == 1 else results
     with executor.trial(inputs) as (call, tier):
         place = _locate(tier, name)
         if place is not None:
@@ -47,9 +54,13 @@ def read(executor: Executor, name: str, inputs: Sequence[Any], padded: bool = Fa
             return sizes.evaluate(value.size, call.numbers)
         if value in call.tensors:
             return call.tensors[value].clone()
+    if padded:
+        raise LabError(
+            f"{name!r} is never stored, so it has no padding. Compile with fuse=False to see it."
+        )
     if value.kind == "node":
         warnings.warn(
-            f"{name!r} was fused away, so it comes from an unfused twin of the program.",
+            f"{name!r} was fused away or is unused, so it comes from an unfused twin program.",
             stacklevel=3,
         )
     options = replace(executor.partition.options, fuse=False, layouts={})

@@ -119,7 +119,7 @@ ITEM = register(
     _item,
     aliases=["aten._local_scalar_dense"],
     shape=_item_shape,
-    refusal="the host must wait for this value (select_as_symint reads a graph input without waiting)",
+    refusal="the host must wait for this value (select_as_symint reads a graph input at once)",
 )
 
 

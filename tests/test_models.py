@@ -1,0 +1,102 @@
+"""Real models run whole on Vulkan, and match PyTorch."""
+
+import pytest
+import torch
+from support import STORAGES, as_list, on_vulkan
+
+import etvk_lab as lab
+from etvk_lab.measure.check import relative_error
+
+pytestmark = pytest.mark.slow
+
+SENTENCES = ["A texel holds four numbers.", "Padding lanes may hold anything at all, even NaN."]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    import transformers
+
+    return transformers
+
+
+def assert_matches(found, expected):
+    assert len(as_list(found)) == len(expected)
+    for ours, theirs in zip(as_list(found), expected, strict=True):
+        assert relative_error(ours, theirs.detach()) < 1e-3
+
+
+def with_cache(output):
+    layers = output.past_key_values.layers
+    return [output.logits, *(x for layer in layers for x in (layer.keys, layer.values))]
+
+
+@pytest.mark.parametrize("storage", ["buffer", pytest.param("texture", marks=pytest.mark.large)])
+def test_minilm(transformers, storage):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModel.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    batch = tokenizer(SENTENCES, padding=True, return_tensors="pt")
+    axes = {0: torch.export.Dim("B", max=4), 1: torch.export.Dim("S", max=32)}
+    program = on_vulkan(lab.trace(model, batch, dict.fromkeys(batch, axes)), storage=storage)
+    for inputs in (batch, tokenizer("Hello", return_tensors="pt")):
+        assert_matches(program(*inputs.values()), model(**inputs).to_tuple())
+    assert program.check(*batch.values()).ok
+
+
+def test_llama_with_a_dynamic_length(transformers):
+    config = transformers.LlamaConfig(
+        vocab_size=97,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        initializer_range=0.2,
+    )
+    model = transformers.LlamaForCausalLM(config).eval()
+    example = {"input_ids": torch.randint(97, (1, 5))}
+    graph = lab.trace(model, example, {"input_ids": {1: lab.Dim("S", max=24)}})
+    assert "lm_head.weight" not in graph.values or "model.embed_tokens.weight" not in graph.values
+    program = on_vulkan(graph, pad={"S": 4})
+    for length in (24, 7, 1):
+        ids = torch.randint(97, (1, length))
+        assert_matches(program(ids), with_cache(model(ids)))
+    assert program.check().ok
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
+def test_image_classifiers(transformers, name, storage):
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    image = torch.randn(1, 3, 224, 224)
+    with on_vulkan(lab.trace(model, image), storage=storage) as program:
+        assert_matches(program(image), [model(image).logits])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("storage", STORAGES)
+def test_distilgpt2(transformers, storage):
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompts = [tokenizer(text, return_tensors="pt").input_ids for text in SENTENCES]
+    graph = lab.trace(model, prompts[0], [{1: lab.Dim("S", max=32)}])
+    with on_vulkan(graph, storage=storage) as program:
+        for ids in prompts:
+            assert_matches(program(ids), with_cache(model(ids)))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("storage", STORAGES)
+def test_whisper_encoder(transformers, storage):
+    encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    features = torch.randn(1, 80, 3000).mul(0.3)
+    with on_vulkan(lab.trace(encoder, features), storage=storage) as program:
+        assert_matches(program(features), encoder(features).to_tuple())
