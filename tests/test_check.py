@@ -109,13 +109,11 @@ def test_a_nan_that_pytorch_makes_too_is_reported_but_passes():
 
 
 def test_a_mask_may_become_minus_infinity_unless_that_matters():
-    def model(x, keep):
-        return torch.softmax(x + (1 - keep) * torch.finfo(torch.float32).min, -1)
-
-    x, keep = torch.randn(2, 3), torch.tensor([[1.0, 1, 0], [1, 0, 0]])
-    program = traced(model, x, keep, precision="fp16", fuse=False)
-    assert program.check().ok
-    assert program.check(x, torch.zeros(2, 3)).first_bad == "mul"
+    x, mask = torch.randn(2, 3), torch.tensor([[0, 0, -1e9], [0, -1e9, -1e9]])
+    program = traced(lambda x, mask: (x + mask).softmax(-1), x, mask, precision="fp16")
+    report = program.check()
+    assert report.ok and "to no effect" in rows(report).note["add"]
+    assert program.check(x, torch.full((2, 3), -1e9)).first_bad == "add"
 
 
 def test_rounded_weights_are_no_fault():
@@ -147,7 +145,7 @@ def test_check_and_read_leave_state_and_inputs_alone():
     graph = lab.Graph()
     x, total = graph.input("x", (5,)), graph.state("total", (5,))
     graph.op("mul_", x, 2)
-    graph.op("add_", total, graph.op("abs", graph.op("neg", x)))
+    graph.op("add_", total, graph.op("abs", graph.op("neg", graph.op("relu", x))))
     graph.output(graph.op("mul", total, 1))
     program, ones = on_vulkan(graph), torch.ones(5)
     program(ones.clone())

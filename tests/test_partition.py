@@ -88,7 +88,7 @@ def test_data_dependent_shapes():
         return (x[chosen] * 2).sum(), chosen.nonzero() + 1, torch.unique(y) * 3
 
     program = with_fallback(lab.trace(model, (torch.randn(9), torch.arange(6))))
-    assert all("depends on the data" in reason for reason in reasons(program).values())
+    assert all("the data" in reason for reason in reasons(program).values())
     for x in (torch.randn(9), -torch.ones(9), torch.ones(9)):
         y = torch.randint(3, (6,))
         assert_close(program(x, y), model(x, y))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +25,24 @@ def infer(op: Op, arguments: dict[str, Any]) -> tuple[Any, Conditions]:
     """
     arguments = with_sizes(arguments)
     if op.shape is None:
-        return _from_reference(op, freeze(arguments))
+        results, conditions = _from_reference(op, freeze(arguments))
+    else:
+        results, conditions = _from_rule(op.shape, arguments)
+    if op.name.startswith("aten.") and "dim" in arguments:
+        _check_dim(arguments, results)
+    return results, conditions
+
+
+def _check_dim(arguments: dict[str, Any], results: Any) -> None:
+    """Fake tensors leave this to the kernel where the result's shape does not depend on it."""
+    specs = results if type(results) in (list, tuple) else [results]
+    rank = max([1, *(len(getattr(x, "shape", ())) for x in (*leaves(arguments), *specs))])
+    for dim in leaves(arguments["dim"]):
+        if isinstance(dim, int) and not -rank <= dim < rank:
+            raise LabError(f"dim {dim} is out of range; it must lie from {-rank} to {rank - 1}")
+
+
+def _from_rule(rule: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any, Conditions]:
     conditions: Conditions = []
 
     def need(condition: Condition, message: str) -> None:
@@ -34,7 +52,7 @@ def infer(op: Op, arguments: dict[str, Any]) -> tuple[Any, Conditions]:
         elif not answer:
             raise LabError(message)
 
-    return op.shape(need, *arguments.values()), conditions
+    return rule(need, *arguments.values()), conditions
 
 
 @functools.lru_cache(maxsize=4096)

@@ -92,7 +92,12 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
     if not needs_functionalizing(program):
         return program
     with _explained("take the in-place ops out of the model"):
-        return program.run_decompositions({})
+        program = program.run_decompositions({})
+    for node in program.graph.nodes:
+        if node.name.startswith("auto_functionalized"):
+            node._rename(node.args[0]._opname)
+    program.graph_module.recompile()
+    return program
 
 
 def _refuse_training(program: ExportedProgram) -> None:

@@ -258,7 +258,8 @@ class _Importer:
             arguments[name] = None if index is None else bases[index]
             if f"_{name}_slice_dim" in kwargs:
                 place = [kwargs[f"_{name}_slice_{part}"] for part in ("dim", "start", "end")]
-                arguments[name] = self._add_piece(aten.slice.Tensor, bases[index], *place)
+                part = self._add_piece(aten.slice.Tensor, bases[index], *place)
+                arguments[name] = self._copy(part)
                 write_backs.append((index, arguments[name], place))
         result = self._add(overload, [], arguments)
         for index, part, place in write_backs:

@@ -77,7 +77,8 @@ class Step:
     group: Node | None
     """The fused node that it is a member of."""
     rounds: bool
-    """Whether it reads its float32 operands as halves."""
+    """Whether it reads its float32 operands as halves, apart from those in `wide`."""
+    wide: Collection[Value]
     inputs: Tensors
     """What it really read, apart from constants."""
     hidden: dict[Value, Step]
@@ -88,10 +89,13 @@ class Step:
     def operands(self) -> Tensors:
         constants = {v: v.data for v in self.node.inputs if v.kind == "constant"}
         return {
-            value: as_half(tensor) if self.rounds and not self.is_fused(value) else tensor
+            value: as_half(tensor) if self._is_rounded(value) else tensor
             for value, tensor in (constants | self.inputs).items()
             if tensor is not None
         }
+
+    def _is_rounded(self, value: Value) -> bool:
+        return self.rounds and value not in self.wide and not self.is_fused(value)
 
     def is_fused(self, value: Value) -> bool:
         return value in self.hidden and self.hidden[value].group is not None
