@@ -1,4 +1,4 @@
-"""Ops whose result is pieced together: concatenation, constant padding and replaced slices."""
+"""Ops whose result is pieced together: concatenation and replaced slices."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ _MOST_PIECES = 6  # with the output, within the 8 storage images that small devi
 _X = tensor(2, 3, 5, 7)
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     view: View
     starts: Mapping[int, Size]
     """Where it begins in the result, on each axis that it does not span."""
     step: int = 1
 
 
-def _assemble(build: Builder, out: View, pieces: Sequence[_Piece], fill: Any = 0) -> None:
+def assemble(build: Builder, out: View, pieces: Sequence[Piece], fill: Any = 0) -> None:
     """Each element comes from the first piece that covers it, or else is `fill`."""
     pieces = [piece for piece in pieces if piece.view.numel != 0]
     views = {f"x{i}": as_dtype(build, piece.view, out.dtype) for i, piece in enumerate(pieces)}
@@ -57,9 +57,9 @@ def _cat(build: Builder, out: View, tensors: Sequence[View], dim: int) -> None:
     for first in range(0, len(parts), _MOST_PIECES):
         pieces, length = [], 0
         for part in parts[first : first + _MOST_PIECES]:
-            pieces.append(_Piece(part, {dim: length}))
+            pieces.append(Piece(part, {dim: length}))
             length += part.shape[dim]
-        _assemble(build, out.narrow(dim, done, length), pieces)
+        assemble(build, out.narrow(dim, done, length), pieces)
         done += length
 
 
@@ -68,27 +68,6 @@ def _stack(build: Builder, out: View, tensors: Sequence[View], dim: int) -> None
     shape = list(out.shape)
     shape[dim] = 1
     _cat(build, out, [part.reshape(*shape) for part in tensors], dim)
-
-
-def _pad_shape(need: Need, x: Any, pad: Sequence[Size], value: Any) -> Spec:
-    need(len(pad) % 2 == 0 and len(pad) <= 2 * len(x.shape), "it takes two widths for each dim")
-    shape = list(x.shape)
-    for place, width in enumerate(pad):
-        shape[-1 - place // 2] += width
-    for length in shape:
-        need(length >= 0, f"the padded length {length} must not be negative")
-    return Spec(tuple(shape), x.dtype)
-
-
-@lowers(
-    "aten.constant_pad_nd",
-    features=ANY_TENSOR,
-    shape=_pad_shape,
-    cases=[Case(_X, [2, 1, -1, 3], 1.5)],
-)
-def _constant_pad(build: Builder, out: View, x: View, pad: Sequence[Size], value: Any) -> None:
-    starts = {-1 - i: before for i, before in enumerate(pad[::2])}
-    _assemble(build, out, [_Piece(x, starts)], value)
 
 
 def _slice_scatter_shape(need: Need, x: Any, source: Any, *where: Any) -> Spec:
@@ -106,7 +85,7 @@ def _slice_scatter(
     build: Builder, out: View, x: View, source: View, dim: int, start: Size, end: Size, step: int
 ) -> None:
     first, _ = slice_ends(x.shape[dim], start, end)
-    _assemble(build, out, [_Piece(source, {dim: first}, step), _Piece(x, {})])
+    assemble(build, out, [Piece(source, {dim: first}, step), Piece(x, {})])
 
 
 def _assign_slice(
@@ -158,4 +137,4 @@ def _select_scatter(
     build: Builder, out: View, x: View, source: View, dim: int, index: Size
 ) -> None:
     piece = source.reshape(*x.narrow(dim, 0, 1).shape)
-    _assemble(build, out, [_Piece(piece, {dim: from_end(index, x.shape[dim])}), _Piece(x, {})])
+    assemble(build, out, [Piece(piece, {dim: from_end(index, x.shape[dim])}), Piece(x, {})])

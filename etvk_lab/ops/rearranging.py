@@ -1,4 +1,4 @@
-"""Views with an index map of their own: flips, windows, repeats, shuffles and mirrored borders.
+"""Views with an index map of their own: flips, windows, repeats and shuffles.
 
 Those that strides can describe cost no dispatch in a buffer. The compiler copies the others.
 """
@@ -148,49 +148,3 @@ view_op(
 )
 view_op("aten.pixel_shuffle", _pixel_shuffle, Case(tensor(2, 12, 3, 5), 2))
 view_op("aten.pixel_unshuffle", _pixel_unshuffle, Case(tensor(2, 6, 9), 3))
-
-
-def _reflect(i: Size, length: Size) -> Size:
-    distance = sizes.maximum(i, -i)
-    return sizes.minimum(distance, 2 * (length - 1) - distance)
-
-
-def _replicate(i: Size, length: Size) -> Size:
-    return sizes.minimum(sizes.maximum(i, 0), length - 1)
-
-
-def _border(kind: str, count: int, source: Callable[[Size, Size], Size], case: Case) -> None:
-    """Padding of the last `count` dims, in which position i reads `source(i, length)`."""
-
-    def shape(need: Need, x: Any, padding: Sequence[Size]) -> Spec:
-        need(len(padding) == 2 * count, f"it takes {2 * count} widths")
-        need(
-            len(x.shape) - count in (1, 2), f"it takes a tensor of rank {count + 1} or {count + 2}"
-        )
-        result = list(x.shape)
-        for place, width in enumerate(padding):
-            length = x.shape[-1 - place // 2]
-            need(length > 0, "an empty dim has no border")
-            if source is _reflect:
-                need(width < length, f"a reflection of {width} must be shorter than {length}")
-            result[-1 - place // 2] += width
-        return Spec(tuple(result), x.dtype)
-
-    def view(out: View, x: View, padding: Sequence[Size]) -> View:
-        before = dict(zip(range(x.rank - 1, -1, -1), padding[::2], strict=False))
-        return x.remap(
-            out.shape,
-            lambda *index: [
-                source(i - before[axis], x.shape[axis]) if axis in before else i
-                for axis, i in enumerate(index)
-            ],
-        )
-
-    view_op(f"aten.{kind}_pad{count}d", view, case, shape=shape)
-
-
-for _count, _case in enumerate(
-    [Case(tensor(3, 5), [4, 2]), Case(_X, [2, -1, 0, 3]), Case(_X, [1, 0, 2, 1, 1, 2])], 1
-):
-    _border("reflection", _count, _reflect, _case)
-    _border("replication", _count, _replicate, _case)

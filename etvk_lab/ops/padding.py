@@ -1,0 +1,88 @@
+"""Borders round a tensor's last dims: a constant, or the tensor's own elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import sizes
+from ..errors import check_choice
+from ..kernels.builder import Builder
+from ..kernels.views import View
+from ..sizes import Size
+from .cases import Case, tensor
+from .joining import Piece, assemble
+from .registry import ANY_TENSOR, Need, Spec, lowers, register
+
+
+def _reflect(i: Size, length: Size) -> Size:
+    distance = sizes.maximum(i, -i)
+    return sizes.minimum(distance, 2 * (length - 1) - distance)
+
+
+# The position that each mode reads for position i, which may lie outside the tensor.
+_SOURCES: dict[str, Callable[[Size, Size], Size]] = {
+    "reflect": _reflect,
+    "replicate": lambda i, length: sizes.minimum(sizes.maximum(i, 0), length - 1),
+    "circular": lambda i, length: sizes.remainder(i + length, length),
+}
+
+
+def _pad_shape(need: Need, x: Any, widths: Sequence[Size], mode: str, value: Any = None) -> Spec:
+    """`widths` go before and after the last dim, then the one before it. Negative ones crop."""
+    check_choice("mode", mode, ["constant", *_SOURCES])
+    count, shape = len(widths) // 2, list(x.shape)
+    need(len(widths) == 2 * count and count <= len(shape), "it takes two widths for each dim")
+    for place, width in enumerate(widths):
+        length = x.shape[-1 - place // 2]
+        shape[-1 - place // 2] += width
+        need(mode == "constant" or length > 0, "an empty dim has no border")
+        if mode in ("reflect", "circular"):
+            room = length - int(mode == "reflect")
+            need(width <= room, f"a border of {width} must be shorter: at most {room}")
+    for length in shape:
+        need(length >= 0, f"the padded length {length} must not be negative")
+    return Spec(tuple(shape), x.dtype)
+
+
+_X = tensor(2, 3, 5, 7)
+
+
+@lowers(
+    "aten.pad",
+    features=ANY_TENSOR,
+    shape=_pad_shape,
+    cases=[Case(_X, [7, 2, 0, 3], "circular"), Case(tensor(3, 5), [1, 2])],
+)
+def _pad(
+    build: Builder, out: View, x: View, widths: Sequence[Size], mode: str, value: Any = None
+) -> None:
+    before = dict(zip(range(x.rank - 1, -1, -1), widths[::2], strict=False))
+    if mode == "constant":
+        return assemble(build, out, [Piece(x, before)], value or 0)
+
+    def source(*index: Size) -> list[Size]:
+        return [
+            _SOURCES[mode](i - before[axis], x.shape[axis]) if axis in before else i
+            for axis, i in enumerate(index)
+        ]
+
+    build.copy(out, x.remap(out.shape, source))
+
+
+def _in_mode(name: str, mode: str, case: Case) -> None:
+    register(
+        name,
+        features=ANY_TENSOR,
+        lower=lambda build, out, x, widths, *value: _pad(build, out, x, widths, mode, *value),
+        shape=lambda need, x, widths, *value: _pad_shape(need, x, widths, mode),
+        cases=[case],
+    )
+
+
+_in_mode("aten.constant_pad_nd", "constant", Case(_X, [2, 1, -1, 3], 1.5))
+for _count, _case in enumerate(
+    [Case(tensor(3, 5), [4, 2]), Case(_X, [2, -1, 0, 3]), Case(_X, [1, 0, 2, 1, 1, 2])], 1
+):
+    _in_mode(f"aten.reflection_pad{_count}d", "reflect", _case)
+    _in_mode(f"aten.replication_pad{_count}d", "replicate", _case)
