@@ -1,0 +1,103 @@
+"""One variant of an op, as files that another Vulkan program can use."""
+
+from __future__ import annotations
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..compiler.lowering import lower
+from ..compiler.partition import partition
+from ..errors import LabError
+from ..files import replacing
+from ..gpu.device import open_device
+from ..gpu.shaderc import compile_glsl
+from ..kernels.builder import Dispatch
+from ..kernels.glsl import STORED
+from ..options import Options
+from ..runtime.tier import group_counts
+from .kernel import Constants, Kernel
+from .reference import Arguments
+from .trials import one_node
+
+
+def dispatches(
+    kernel: Kernel, constants: Constants, arguments: Arguments, options: Options
+) -> tuple[list[Dispatch], dict[str, str]]:
+    """The op's own dispatches, and the user's name for each of the graph's tensors."""
+    graph = one_node(kernel, constants, arguments)
+    split = partition(graph, options, open_device(options.device).adapter.capabilities)
+    for name, reason in split.reasons.items():
+        raise LabError(f"{name} cannot run on Vulkan: {reason}.")
+    found = [d for d in lower(split, {}, {}).dispatches if d.kernel == kernel.name]
+    if not found:
+        raise LabError(f"{kernel.name} has no shader for these arguments: it launches no thread.")
+    names = {value.name: value.name for value in graph.inputs}
+    return found, names | {v.name: n for v, n in zip(graph.outputs, kernel.outputs, strict=True)}
+
+
+def _bindings(dispatch: Dispatch, names: dict[str, str]) -> list[dict[str, Any]]:
+    rows = []
+    for port, tensor in zip(dispatch.ports, dispatch.tensors, strict=True):
+        form = port.format
+        # A conversion on the way is named after the tensor that it converts.
+        stems = [stem for stem in names if f"{tensor.name}.".startswith(f"{stem}.")]
+        row = {
+            "tensor": names[max(stems, key=len)] if stems else tensor.name.rpartition(".")[2],
+            "access": "write" if port.written else "read",
+            "dtype": dtypes.name(form.stored),
+            "shape": form.shape,
+            "packing": form.packing,
+        }
+        if form.is_texture:
+            image = {"format": STORED[form.stored][2], "extents": form.extents}
+            rows.append({"type": "storage image 3D", **row, **image})
+        for size in () if form.is_texture else form.page_bytes:
+            rows.append({"type": "storage buffer", **row, "strides": form.strides, "bytes": size})
+    if dispatch.shader.can_fault:
+        note = "zero it first; a stray store writes the int push constant here"
+        rows.append({"type": "storage buffer", "access": "write", "bytes": 4, "note": note})
+    return [{"binding": binding, **row} for binding, row in enumerate(rows)]
+
+
+def export(
+    kernel: Kernel, constants: Constants, arguments: Arguments, options: Options, folder: Path
+) -> list[Path]:
+    adapter, reference = open_device(options.device).adapter, kernel.reference
+    found, names = dispatches(kernel, constants, arguments, options)
+    files: dict[str, bytes] = {}
+    for dispatch, output in zip(found, kernel.outputs, strict=False):
+        stem = kernel.name + f".{output}" * (len(found) > 1)
+        limits = adapter.capabilities.within(options.limits).max_workgroup_count
+        table = {
+            "op": kernel.name,
+            "vulkan": "{}.{}".format(*adapter.version),
+            "subgroup_size": adapter.capabilities.subgroup_size,
+            "constants": constants,
+            "scalars": {name: arguments[name] for name in reference.scalars},
+            "workgroup_size": dispatch.threads,
+            "workgroups": group_counts(dispatch, {}, limits),
+            "push_constant_bytes": 4 * dispatch.shader.can_fault,
+            "bindings": _bindings(dispatch, names),
+        }
+        files[f"{stem}.glsl"] = dispatch.shader.source.encode()
+        files[f"{stem}.spv"] = compile_glsl(dispatch.shader.source, adapter.version)
+        files[f"{stem}.json"] = json.dumps(table, indent=2).encode()
+    tensors = {f"input_{name}": arguments[name] for name in reference.tensors}
+    for name, result in zip(kernel.outputs, reference.expected(arguments), strict=True):
+        tensors[f"expected_{name}"] = result
+    vectors = io.BytesIO()
+    np.savez(vectors, **{name: tensor.numpy() for name, tensor in tensors.items()})
+    files[f"{kernel.name}.npz"] = vectors.getvalue()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, data in files.items():
+            with replacing(folder / name) as temporary:
+                temporary.write_bytes(data)
+    except OSError as error:
+        raise LabError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
+    return [folder / name for name in files]

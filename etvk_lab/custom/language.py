@@ -1,0 +1,224 @@
+"""A user's GLSL, made ready for the frame and the accessors that built-in kernels use.
+
+Every edit keeps the text on its own line, so the compiler's line numbers are the user's.
+"""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import sizes
+from ..errors import LabError
+from ..kernels import glsl
+from ..sizes import Shape
+
+SOURCE_NUMBER = 2
+"""Tells the user's lines from generated ones in the compiler's report."""
+VARIABLE = "user_"
+"""Before each of the user's names, which could otherwise be GLSL's: `out` and `input` are."""
+
+Edit = tuple[int, int, str]
+_NAME = r"(?<![\w.])"
+_CONTAINED = "int contained(int i, int length) { if (uint(i) < uint(length)) return i; fault(); return 0; }"
+
+
+@dataclass(frozen=True)
+class Body:
+    text: str
+    place: str = ""
+    """The file or cell in which the text was found."""
+    first_line: int = 1
+
+    @classmethod
+    def near(cls, text: str, function: Callable[..., Any]) -> Body:
+        """Looks for the text in the function's source, as close to the function as it occurs."""
+        if not inspect.isfunction(function):
+            return cls(text)
+        file, line = function.__code__.co_filename, function.__code__.co_firstlineno
+        source = "".join(linecache.getlines(file))
+        starts = [source.count("\n", 0, m.start()) + 1 for m in re.finditer(re.escape(text), source)]
+        if not starts:
+            return cls(text)
+        place = Path(file).name if Path(file).is_file() else "the cell"
+        return cls(text, place, min(starts, key=lambda start: abs(start - line)))
+
+    @property
+    def code(self) -> str:
+        """The text with spaces for its comments."""
+        blank = re.compile(r"[^\n]")
+        return re.sub(r"//[^\n]*|/\*.*?\*/", lambda m: blank.sub(" ", m[0]), self.text, flags=re.S)
+
+    def point_at(self, line: int, message: str) -> str:
+        lines = self.text.rstrip().split("\n")
+        line = min(max(line, 1), len(lines))
+        where = f" (line {self.first_line + line - 1} of {self.place})" * bool(self.place)
+        shown = range(max(line - 1, 1), line + 1)
+        quoted = [
+            f"{'>' if n == line else ' '} {n:3} | {lines[n - 1]}"
+            for n in shown
+            if n == line or lines[n - 1].strip()
+        ]
+        return "\n".join([f"line {line} of the GLSL{where}: {message}", *quoted])
+
+    def error(self, offset: int, message: str) -> LabError:
+        return LabError(self.point_at(self.text.count("\n", 0, offset) + 1, message))
+
+
+def variable(name: str) -> str:
+    return VARIABLE + (name.replace("_", "U") if _odd(name) else name)
+
+
+def _odd(name: str) -> bool:
+    """Whether GLSL would refuse the name, or one that is made from it."""
+    return "__" in f"_{name}_" or name.lower().startswith("gl_") or name == "gl"
+
+
+def _stem(name: str) -> str:
+    return variable(name) if _odd(name) else name
+
+
+def _edited(text: str, edits: Sequence[Edit]) -> str:
+    for start, end, new in sorted(edits, reverse=True):
+        text = text[:start] + new + text[end:]
+    return text
+
+
+def _bracketed(code: str, opening: int) -> tuple[int, int]:
+    """Where the bracket at `opening` closes, and how many items it holds."""
+    depth, commas = 0, 0
+    for at in range(opening, len(code)):
+        depth += (code[at] in "([") - (code[at] in ")]")
+        commas += depth == 1 and code[at] == ","
+        if not depth or code[at] == ";":
+            return at, commas + bool(code[opening + 1 : at].strip())
+    return len(code), commas + 1
+
+
+def _renames(code: str, names: Collection[str]) -> Iterator[Edit]:
+    for word in re.finditer(rf"{_NAME}\w+\b(?!\s*\()", code):
+        if word[0] in names:
+            yield word.start(), word.end(), variable(word[0])
+
+
+def _guards(code: str) -> Iterator[Edit]:
+    """Keeps every index into a shared or local array within the array."""
+    declaration = r"\b(const\s+)?(?:float|u?int|bool|[biu]?vec[234])\s+(\w+\s*\[[^;(){}]*)"
+    arrays, declared = set(), set()
+    for found in re.finditer(declaration, code):
+        for name in re.finditer(r"(?:^|,)\s*(\w+)\s*\[", found[2].partition("=")[0]):
+            declared.add(found.start(2) + name.start(1))
+            arrays |= set() if found[1] else {name[1]}
+    for use in re.finditer(rf"{_NAME}(\w+)\s*(?=\[)", code):
+        at, array = use.end(), use[1]
+        while use[1] in arrays and use.start() not in declared and code[at : at + 1] == "[":
+            end, _ = _bracketed(code, at)
+            if code[end : end + 1] != "]":
+                break
+            yield at + 1, at + 1, "contained(int("
+            yield end, end, f"), {array}.length())"
+            at, array = end + 1, f"{array}[0]"
+
+
+def _refuse_raw_memory(body: Body, tensors: Collection[str]) -> None:
+    stems = "|".join(map(re.escape, tensors))
+    if found := re.search(rf"\blayout\s*\(|\b({stems})_(data4?|words|image)\b", body.code):
+        raise body.error(
+            found.start(),
+            "the lab declares the workgroup and the bindings, and checks each access. Use "
+            "workgroup=, and accessors such as x_load(i).",
+        )
+
+
+def _definitions(numbers: Mapping[str, str], constants: Mapping[str, Any]) -> list[str]:
+    lines = [f"#define {name} {glsl.literal(value)}" for name, value in constants.items()]
+    return lines + [f"#define {variable(name)} {code}" for name, code in numbers.items()]
+
+
+def statement(
+    body: Body,
+    tensors: Collection[str],
+    outputs: Mapping[str, str],
+    wanted: str,
+    numbers: Mapping[str, str],
+    constants: Mapping[str, Any],
+) -> str:
+    """GLSL that leaves one element of the output `wanted` in `result`. `outputs` gives their types."""
+    _refuse_raw_memory(body, tensors)
+    guards = list(_guards(body.code))
+    text = _edited(body.text, [*_renames(body.code, {*tensors, *outputs, *numbers}), *guards])
+    # All bits set is how an unwritten element looks, so one that is never assigned looks the same.
+    unset = {"float": "uintBitsToFloat(0xffffffffu)"}
+    return "\n".join(
+        [
+            *_definitions(numbers, constants),
+            *["#define contained(i, length) clamp(i, 0, length - 1)"] * bool(guards),
+            *(f"{kind} {variable(name)} = {unset.get(kind, -1)};" for name, kind in outputs.items()),
+            "{",
+            f"#line 1 {SOURCE_NUMBER}",
+            text,
+            "}",
+            f"result = {variable(wanted)};",
+        ]
+    )
+
+
+def program(
+    body: Body,
+    shapes: Mapping[str, Shape],
+    outputs: Collection[str],
+    numbers: Mapping[str, str],
+    constants: Mapping[str, Any],
+    library: str,
+) -> tuple[str, dict[str, tuple[str, int]]]:
+    """A whole shader body, and for each of its ports the tensor and the number of indices."""
+    _refuse_raw_memory(body, shapes)
+    code, ports = body.code, {}
+    guards = list(_guards(code))
+    edits = [*_renames(code, numbers), *guards]
+    lines = _definitions(numbers, constants) + [_CONTAINED] * bool(guards)
+    for name, shape in shapes.items():
+        for call in re.finditer(rf"{_NAME}{name}_(load|store)4?\s*\(", code):
+            if call[1] == "store" and name not in outputs:
+                message = f"{name!r} is an input. The op writes to {', '.join(outputs)}."
+                raise body.error(call.start(), message)
+            rank = _bracketed(code, call.end() - 1)[1] - (call[1] == "store")
+            if rank < min(len(shape), 1):
+                message = f"{call[0]}) needs an index, as in {name}_{call[1]}(i{', value' * (call[1] == 'store')})."
+                raise body.error(call.start(), message)
+            port = _stem(name) + f"_{rank}d" * (rank != len(shape))
+            ports[port] = name, rank
+            edits.append((call.start(), call.start() + len(name), port))
+        if name in outputs and name not in (tensor for tensor, _ in ports.values()):
+            ports[_stem(name)] = name, len(shape)
+        for word, text in _sizes(shape).items():
+            uses = list(re.finditer(rf"{_NAME}{name}(?=_{word.partition('(')[0]}\b)", code))
+            lines += [f"#define {_stem(name)}_{word} {text}"] * bool(uses)
+            edits += [(use.start(), use.end(), _stem(name)) for use in uses]
+    text = _edited(body.text, edits)
+    start = f"#line 1 {SOURCE_NUMBER}"
+    if re.search(r"\bvoid\s+main\s*\(", code):
+        return "\n".join([*lines, library, start, text]), ports
+    # Bare statements become `main`. Shared memory must be declared outside it.
+    rows, statements = text.split("\n"), Body(text).code.split("\n")
+    for row, line in enumerate(statements):
+        if found := re.match(r"(\s*shared\s[^;]*;)+", line):
+            lines += [f"#line {row + 1} {SOURCE_NUMBER}", found[0]]
+            rows[row] = rows[row][found.end() :]
+    return "\n".join([*lines, library, "void main() {", start, *rows, "}"]), ports
+
+
+def _sizes(shape: Shape) -> dict[str, str]:
+    shape = shape or (1,)
+    lengths, rank = ", ".join(map(glsl.literal, shape)), len(shape)
+    return {
+        "numel": glsl.literal(sizes.product(shape)),
+        "rows": glsl.literal(sizes.product(shape[:-1])),
+        "columns": glsl.literal(shape[-1]),
+        "size(axis)": f"(int[]({lengths})[((axis) + {rank}) % {rank}])",
+    }

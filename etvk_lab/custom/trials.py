@@ -1,0 +1,137 @@
+"""The shapes, values and layouts on which an op is tried, and the running of one of them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..compiler.partition import partition
+from ..errors import LabError
+from ..gpu.device import open_device
+from ..graph.graph import Graph
+from ..ops.registry import Spec
+from ..options import PACKINGS, STORAGES, Options
+from ..runtime.executor import Executor
+from .kernel import Constants, Kernel
+from .reference import Arguments, Reference
+
+# The length of rows, and then of other axes: one of everything, ragged texels and workgroups,
+# rows longer than any workgroup, more rows than a workgroup takes, and all of it aligned.
+_ODD = (37, 13, 3, 2)
+_SHAPES = [(1, 1), (1031, 3, 2), (6, 263, 2), (64, 8, 4, 2)]
+_MOST_ELEMENTS = 1 << 19
+_LARGE = 100.0
+_LAYOUTS: list[dict[str, Any]] = [
+    *({"storage": s, "packing": p} for s, p in itertools.product(STORAGES, PACKINGS)),
+    *({"storage": storage, "packing": "width", "precision": "fp16"} for storage in STORAGES),
+]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One shader, and the values that it is run on."""
+
+    values: Mapping[str, Arguments]
+    options: Options
+
+    @property
+    def layout(self) -> str:
+        options = self.options
+        storage = "buffer" if options.storage == "auto" else options.storage
+        packing = "width" if options.packing == "auto" else options.packing
+        return f"{packing}-packed {storage}" + ", fp16" * bool(options.precision)
+
+
+def _drawn(reference: Reference, like: Arguments, lengths: Mapping[int, int]) -> Arguments:
+    generator = torch.Generator().manual_seed(1)
+    return like | {
+        name: reference.draw(name, [lengths.get(n, n) for n in like[name].shape], generator)
+        for name in reference.tensors
+    }
+
+
+def _is_valid(reference: Reference, arguments: Arguments) -> bool:
+    """The function refuses what the op need not handle, by failing or with an `assert`."""
+    try:
+        return all(result.numel() for result in reference.run(arguments))
+    except LabError:
+        return False
+
+
+def _resized(reference: Reference, targets: tuple[int, ...]) -> Arguments:
+    """The example, as near to these lengths as the function allows. Equal lengths stay equal."""
+    example = reference.example
+    shapes = [example[name].shape for name in reference.tensors]
+    widths = sorted({shape[-1] for shape in shapes if shape} - {0, 1})
+    others = dict.fromkeys(n for shape in shapes for n in shape[::-1] if n > 1 and n not in widths)
+    wishes = [([n], targets[min(place, len(targets) - 1)]) for place, n in enumerate(others, 1)]
+    # Widths such as D and D / 2 change together.
+    wishes += [([n for n in widths if n % width == 0], targets[0]) for width in widths]
+    lengths: dict[int, int] = {}
+    for family, target in wishes:
+        for factor in (1, 2, 4, 8, 32) if family[0] not in lengths else ():
+            tried = lengths | {n: n // family[0] * target * factor for n in family}
+            sizes = (torch.Size(tried.get(n, n) for n in shape).numel() for shape in shapes)
+            small = max(sizes) <= max(_MOST_ELEMENTS, *(shape.numel() for shape in shapes))
+            if small and _is_valid(reference, _drawn(reference, example, tried)):
+                lengths = tried
+                break
+    return _drawn(reference, example, lengths)
+
+
+def _value_sets(reference: Reference, usual: Arguments) -> dict[str, Arguments]:
+    generator, large = torch.Generator().manual_seed(2), dict(usual)
+    for name in reference.tensors:
+        if usual[name].is_floating_point():
+            spread = torch.rand(usual[name].shape, generator=generator) * 2 - 1
+            large[name] = (_LARGE * spread * (spread.abs() > 0.05)).to(usual[name].dtype)
+    sets = {"normal": usual, "large": large}
+    return {label: values for label, values in sets.items() if _is_valid(reference, values)}
+
+
+def awkward_trials(kernel: Kernel, options: Options, every_layout: bool = True) -> list[Trial]:
+    reference = kernel.reference
+    odd = _resized(reference, _ODD)
+    # A body that ignores a float argument is right only at the example's.
+    other = {k: 1.5 * n + 0.25 for k, n in reference.scalars.items() if isinstance(n, float)}
+    odd = odd | other if _is_valid(reference, odd | other) else odd
+    # The lab does an elementwise op's indexing, so further shapes would only test the lab.
+    shapes = [] if kernel.elementwise else [_resized(reference, targets) for targets in _SHAPES]
+    sets = _value_sets(reference, odd)
+    layouts = [replace(options, **layout) for layout in _LAYOUTS] if every_layout else [options]
+    trials = [
+        Trial({"example": reference.example}, options),
+        *(Trial(_value_sets(reference, arguments), options) for arguments in shapes),
+        *(Trial(sets, layout) for layout in layouts),
+    ]
+    return [trial for trial in trials if trial.values]
+
+
+def one_node(kernel: Kernel, constants: Constants, arguments: Arguments) -> Graph:
+    """The graph of a single call of one variant."""
+    reference, graph = kernel.reference, Graph()
+    specs = [Spec(tuple(result.shape), result.dtype) for result in reference.run(arguments)]
+    op = kernel.op(constants, shape=lambda *ignored: specs)
+    given = arguments | {
+        name: graph.input(name, arguments[name].shape, arguments[name].dtype)
+        for name in reference.tensors
+    }
+    args, kwargs = reference.call_form(given)
+    graph.output(graph.op(op, *args, **kwargs))
+    return graph
+
+
+@contextlib.contextmanager
+def running(graph: Graph, options: Options) -> Iterator[Executor]:
+    """The graph on the device. It may not fall back to PyTorch, which would only equal itself."""
+    device = open_device(options.device)
+    split = partition(graph, options, device.adapter.capabilities)
+    for name, reason in split.reasons.items():
+        raise LabError(f"{name} cannot run on Vulkan: {reason}.")
+    with contextlib.closing(Executor(device, split)) as executor:
+        yield executor

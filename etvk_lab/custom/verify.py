@@ -1,0 +1,209 @@
+"""Runs an op on awkward inputs, and says in what way it is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+import torch
+
+from ..errors import LabError
+from ..gpu.device import open_device
+from ..measure.check import TOLERANCES
+from ..measure.display import card_html, image_html, table_html
+from ..measure.style import GREEN, RED, counted
+from ..runtime.capture import capture
+from ..runtime.executor import Executor
+from .kernel import STRAY, Constants, Kernel
+from .reference import Arguments
+from .trials import Trial, one_node, running
+
+KINDS = ("stray write", "unwritten", "wrong", "varies")
+_REPEATS = 2
+_PICTURE_ELEMENTS = 4096
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One kind of fault, in one case."""
+
+    kind: str
+    """One of "stray write", "unwritten", "wrong" and "varies"."""
+    message: str
+    case: str
+    output: str = ""
+    where: torch.Tensor | None = field(default=None, repr=False)
+    """True at each element of the output that has the fault."""
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """True if the op passed every case."""
+
+    name: str
+    device: str
+    table: pd.DataFrame
+    """A row for each case. `error` is the worst element's, as a share of what is allowed."""
+    findings: tuple[Finding, ...]
+    """The clearest case of each kind of fault."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def headline(self) -> str:
+        cases, failed = counted(len(self.table), "case"), int((~self.table["ok"]).sum())
+        if self.ok:
+            return f"{self.name} matches PyTorch in all {cases}"
+        return f"{self.name} fails {failed} of {cases}"
+
+    def __repr__(self) -> str:
+        lines = [f"  {f.kind}: {f.message} Case: {f.case}." for f in self.findings]
+        return "\n".join([f"{self.headline} on {self.device}", *lines, *self._pattern()])
+
+    def _pattern(self) -> list[str]:
+        """What the failing cases have in common, when that is a clue."""
+        failed = self.table[~self.table["ok"]]
+        return [
+            f"Only cases with {text.format(failed[column].iloc[0])} fail."
+            for column, text in (("values", "{} values"), ("shapes", "the shapes {}"))
+            if failed[column].nunique() == 1 < self.table[column].nunique() and len(failed) > 1
+        ]
+
+    def plot(self) -> Any:
+        """Where the faulty elements lie."""
+        from .plots import plot_findings
+
+        return plot_findings(self)
+
+    def _repr_html_(self) -> str:
+        shapes, layouts = (self.table[column].nunique() for column in ("shapes", "layout"))
+        detail = f"{counted(shapes, 'shape')} and {counted(layouts, 'layout')} on {self.device}."
+        if self.ok:
+            return card_html(self.headline, detail, colour=GREEN)
+        rows = [(finding.kind, finding.message, finding.case) for finding in self.findings]
+        body = table_html(("fault", "what happens", "case"), rows)
+        if any(finding.where is not None for finding in self.findings):
+            from ..measure.figures import to_png
+
+            body += image_html(to_png(self.plot()), "png", "The faulty elements", 760)
+        return card_html(self.headline, " ".join([detail, *self._pattern()]), body, RED)
+
+
+def _is_poison(found: torch.Tensor) -> torch.Tensor:
+    """Outputs start with every bit set. A half keeps the upper ones when it is widened."""
+    if found.is_floating_point():
+        return found.float().contiguous().view(torch.int32) | 0x1FFF == -1
+    return found == torch.tensor(-1).to(found.dtype)
+
+
+def _errors(found: torch.Tensor, expected: torch.Tensor, half: bool) -> torch.Tensor:
+    """Each element's error, in units of the tolerance."""
+    if not expected.is_floating_point():
+        return (found != expected) * 2.0
+    half = half or expected.dtype == torch.float16
+    # GLSL leaves a result undefined where PyTorch's is not finite.
+    judged = (expected.half() if half else expected).isfinite()
+    if not judged.any():
+        return torch.zeros(found.shape)
+    size = expected.double().abs()
+    # A sum that cancels keeps the rounding of its terms, so the tensor's scale counts too.
+    finite = size[judged]
+    typical = finite.kthvalue(max(int(0.9 * len(finite)), 1)).values
+    scale = max(float(typical), 1e-3 * float(finite.max()), 1e-4 if half else 1e-30)
+    allowed = TOLERANCES[torch.float16 if half else torch.float32] * (size + scale)
+    errors = ((found.double() - expected.double()).abs() / allowed).nan_to_num(torch.inf, torch.inf)
+    return errors.where(judged, 0)
+
+
+def _output_faults(
+    name: str, runs: Sequence[torch.Tensor], expected: torch.Tensor, errors: torch.Tensor, case: str
+) -> Iterator[Finding]:
+    def first(mask: torch.Tensor) -> tuple[int, ...]:
+        return tuple(mask.nonzero()[0].tolist())
+
+    def finding(kind: str, mask: torch.Tensor, verb: str, detail: str) -> Finding:
+        count = f"{int(mask.sum()):,} of {counted(mask.numel(), 'element')}"
+        return Finding(kind, f"{count} of {name} {verb}; {detail}.", case, name, mask)
+
+    found, bad = runs[0], errors > 1
+    unwritten = _is_poison(found) & (bad | ~expected.isfinite() & ~expected.isnan())
+    if unwritten.any():
+        detail = f"the first is {name}{list(first(unwritten))}"
+        yield finding("unwritten", unwritten, "never written", detail)
+    if (wrong := bad & ~unwritten).any():
+        at = first(wrong & (errors == errors[wrong].max()))
+        values = f"{found[at].item():.6g}, and PyTorch gives {expected[at].item():.6g}"
+        yield finding("wrong", wrong, "wrong", f"{name}{list(at)} is {values}")
+    differs = [(run != found) & ~(run.isnan() & found.isnan()) for run in runs]
+    if (varies := torch.stack(differs).any(0) & ~_is_poison(found)).any():
+        advice = "look for a missing barrier(), or for memory that is read before it is written"
+        yield finding("varies", varies, "changed between runs on the same inputs", advice)
+
+
+def _runs(executor: Executor, inputs: list[torch.Tensor]) -> list[Sequence[torch.Tensor]]:
+    """Each output from several runs. In the first, outputs start as NaN."""
+    with executor.trial(inputs) as (call, tier):
+        found = capture(executor, call, tier, tier.plan.results)
+    outputs, (node,) = executor.graph.outputs, executor.graph.nodes
+    repeats = [executor(inputs) for _ in range(_REPEATS)]
+    poisoned = [found.get((node.name, v), ran) for v, ran in zip(outputs, repeats[0], strict=True)]
+    return list(zip(poisoned, *repeats, strict=True))
+
+
+def _case(
+    kernel: Kernel, executor: Executor, arguments: Arguments, half: bool, case: str
+) -> tuple[float, list[Finding]]:
+    reference = kernel.reference
+    if half:  # the op is judged on the inputs as the GPU gets them
+        floats = [name for name in reference.tensors if arguments[name].dtype == torch.float32]
+        arguments = arguments | {name: arguments[name].half().float() for name in floats}
+    try:
+        runs = _runs(executor, [arguments[name] for name in reference.tensors])
+    except LabError as error:
+        if STRAY not in str(error):
+            raise
+        message = (
+            f"{STRAY.capitalize()}. Threads past the end must not store, and store4 starts at a "
+            "multiple of 4."
+        )
+        return torch.inf, [Finding("stray write", message, case)]
+    worst, findings = 0.0, []
+    for name, results, wanted in zip(kernel.outputs, runs, reference.expected(arguments), strict=True):
+        errors = _errors(results[0], wanted, half)
+        worst = max(worst, float(errors.max()) if errors.numel() else 0)
+        findings += _output_faults(name, results, wanted, errors, case)
+    return worst, findings
+
+
+def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Verification:
+    rows, findings = [], []
+    for trial in trials:
+        like = next(iter(trial.values.values()))
+        shapes = kernel.reference.show(like)
+        numbers = "".join(f", {name}={like[name]:g}" for name in kernel.reference.scalars)
+        with running(one_node(kernel, constants, like), trial.options) as executor:
+            half = bool(trial.options.precision) and executor.partition.device.fp16
+            for values, arguments in trial.values.items():
+                case = f"{shapes}{numbers}; {values} values; {trial.layout}"
+                error, found = _case(kernel, executor, arguments, half, case)
+                faults = ", ".join(dict.fromkeys(finding.kind for finding in found))
+                rows.append((shapes, trial.layout, values, error, not found, faults))
+                findings += found
+
+    def is_hard_to_see(finding: Finding) -> bool:
+        return finding.where is not None and not 8 <= finding.where.numel() <= _PICTURE_ELEMENTS
+
+    by_kind = ([finding for finding in findings if finding.kind == kind] for kind in KINDS)
+    return Verification(
+        kernel.name,
+        open_device(trials[0].options.device).adapter.label,
+        pd.DataFrame(rows, columns=["shapes", "layout", "values", "error", "ok", "faults"]),
+        tuple(min(found, key=is_hard_to_see) for found in by_kind if found),
+    )
