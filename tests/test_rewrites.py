@@ -1,4 +1,4 @@
-"""Each named rewrite: what it makes of a graph, that it can be switched off, and what it refuses."""
+"""Each named rewrite: what it makes of a graph, its off switch, and what it refuses."""
 
 import pytest
 import torch

@@ -14,7 +14,7 @@ from ..ops.registry import Op
 
 
 class Rewriter:
-    """A graph that knows each value's producer and users, so that an edit costs only its own size."""
+    """A graph that knows each value's producer and users, so that edits are cheap."""
 
     def __init__(
         self, graph: Graph, keep: Collection[str], supported: Callable[[Node], bool]
@@ -77,7 +77,7 @@ class Rewriter:
         at: Node | None = None,
         name: str | None = None,
     ) -> Node:
-        """Replace `parts` with one call of `op`, in the place of `at`: by default the last of them."""
+        """Replace `parts` with one call of `op`, in the place of `at`, or of the last of them."""
         parts = sorted(parts, key=self.position.__getitem__)
         position = self.position[at or parts[-1]]
         for part in parts:
@@ -151,7 +151,7 @@ class Rule:
     apply: Callable[[Rewriter, Node], Any]
     """Tries the rule at one node, and gives a true value if it changed the graph."""
     stage: int
-    """Rules run by stage: 0 cleans, 1 matches patterns of plain ops, and later ones merge dispatches."""
+    """Stage 0 cleans, 1 matches patterns of plain ops, and later ones merge dispatches."""
     description: str
     builtin: bool = True
 
@@ -161,7 +161,7 @@ PATTERN_STAGE = 1
 
 
 def rule(stage: int) -> Callable[[Any], Any]:
-    """Register a built-in rule under its function's name. Its docstring's first line describes it."""
+    """Register a built-in rule under its function's name. Its docstring describes it."""
 
     def decorate(apply: Any) -> Any:
         RULES[apply.__name__] = Rule(apply.__name__, apply, stage, apply.__doc__.partition("\n")[0])

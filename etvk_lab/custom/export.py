@@ -99,5 +99,7 @@ def export(
             with replacing(folder / name) as temporary:
                 temporary.write_bytes(data)
     except OSError as error:
-        raise LabError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
+        raise LabError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another folder."
+        ) from error
     return [folder / name for name in files]

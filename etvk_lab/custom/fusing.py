@@ -52,7 +52,9 @@ def _pattern(reference: Reference, op: Op) -> Pattern:
     names = {v.name: name for v, name in zip(sketch.inputs, reference.tensors, strict=True)}
     used = {value for node in sketch.nodes for value in node.inputs}
     for value in set(sketch.inputs) - used:
-        raise LabError(f"{reference} never uses {names[value.name]!r}, so no match could supply it.")
+        raise LabError(
+            f"{reference} never uses {names[value.name]!r}, so no match could supply it."
+        )
 
     @functools.lru_cache(maxsize=64)
     def at(*given: Any) -> Graph:

@@ -225,7 +225,9 @@ class Kernel:
         numbers: Mapping[str, str],
         constants: Constants,
     ) -> None:
-        ranks = {name: like.dim() for name, like in zip(outputs, self.reference.results, strict=True)}
+        ranks = {
+            name: like.dim() for name, like in zip(outputs, self.reference.results, strict=True)
+        }
         shapes = {name: view.shape for name, view in tensors.items()}
         shapes |= {name: folded(view.shape, ranks[name]) for name, view in outputs.items()}
         known = {**{name: Sizes(shape) for name, shape in shapes.items()}, **scalars, **constants}
@@ -280,13 +282,17 @@ class Kernel:
         if callable(setting):
             names = inspect.signature(setting).parameters
             if unknown := [name for name in names if name not in known]:
-                raise LabError(f"{keyword}= asks for {unknown[0]!r}. It can have {', '.join(known)}.")
+                raise LabError(
+                    f"{keyword}= asks for {unknown[0]!r}. It can have {', '.join(known)}."
+                )
             try:
                 setting = setting(**{name: known[name] for name in names})
             except Exception as error:  # it is the user's code
                 raise LabError(f"{keyword}= failed: {error!r}.") from error
         counts = setting if isinstance(setting, tuple | list) else [setting]
-        whole = all(isinstance(n, int) and n >= 0 or getattr(n, "is_integer", 0) is True for n in counts)
+        whole = all(
+            isinstance(n, int) and n >= 0 or getattr(n, "is_integer", 0) is True for n in counts
+        )
         if not whole or not 1 <= len(counts) <= 3:
             raise LabError(
                 f"{keyword}= must be, or return, one to three counts of threads; got {setting!r}. "

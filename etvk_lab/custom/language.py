@@ -25,7 +25,9 @@ VARIABLE = "user_"
 
 Edit = tuple[int, int, str]
 _NAME = r"(?<![\w.])"
-_CONTAINED = "int contained(int i, int length) { if (uint(i) < uint(length)) return i; fault(); return 0; }"
+_CONTAINED = (
+    "int contained(int i, int length) { if (uint(i) < uint(length)) return i; fault(); return 0; }"
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ class Body:
             return cls(text)
         file, line = function.__code__.co_filename, function.__code__.co_firstlineno
         source = "".join(linecache.getlines(file))
-        starts = [source.count("\n", 0, m.start()) + 1 for m in re.finditer(re.escape(text), source)]
+        starts = [
+            source.count("\n", 0, m.start()) + 1 for m in re.finditer(re.escape(text), source)
+        ]
         if not starts:
             return cls(text)
         place = Path(file).name if Path(file).is_file() else "the cell"
@@ -158,7 +162,10 @@ def statement(
         [
             *_definitions(numbers, constants),
             *["#define contained(i, length) clamp(i, 0, length - 1)"] * bool(guards),
-            *(f"{kind} {variable(name)} = {unset.get(kind, -1)};" for name, kind in outputs.items()),
+            *(
+                f"{kind} {variable(name)} = {unset.get(kind, -1)};"
+                for name, kind in outputs.items()
+            ),
             "{",
             f"#line 1 {SOURCE_NUMBER}",
             text,

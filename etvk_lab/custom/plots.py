@@ -27,7 +27,9 @@ _MOST_BARS = 24
 
 
 def plot_findings(report: Verification) -> Figure:
-    findings = [(finding, finding.where) for finding in report.findings if finding.where is not None]
+    findings = [
+        (finding, finding.where) for finding in report.findings if finding.where is not None
+    ]
     if not findings:
         raise LabError(f"There are no faulty elements to show: {report!r}")
     for ax, (finding, where) in zip(axes := new_axes(2.6, len(findings)), findings, strict=True):
@@ -36,10 +38,14 @@ def plot_findings(report: Verification) -> Figure:
         # Shrinking by the maximum keeps a single faulty element in sight.
         size = (min(rows, _MOST_CELLS), min(columns, _MOST_CELLS))
         cells = torch.nn.functional.adaptive_max_pool2d(matrix[None], size)[0]
-        edges = [np.linspace(-0.5, n - 0.5, m + 1) for n, m in ((columns, size[1]), (rows, size[0]))]
+        edges = [
+            np.linspace(-0.5, n - 0.5, m + 1) for n, m in ((columns, size[1]), (rows, size[0]))
+        ]
         colours = ListedColormap([to_rgba(GREY, 0.22), _FAULT_COLOURS[finding.kind]])
         lines: dict[str, Any] = {"edgecolors": [to_rgba(GREY, 0.3)], "linewidth": 0.3}
-        ax.pcolormesh(*edges, cells, cmap=colours, vmin=0, vmax=1, **lines if max(size) <= 64 else {})
+        ax.pcolormesh(
+            *edges, cells, cmap=colours, vmin=0, vmax=1, **lines if max(size) <= 64 else {}
+        )
         ax.invert_yaxis()
         for axis in (ax.xaxis, ax.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -91,7 +97,8 @@ def plot_tuning(tuning: Tuning) -> Figure:
     shown = timed[:_MOST_BARS]
     (ax,) = new_axes(1.1 + 0.25 * max(len(shown), 2))
     labels = [
-        show_constants({name: row[name] for name in tuning.best}) for row in shown.to_dict("records")
+        show_constants({name: row[name] for name in tuning.best})
+        for row in shown.to_dict("records")
     ]
     _time_bars(ax, labels, shown, [GREEN] + [BLUE] * (len(shown) - 1))
     fastest = f", the fastest {len(shown)} of {len(timed)}" * (len(shown) < len(timed))

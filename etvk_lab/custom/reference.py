@@ -125,7 +125,9 @@ class Reference:
                 result = self.function(**arguments | copies)
         except Exception as error:  # it is the user's code
             shapes = ", ".join(sizes.show_shape(copy.shape) for copy in copies.values())
-            advice = "" if self.has_example else " Give custom_op inputs that suit it: example=(...)."
+            advice = (
+                "" if self.has_example else " Give custom_op inputs that suit it: example=(...)."
+            )
             raise LabError(f"{self} fails in PyTorch on {shapes}: {error!r}.{advice}") from error
         results = list(result) if isinstance(result, tuple | list) else [result]
         if not results or not all(isinstance(item, torch.Tensor) for item in results):

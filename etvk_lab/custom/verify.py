@@ -36,6 +36,8 @@ class Finding:
     output: str = ""
     where: torch.Tensor | None = field(default=None, repr=False)
     """True at each element of the output that has the fault."""
+    only_nan: bool = field(default=False, repr=False)
+    """Whether every wrong element is NaN."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -130,7 +132,8 @@ def _output_faults(
 
     def finding(kind: str, mask: torch.Tensor, verb: str, detail: str) -> Finding:
         count = f"{int(mask.sum()):,} of {counted(mask.numel(), 'element')}"
-        return Finding(kind, f"{count} of {name} {verb}; {detail}.", case, name, mask)
+        only_nan = kind == "wrong" and bool(runs[0][mask].isnan().all())
+        return Finding(kind, f"{count} of {name} {verb}; {detail}.", case, name, mask, only_nan)
 
     found, bad = runs[0], errors > 1
     unwritten = _is_poison(found) & (bad | ~expected.isfinite() & ~expected.isnan())
@@ -175,7 +178,9 @@ def _case(
         )
         return torch.inf, [Finding("stray write", message, case)]
     worst, findings = 0.0, []
-    for name, results, wanted in zip(kernel.outputs, runs, reference.expected(arguments), strict=True):
+    for name, results, wanted in zip(
+        kernel.outputs, runs, reference.expected(arguments), strict=True
+    ):
         errors = _errors(results[0], wanted, half)
         worst = max(worst, float(errors.max()) if errors.numel() else 0)
         findings += _output_faults(name, results, wanted, errors, case)
@@ -196,6 +201,10 @@ def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Ver
                 faults = ", ".join(dict.fromkeys(finding.kind for finding in found))
                 rows.append((shapes, trial.layout, values, error, not found, faults))
                 findings += found
+
+    # Converting to half or to a texture can turn an unwritten NaN into an ordinary one.
+    if any(finding.kind == "unwritten" for finding in findings):
+        findings = [finding for finding in findings if not finding.only_nan]
 
     def is_hard_to_see(finding: Finding) -> bool:
         return finding.where is not None and not 8 <= finding.where.numel() <= _PICTURE_ELEMENTS

@@ -28,7 +28,7 @@ Numbers = Mapping[str, int]
 class Pattern:
     outputs: Sequence[Outline]
     build: Callable[..., Any]
-    """`build(graph, **arguments)` adds the replacement and gives its results, or declines with None.
+    """`build(graph, **arguments)` adds the replacement and gives its results, or None.
 
     It adds one node that computes, and any views round it. It may be wrong: the proof decides.
     """
@@ -62,7 +62,7 @@ def replace_match(graph: Rewriter, pattern: Pattern, node: Node) -> Node | None:
 
 
 def _captured(stand_in: Any, pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
-    """What a scalar could be, if the pattern's numbers are it, its multiples, inverses or shifts."""
+    """What a scalar could be, if the pattern holds it, or a multiple, inverse or shift of it."""
     plain = [pair for pair in pairs if all(isinstance(number, int | float) for number in pair)]
     found = [theirs for ours, theirs in plain if ours == stand_in]
     if isinstance(stand_in, int):
@@ -158,7 +158,7 @@ def _region(
 
 
 def _removable(graph: Rewriter, region: Sequence[Node], targets: Sequence[Value]) -> list[Node]:
-    """The nodes that the match makes idle. None are if any of its work would have to be done twice."""
+    """The nodes that the match makes idle, or none if any work would have to be done twice."""
     if not region or not all(graph.is_steady(region, v) for node in region for v in node.inputs):
         return []
     made = [value for node in region for value in node.outputs if value not in targets]

@@ -47,6 +47,10 @@ def _transpose(out: list[Shape], x: Term, first: int = 0, second: int = -1) -> T
     return x.permute(*order)
 
 
+def _broadcast(out: list[Shape], x: Term, *rest: Any) -> Term:
+    return x.view(out[0], lambda index: index.broadcast(*out[0]))
+
+
 def _reduction(reduce: Callable[[Term, Sequence[int]], Term]) -> Callable[..., Term | None]:
     def spell(out: list[Shape], x: Term, dims: Any = None, *rest: Any) -> Term | None:
         axes = dims if isinstance(dims, list) and dims else range(len(x.shape))
@@ -78,13 +82,13 @@ def _both(turn: Callable[..., Term]) -> Callable[..., list[Term]]:
 
 _MOVES: Spellings = {
     **dict.fromkeys(
-        ["view", "reshape", "unsqueeze", "squeeze", "flatten", "unflatten", "contiguous"],
+        ["view", "view_as", "reshape_as", "unsqueeze", "squeeze", "flatten", "unflatten"],
         lambda out, x, *rest: x.reshape(*out[0]),
     ),
     **dict.fromkeys(["split", "split_with_sizes", "chunk"], _split),
-    **dict.fromkeys(["t", "transpose"], _transpose),
+    **dict.fromkeys(["t", "transpose", "swapaxes"], _transpose),
     "permute": lambda out, x, order: x.permute(*order),
-    "expand": lambda out, x, *rest: x.view(out[0], lambda index: index.broadcast(*out[0])),
+    **dict.fromkeys(["expand", "expand_as", "broadcast_to"], _broadcast),
     "slice": _slice,
     "narrow": lambda out, x, dim, start, length: (
         None if isinstance(start, Term) else _slice(out, x, dim, start, None, 1)
@@ -114,9 +118,7 @@ _FLOAT_ARITHMETIC: Spellings = {
     "_softmax": _softmax,
     "rms_norm": _aten_rms_norm,
     "scalar_tensor": lambda out, number, *rest: Term.of(number),
-    "full": lambda out, shape, number, *rest: Term.of(number).view(
-        out[0], lambda index: index.broadcast(*out[0])
-    ),
+    "full": lambda out, shape, number, *rest: _broadcast(out, Term.of(number)),
 }
 FUSED: Spellings = {
     "et_vk.rms_norm.default": lambda out, x, weight, eps: terms.rms_norm(x, weight, eps),
@@ -157,14 +159,19 @@ def _unfold(node: Node, fixed: Callable[[Size], Size]) -> tuple[Term, ...]:
     )
 
 
+def is_copy(node: Node) -> bool:
+    """Whether the node gives its first input again, perhaps in another dtype."""
+    return node.op in COPIES or node.op.name in ("aten.type_as.default", "aten.to.other")
+
+
 def _spelling(node: Node) -> Callable[..., Any] | None:
     aten = node.op.short_name.removesuffix("_copy") if node.op.name.startswith("aten.") else ""
     source, target = (values[0].dtype if values else None for values in (node.inputs, node.outputs))
-    if source == target and (aten in _MOVES or node.op in COPIES):
+    if source == target and (aten in _MOVES or is_copy(node)):
         return _MOVES.get(aten, _MOVES["view"])
     if target is None or not target.is_floating_point:
         return None
-    if node.op in COPIES and source is not None and source.is_floating_point:
+    if is_copy(node) and source is not None and source.is_floating_point:
         return lambda out, x, *rest: Term("cast", x.shape, (x,), (source, target))
     return FUSED.get(node.op.name) or _FLOAT_ARITHMETIC.get(aten)
 

@@ -1,5 +1,8 @@
-"""The built-in rewrites. Importing a file registers its rules."""
+"""The built-in rewrites. Within a stage, they run in the order of their files' names."""
 
-from . import attention, cleanup, decomposed, merging
+import importlib
+import pkgutil
 
-__all__ = ["attention", "cleanup", "decomposed", "merging"]
+# Importing a file registers its rules.
+for _file in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_file.name}")

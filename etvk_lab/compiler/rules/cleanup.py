@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from ...graph.nodes import Node
-from ...ops.copies import COPIES
 from ...ops.scalars import ITEM, SELECT_AS_SYMINT
 from ...ops.views import SELECT
+from ..patterns.unfolding import is_copy
 from ..rewriter import Rewriter, rule
 
 
 @rule(stage=0)
 def remove_copies(graph: Rewriter, node: Node) -> bool:
     """A copy that changes neither dtype nor shape is dropped."""
-    if node.op not in COPIES or not graph.can_move(node):
+    if not is_copy(node) or not graph.can_move(node):
         return False
     source, copy = node.inputs[0], node.outputs[0]
     if (source.shape, source.dtype) != (copy.shape, copy.dtype) or copy.name in graph.keep:
