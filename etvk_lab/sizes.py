@@ -132,8 +132,12 @@ def divide(dividend: Size, divisor: Size) -> Size:
 
 @functools.lru_cache(maxsize=8192)
 def _divide(dividend: Size, divisor: Size) -> Size:
+    if isinstance(divisor, sympy.Add):  # term by term, a sum would not even divide itself
+        ratio, leftover = sympy.cancel(dividend / divisor).as_numer_denom()
+        if leftover == 1:
+            return expand(ratio)
     whole, rest = sympy.Integer(0), sympy.Integer(0)
-    for term in sympy.Add.make_args(sympy.sympify(dividend)):
+    for term in sympy.Add.make_args(sympy.sympify(dividend, strict=True)):
         if (term / divisor).as_numer_denom()[1] == 1:
             whole += term / divisor
         else:
@@ -183,7 +187,7 @@ def expand(size: Size) -> Size:
     """`tidy` for sums and products of sizes that are tidy already."""
     if isinstance(size, int):
         return size
-    size = sympy.expand_mul(size)
+    size = sympy.expand_mul(sympy.sympify(size, strict=True))  # SymPy would evaluate a string
     return int(size) if size.is_Integer else size
 
 
@@ -259,4 +263,4 @@ def show_shape(shape: Sequence[Size]) -> str:
 
 
 def equal(first: Size, second: Size) -> Condition:
-    return True if expand(first - second) == 0 else sympy.Eq(first, second)
+    return True if expand(first - second) == 0 else sympy.Eq(expand(first), expand(second))

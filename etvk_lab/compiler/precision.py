@@ -27,11 +27,12 @@ def beyond_half(partition: Partition) -> frozenset[Value]:
 
 
 def _makes_mask(node: Node) -> bool:
-    numbers = (a for a in node.arguments.values() if isinstance(a, int | float))
-    # nan_to_num's defaults are float32's extremes.
-    return node.op.short_name == "nan_to_num" or any(
-        -math.inf < n < -dtypes.HALF_MAX for n in numbers
+    """A positive factor below 1e9 is more likely a true overflow, which fp16 should show."""
+    numbers = (
+        a for a in node.arguments.values() if isinstance(a, int | float) and math.isfinite(a)
     )
+    huge = any(n < -dtypes.HALF_MAX or (isinstance(n, float) and n >= 1e9) for n in numbers)
+    return huge or node.op.short_name == "nan_to_num"  # whose defaults are float32's extremes
 
 
 def _overflows(data: torch.Tensor | None) -> bool:

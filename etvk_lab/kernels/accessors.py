@@ -188,9 +188,9 @@ class _Accessors:
         return self._function(kind, "load4", [*lines, "return values;"])
 
     def _narrowed(self, stored_type: str, value: str) -> str:
-        if self.form.is_texture and self.form.stored == torch.float16:
-            value = f"f16vec4({value})"  # left to itself, an image store may truncate or saturate
-        elif self.form.dtype == torch.float16 and self.form.stored != torch.float16:
+        """Image stores may truncate or saturate a half, so it is rounded beforehand."""
+        half = torch.float16 in (self.form.dtype, self.form.stored)
+        if half and (self.form.is_texture or self.form.stored != torch.float16):
             value = f"round_half({value})"
         elif self.form.stored == torch.uint8 and not self.form.is_texture:
             value = f"{'uint' if stored_type == self.scalar else 'uvec4'}({value})"

@@ -53,7 +53,8 @@ class Signature:
             if value.size is not None:
                 scalars[value.name] = _scalar(value, argument)
                 continue
-            if type(argument) is not torch.Tensor or argument.requires_grad or not argument.is_cpu:
+            plain = type(argument) is torch.Tensor and argument.layout is torch.strided
+            if not plain or argument.requires_grad or not argument.is_cpu:
                 argument = as_tensor(argument, f"The input {value.name!r}")
             if argument.dtype is not value.dtype:
                 raise LabError(

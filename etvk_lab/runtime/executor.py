@@ -88,12 +88,11 @@ class Executor:
         present = self.residents.allocations
         newcomers = (t for t in tier.schedule.first if t.persistent and t not in present)
         lasting = Storage(self.device, newcomers, lambda tensor: (0, 0))
-        check_room(
-            self.device, sum(s.bytes for s in (*self.residents.storages, lasting, tier.storage))
-        )
+        grows = not tier.storage.fits(self._arena)
+        check_room(self.device, lasting.bytes + tier.storage.bytes * grows)
         self.residents.admit(lasting)
         # Only one tier runs at a time, so they all share one arena. A larger one displaces it.
-        if not tier.storage.fits(self._arena):
+        if grows:
             self._tiers.clear()
             self._recordings.clear()
             self._arena = tier.storage.allocate(at_least=self._arena)

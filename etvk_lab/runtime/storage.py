@@ -9,7 +9,7 @@ from .. import sizes
 from ..compiler.schedule import Request, place
 from ..errors import LabError
 from ..gpu.device import Device
-from ..gpu.memory import Buffer, Image, Memory, Resource, capacity
+from ..gpu.memory import Buffer, Image, Memory, Resource, available
 from ..kernels.glsl import STORED
 from ..kernels.views import Tensor
 
@@ -90,8 +90,8 @@ class Storage:
 
 
 def check_room(device: Device, needed: int) -> None:
-    if needed > (available := capacity(device)):
+    if needed > (free := available(device)):
         raise LabError(
-            f"The graph needs {needed:,} bytes, and {device.adapter.name} has {available:,} available. "
+            f"The graph needs {needed:,} bytes, and {device.adapter.name} has {free:,} available. "
             'Lower the max of its dims, or use precision="fp16".'
         )

@@ -1,0 +1,133 @@
+"""Toggles are physical: each changes real memory, and none changes a result."""
+
+import pytest
+import torch
+from support import LAYOUTS, STORAGES, assert_close, layout_id, on_vulkan
+
+import etvk_lab as lab
+
+
+def doubled(shape, dtype=torch.float32):
+    graph = lab.Graph()
+    x = graph.input("x", shape, dtype)
+    graph.output(graph.op("add", x, x, name="y"))
+    return graph
+
+
+def row(program, name):
+    return program.tensors.set_index("name").loc[name]
+
+
+@pytest.mark.parametrize(
+    ("packing", "padded"),
+    [("width", (2, 3, 5, 8)), ("height", (2, 3, 8, 7)), ("channels", (2, 4, 5, 7))],
+)
+def test_a_texture_pads_its_packed_dim_to_whole_texels(packing, padded):
+    program = on_vulkan(doubled((2, 3, 5, 7)), storage="texture", packing=packing)
+    found = row(program, "y")
+    assert (found.storage, found.packing, found.padded_shape) == ("texture", packing, padded)
+    assert (
+        found.logical_bytes == 4 * 210 and found.allocated_bytes >= 4 * torch.Size(padded).numel()
+    )
+    assert "image3D" in program.dispatches.source(0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=layout_id)
+def test_padding_of_a_named_dim_moves_rows_and_holds_no_result(layout):
+    graph = doubled((2, lab.Dim("S", max=9), 3))
+    program = on_vulkan(graph, pad={"S": 8}, **layout)
+    assert row(program, "y").padded_shape[1] == 16
+    for length in (9, 1, 5):
+        x = torch.randn(2, length, 3)
+        assert_close(program(x), x + x)
+    raw = program.read("x", x, padded=True)
+    assert raw.shape[1] == 8 and raw[:, 5:].isnan().all()
+    assert_close(raw[:2, :5, :3], x)
+
+
+def test_one_tensor_can_have_a_layout_of_its_own_and_is_not_fused_away():
+    graph = lab.Graph()
+    hidden = graph.op("sigmoid", graph.input("x", (3, 5)), name="hidden")
+    graph.output(graph.op("mul", hidden, 2))
+    program = on_vulkan(graph, layouts={"hidden": lab.Layout("texture", "height", pad={-1: 3})})
+    found = row(program, "hidden")
+    assert (found.storage, found.packing, found.padded_shape) == ("texture", "height", (4, 6))
+    assert row(program, "x").storage == "buffer"
+    x = torch.randn(3, 5)
+    assert_close(program(x), 2 * x.sigmoid())
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "why"),
+    [
+        ((1, 2, 1, 3, 2), torch.float32, "rank is 5"),
+        ((9, 3), torch.float32, "limit of 8"),
+        ((3,), torch.int64, "int64"),
+    ],
+)
+def test_what_cannot_be_a_texture_is_a_buffer_and_says_why(shape, dtype, why):
+    program = on_vulkan(
+        doubled(shape, dtype), storage="texture", limits=lab.Limits(max_texture_extent=8)
+    )
+    assert row(program, "y").storage == "buffer" and why in row(program, "y").note
+    x = torch.randint(-9, 9, shape).to(dtype)
+    assert_close(program(x), x + x)
+
+
+def test_conversions_show_as_dispatches():
+    graph = lab.Graph()
+    graph.output(graph.op("rms_norm", graph.input("x", (3, 5, 6))))
+    assert len(on_vulkan(graph, storage="texture").dispatches) == 1
+    program = on_vulkan(graph, storage="texture", packing="channels")
+    assert program.dispatches.note.tolist() == [
+        "channels texture to width texture",
+        "",
+        "width texture to channels texture",
+    ]
+    assert program.check().ok
+
+
+def test_views_are_free_in_buffers_and_copies_in_textures():
+    graph = lab.Graph()
+    x = graph.op("view", graph.input("x", (6, 10)), [2, 3, 10])
+    graph.output(graph.op("neg", graph.op("slice", graph.op("permute", x, [2, 0, 1]), 0, 1, 9, 3)))
+    data = torch.randn(6, 10)
+    for storage, dispatches in zip(STORAGES, (1, 4), strict=True):
+        program = on_vulkan(graph, storage=storage)
+        assert len(program.dispatches) == dispatches
+        assert_close(program(data), -data.view(2, 3, 10).permute(2, 0, 1)[1:9:3])
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_fp16_stores_halves_and_keeps_the_interface(storage):
+    program = on_vulkan(doubled((4, 1000)), storage=storage, precision="fp16")
+    assert set(program.tensors.dtype) == {"float16"} and row(program, "y").logical_bytes == 8000
+    x = torch.randn(4, 1000) * torch.logspace(-8, 5, 1000)
+    assert torch.equal(program(x), (x.half() + x.half()).float())
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_mask_of_huge_numbers_survives_fp16(storage):
+    graph = lab.Graph()
+    x, hidden = graph.input("x", (2, 3)), graph.input("hidden", (2, 3))
+    graph.output(graph.op("softmax", graph.op("add", x, graph.op("mul", hidden, -1e9)), -1))
+    x, hidden = torch.zeros(2, 3), torch.tensor([[0.0, 1, 0], [1, 1, 1]])
+    program = on_vulkan(graph, storage=storage, precision="fp16", fuse=False)
+    assert_close(program(x, hidden), (x + hidden * -1e9).softmax(-1), 1e-3)
+
+
+@pytest.mark.parametrize("layout", [LAYOUTS[0], LAYOUTS[2], LAYOUTS[3]], ids=layout_id)
+def test_tensors_past_the_buffer_and_grid_limits(layout):
+    limits = lab.Limits(max_buffer_bytes=20000, max_workgroup_count=3)
+    program = on_vulkan(doubled((3, lab.Dim("S", max=170), 33)), limits=limits, **layout)
+    for length in (170, 41):
+        x = torch.randn(3, length, 33)
+        assert_close(program(x), x + x)
+        assert max(program.dispatches.workgroups[0]) <= 3
+
+
+def test_a_dims_name_never_becomes_glsl():
+    name = "S; } // é"
+    program = on_vulkan(doubled((lab.Dim(name, max=4), 3)))
+    assert_close(program(torch.ones(2, 3)), torch.full((2, 3), 2.0))
+    assert name not in program.dispatches.source(0)
