@@ -303,3 +303,13 @@ def test_a_mask_beyond_the_range_of_a_half_gives_no_nan(masking, fuse):
     inputs = torch.randn(3, 5), torch.ones(3, 5, dtype=torch.bool).tril(-1)
     with on_vulkan(lab.trace(weights, inputs), precision="fp16", fuse=fuse) as program:
         assert_close(program(*inputs), weights(*inputs), 5e-3)
+
+
+def test_rounding_to_half_is_exact_at_and_beside_every_tie():
+    halves = torch.arange(0x7C00, dtype=torch.int16).view(torch.float16).float()
+    ties = (halves + torch.cat([halves[1:], torch.tensor([65536.0])])) / 2
+    x = torch.cat([halves, ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)])
+    x = torch.cat([x, -x, special(torch.float32), torch.tensor([3e38, -3e38])])
+    with on_vulkan(lab.trace(lambda x: x.half().float(), (x,))) as program:
+        assert len(program.dispatches) == 1
+        torch.testing.assert_close(program(x), x.half().float(), rtol=0, atol=0, equal_nan=True)

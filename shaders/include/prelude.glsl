@@ -9,17 +9,16 @@ int floor_divide(int a, int b) {
   return quotient - int(quotient * b != a && (a < 0) != (b < 0));
 }
 
-// The nearest half, ties to even. Drivers may drop a conversion there and back, so this uses bits.
-float round_half(float x) {
-  uint bits = floatBitsToUint(x), magnitude = bits & 0x7fffffffu;
-  if (magnitude < 0x38800000u) return roundEven(x * 16777216.0) / 16777216.0;
-  if (magnitude > 0x7f800000u) return x;
-  if (magnitude >= 0x477ff000u) return uintBitsToFloat(bits & 0x80000000u | 0x7f800000u);
-  return uintBitsToFloat(bits + 0xfffu + (bits >> 13 & 1u) & 0xffffe000u);
-}
+// The nearest half, ties to even. Drivers may drop a conversion there and back, so this adds and
+// takes away a number so large that only a half's bits of x survive.
 vec4 round_half(vec4 x) {
-  return vec4(round_half(x.x), round_half(x.y), round_half(x.z), round_half(x.w));
+  uvec4 bits = floatBitsToUint(x);
+  vec4 large = uintBitsToFloat(max(bits & 0x7f800000u, 0x38800000u) + 0x06c00000u);
+  precise vec4 rounded = (x + large) - large;
+  rounded = mix(rounded, vec4(INFINITY), greaterThanEqual(abs(x), vec4(65520.0)));
+  return uintBitsToFloat(floatBitsToUint(rounded) | bits & 0x80000000u);
 }
+float round_half(float x) { return round_half(vec4(x)).x; }
 
 float sigmoid(float x) { return 1.0 / (1.0 + exp(-x)); }
 
