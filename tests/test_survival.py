@@ -85,7 +85,9 @@ def endless_commands():
                 device.settle()
 
 
-def test_a_timeout_says_what_to_do_and_nothing_hangs_after_it(monkeypatch):
+@pytest.mark.parametrize("polls", [False, True])
+def test_a_timeout_says_what_to_do_and_nothing_hangs_after_it(monkeypatch, polls):
+    monkeypatch.setattr(open_device(), "polls", polls)
     bystander, other = on_vulkan(layer()), on_vulkan(layer())
     assert_works(bystander)
     gc.collect()
@@ -125,6 +127,7 @@ def test_an_interrupt_on_either_side_of_a_vulkan_call(monkeypatch, name, after):
     program = on_vulkan(layer())
     assert_works(program)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(open_device(), "polls", False)
         replace_calls(patch, devices, **{name: interrupted})
         assert_works(program)
     assert_works(program)
@@ -203,6 +206,7 @@ def test_a_lost_device_is_reopened(monkeypatch):
 
     monkeypatch.setattr(devices, "_open", {})  # other tests' programs keep their device
     doomed = on_vulkan(layer())
+    open_device().polls = False
     with monkeypatch.context() as patch:
         replace_calls(patch, devices, vkWaitForFences=lose)
         with pytest.raises(lab.LabError, match="lost.*Compile the graph again"):

@@ -7,11 +7,12 @@ import contextlib
 import hashlib
 import threading
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 from ..files import replacing
-from .api import NULL, VulkanError, array, check, ffi, lib
+from .api import NULL, VulkanError, check, create, ffi, lib, struct
 from .device import Device, Owner
 
 _MOST_BYTES = 64 << 20
@@ -42,9 +43,7 @@ class PipelineCache(Owner):
         self.path = path
         data = _read(path)
         self.loaded_bytes = len(data)
-        self.handle = self._create(
-            "PipelineCache", initialDataSize=len(data), pInitialData=ffi.from_buffer(data)
-        )
+        self.handle = self._own("PipelineCache", _create(device, data))
         self._timer: threading.Timer | None = None
         self._lock = threading.Lock()
 
@@ -64,23 +63,33 @@ class PipelineCache(Owner):
             self._timer.cancel()
             self._timer = None
             # Another process may have written the file since, so add to what is there now.
-            stored = PipelineCache(self.device, self.path)
-            ours = array("VkPipelineCache", [self.handle])
-            check(lib.vkMergePipelineCaches(self.device.handle, stored.handle, 1, ours), "merge")
-            data = stored._data()
+            stored = _read(self.path)
+            data = self._merged_with(stored)
             if len(data) > _MOST_BYTES:
                 self.path.unlink()  # the next process starts afresh
-            elif len(data) != stored.loaded_bytes:
+            elif len(data) != len(stored):
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(self.path) as temporary:
                     temporary.write_bytes(hashlib.sha256(data).digest() + data)
 
-    def _data(self) -> bytes:
+    def _merged_with(self, stored: bytes) -> bytes:
         device, size = self.device.handle, ffi.new("size_t*")
-        check(lib.vkGetPipelineCacheData(device, self.handle, size, NULL), "measure the cache")
-        data = ffi.new("char[]", size[0])
-        check(lib.vkGetPipelineCacheData(device, self.handle, size, data), "read the cache")
-        return bytes(ffi.buffer(data, size[0]))
+        merged = _create(self.device, stored)
+        try:
+            check(lib.vkMergePipelineCaches(device, merged, 1, [self.handle]), "merge the caches")
+            check(lib.vkGetPipelineCacheData(device, merged, size, NULL), "measure the cache")
+            data = ffi.new("char[]", size[0])
+            check(lib.vkGetPipelineCacheData(device, merged, size, data), "read the cache")
+            return bytes(ffi.buffer(data, size[0]))
+        finally:
+            lib.vkDestroyPipelineCache(device, merged, NULL)
+
+
+def _create(device: Device, data: bytes) -> Any:
+    info = struct(
+        "VkPipelineCacheCreateInfo", initialDataSize=len(data), pInitialData=ffi.from_buffer(data)
+    )
+    return create("PipelineCache", device.handle, info)
 
 
 def _read(path: Path) -> bytes:

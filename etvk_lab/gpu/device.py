@@ -22,6 +22,7 @@ created_objects: Counter[str] = Counter()
 # A minute on a GPU means a shader that never ends. A CPU driver may need far longer for real work.
 _GPU_TIMEOUT_S, _CPU_TIMEOUT_S = 60.0, 1800.0
 _WAIT_SLICE_NS = 100_000_000  # between slices Python can see an interrupt
+_POLL_S = 0.01  # a sleeping wait wakes 100 to 400 µs late, which short work would feel
 _GRACE_S = 1.0  # for work that has had its time already
 _LOST = (
     "The Vulkan device was lost, most likely to a shader that ran too long or left its memory. "
@@ -59,6 +60,7 @@ class Device:
         """Why the device can no longer be used."""
         self.timeout = _CPU_TIMEOUT_S if adapter.kind == "CPU" else _GPU_TIMEOUT_S
         """Seconds to wait for one submission."""
+        self.polls = adapter.kind != "CPU"  # a CPU driver's threads need the core
         families = enumerate_all(
             lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", adapter.handle
         )
@@ -116,6 +118,12 @@ class Device:
             raise
 
     def _wait(self, fences: Any, deadline: float) -> bool:
+        if self.polls:
+            handle, fence, until = self.handle, fences[0], time.monotonic() + _POLL_S
+            while (code := lib.vkGetFenceStatus(handle, fence)) > 0 and time.monotonic() < until:
+                pass
+            if not code:
+                return True
         while code := lib.vkWaitForFences(self.handle, 1, fences, 1, _WAIT_SLICE_NS):
             self._check(code)
             if time.monotonic() > deadline:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import LabError
-from .api import NULL, check, enumerate_all, ffi, lib, struct, text, vk
+from .api import NULL, chain, check, enumerate_all, ffi, lib, struct, text, vk
 
 NO_DRIVER = (
     "No Vulkan driver was found. Install your GPU's driver, or the CPU driver lavapipe: "
@@ -24,6 +24,7 @@ FORKED = (
     'workers with mp_context=multiprocessing.get_context("spawn").'
 )
 _LAYER = "VK_LAYER_KHRONOS_validation"
+_FEATURES = "VK_EXT_validation_features"
 _PORTABILITY = "VK_KHR_portability_enumeration"
 
 validation_messages: list[str] = []
@@ -37,8 +38,7 @@ def enable_validation() -> None:
     if _process and not _validate:
         raise LabError("Validation must be enabled before the first device is opened.")
     _validate = True
-    # The layer sees races between compute shaders only with both of these.
-    os.environ["VK_LAYER_VALIDATE_SYNC"] = "1"
+    # Without this, a recent layer does not look at what shaders read and write.
     os.environ["VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "1"
 
 
@@ -82,7 +82,7 @@ def instance() -> Any:
     )
     # Drivers such as MoltenVK stay hidden from an instance that does not ask for them.
     portability = any(text(entry.extensionName) == _PORTABILITY for entry in offered)
-    extensions = [_PORTABILITY] * portability + ["VK_EXT_debug_utils"] * _validate
+    extensions = [_PORTABILITY] * portability + ["VK_EXT_debug_utils", _FEATURES] * _validate
     info = struct(
         "VkInstanceCreateInfo",
         flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR * portability,
@@ -94,6 +94,10 @@ def instance() -> Any:
         enabledExtensionCount=len(extensions),
         ppEnabledExtensionNames=extensions,
     )
+    if _validate:
+        races = vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT
+        checks = {"enabledValidationFeatureCount": 1, "pEnabledValidationFeatures": [races]}
+        chain(info, struct("VkValidationFeaturesEXT", **checks))
     handle = ffi.new("VkInstance*")
     code = lib.vkCreateInstance(info, NULL, handle)
     if code == vk.VK_ERROR_INCOMPATIBLE_DRIVER:

@@ -33,14 +33,8 @@ def _memory_type(device: Device, allowed: int, *preferences: int) -> int:
     raise VulkanError(f"{device.adapter.name} has no suitable memory type.")
 
 
-def capacity(device: Device) -> int:
-    """Bytes in the heap that holds tensors."""
-    heap = device.memory.memoryTypes[_memory_type(device, ~0, _LOCAL, 0)].heapIndex
-    return device.memory.memoryHeaps[heap].size
-
-
 def available(device: Device) -> int:
-    """Bytes of that heap that nothing uses now, in this process or another."""
+    """Bytes of the tensors' heap that nothing uses now, in this process or another."""
     memory_type = device.memory.memoryTypes[_memory_type(device, ~0, _LOCAL, 0)]
     return device.adapter.free_bytes(memory_type.heapIndex)
 
