@@ -144,7 +144,7 @@ def test_subgroups_and_an_integer_that_changes_at_each_call():
         float share(int i) { return i < x_columns ? x_load(GROUP.x, i) : 0.0; }
         void main() {
           float total = 0.0;
-          for (int i = 0; i < x_columns; i += SUBGROUP_SIZE) total += subgroupAdd(share(i + THREAD));
+          for (int i = 0; i < x_columns; i += THREADS) total += subgroupAdd(share(i + THREAD));
           if (THREAD == 0) out_store(GROUP.x, total + float(shift));
         }""",
         workgroup=(size := open_device(None).adapter.capabilities.subgroup_size),

@@ -75,8 +75,9 @@ def check_workgroup(workgroup: Sequence[int], device: Capabilities) -> None:
     too_long = any(n > most for n, most in zip(workgroup, device.max_workgroup_size, strict=False))
     if too_long or math.prod(workgroup) > device.max_threads:
         raise LabError(
-            f"A workgroup of {' x '.join(map(str, workgroup))} threads passes the device's limit of "
-            f"{device.max_threads} in all and {device.max_workgroup_size} by axis. Make it smaller."
+            f"A workgroup of {' x '.join(map(str, workgroup))} threads passes the device's "
+            f"limit of {device.max_threads} in all and {device.max_workgroup_size} by axis. "
+            "Make it smaller."
         )
 
 

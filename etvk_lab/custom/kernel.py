@@ -105,7 +105,7 @@ class Kernel:
         plain = all(isinstance(name, str) and name.isidentifier() for name in names)
         if not plain or len(self.outputs) != count or len(set(names)) != len(names):
             raise LabError(
-                f"{reference} has {count} result{'s' * (count > 1)}, and its GLSL would know them as "
+                f"{reference} has {count} result{'s' * (count > 1)}, known to its GLSL as "
                 f"{self.outputs}. Each needs a name that no argument has: give outputs=(...)."
             )
 
@@ -210,8 +210,8 @@ class Kernel:
         for name, out in outputs.items():
             if common_shape([view.shape for view in tensors.values()]) != out.shape:
                 raise LabError(
-                    f"{self.reference} is not elementwise: its result is {sizes.show_shape(out.shape)}, "
-                    "which is not what its arguments broadcast to. Give it a body with glsl=."
+                    f"{self.reference} is not elementwise: its arguments do not broadcast to its "
+                    f"result's {sizes.show_shape(out.shape)}. Give it a body with glsl=."
                 )
             code = language.statement(self.body, tensors, types, name, numbers, constants)
             build.pointwise(out, code, operands, threads=threads, kernel=self.name)
@@ -236,7 +236,10 @@ class Kernel:
         known.setdefault("LANES", known["THREADS"])
         wanted = known[self.outputs[0]].numel() if self.threads is None else self.threads
         threads = self._launch("threads", wanted, known)
+        # With no dispatch at all, nothing could show that the outputs were never written.
+        least = int(any(view.numel != 0 for view in outputs.values()))
         axes = itertools.zip_longest(threads, workgroup, fillvalue=1)
+        groups = [sizes.divide_up(count, size) or least for count, size in axes]
         library = ""
         if re.search(r"\b(team_sum|team_max|LANES?|TEAM)\b", self.body.code):
             constants["LANES"] = known["LANES"]
@@ -257,7 +260,7 @@ class Kernel:
             self.name,
             reads,
             writes,
-            [sizes.divide_up(count, size) for count, size in axes],
+            groups,
             workgroup,
             kernel=self.name,
             bytes_moved=sum(map(_bytes, views.values())),

@@ -152,7 +152,7 @@ def statement(
     numbers: Mapping[str, str],
     constants: Mapping[str, Any],
 ) -> str:
-    """GLSL that leaves one element of the output `wanted` in `result`. `outputs` gives their types."""
+    """GLSL that leaves one element of the output `wanted` in `result`. `outputs` holds types."""
     _refuse_raw_memory(body, tensors)
     guards = list(_guards(body.code))
     text = _edited(body.text, [*_renames(body.code, {*tensors, *outputs, *numbers}), *guards])
@@ -196,8 +196,7 @@ def program(
                 raise body.error(call.start(), message)
             rank = _bracketed(code, call.end() - 1)[1] - (call[1] == "store")
             if rank < min(len(shape), 1):
-                message = f"{call[0]}) needs an index, as in {name}_{call[1]}(i{', value' * (call[1] == 'store')})."
-                raise body.error(call.start(), message)
+                raise body.error(call.start(), "it needs an index: x_load(i), out_store(i, value).")
             port = _stem(name) + f"_{rank}d" * (rank != len(shape))
             ports[port] = name, rank
             edits.append((call.start(), call.start() + len(name), port))

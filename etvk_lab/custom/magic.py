@@ -27,7 +27,7 @@ def install(shell: Any) -> None:
         target = shell.user_ns.get(name)
         if not callable(target):
             raise LabError(
-                f"%%glsl takes the name of a PyTorch function that is already defined; got {name!r}."
+                f"%%glsl takes the name of a function that is already defined; got {name!r}."
             )
         try:
             given = shell.ev(f"(lambda **keywords: keywords)({keywords}\n)")

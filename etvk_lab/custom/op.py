@@ -40,7 +40,7 @@ class CustomOp:
     """A PyTorch function with a shader. Calling it runs the function.
 
     Its methods take the function's arguments, or none for the example's. Further keywords are
-    options of `lab.compile`, such as `storage=`, and values for tunable constants, such as `TILE=8`.
+    options of `lab.compile`, such as `storage=`, and tunable constants, such as `TILE=8`.
     """
 
     def __init__(self, kernel: Kernel, settings: Mapping[str, Any]) -> None:
@@ -133,7 +133,7 @@ class CustomOp:
         return verify(self._kernel, constants, trials)
 
     def verify(self, /, *args: Any, **keywords: Any) -> Verification:
-        """Check the shader against the function at awkward shapes, in every layout, and on `args`."""
+        """Check the shader at awkward shapes, in every layout, and on any arguments given."""
         return self._verify(*self._request(args, keywords))
 
     def compare(self, /, *args: Any, **keywords: Any) -> Comparison:
@@ -181,7 +181,7 @@ def custom_op(
     """Give a PyTorch function a shader. The function is its reference, shape rule and pattern.
 
     elementwise: statements that set `out` from the arguments, by name.
-    glsl: the statements of `main`, or a shader with its own, over `x_load(...)` and `out_store(...)`.
+    glsl: the statements of `main`, or a shader with its own, over `x_load` and `out_store`.
     threads: how many to launch, along one to three axes; by default, one for each output element.
         A function gets the tensors, numbers and constants that its parameters name.
     workgroup: the same for one workgroup; by default THREADS, which is 256 unless it is tuned.

@@ -45,7 +45,7 @@ class Reference:
         name = getattr(function, "__name__", "")
         if not inspect.isfunction(function) or not (name.isidentifier() and name.isascii()):
             raise LabError(
-                f"custom_op decorates a function made with `def`, with an ASCII name; got {function!r}."
+                f"custom_op takes a function made by `def` with an ASCII name; got {function!r}."
             )
         self.function, self.name = function, name
         self.signature = inspect.signature(function)
@@ -86,7 +86,7 @@ class Reference:
                 example[name] = as_tensor(example[name], name)
             else:
                 raise LabError(
-                    f"{name!r} of {self} is {example[name]!r}. A custom op takes tensors and numbers."
+                    f"{name!r} of {self} is {example[name]!r}. It must be a tensor or a number."
                 )
         return example
 
@@ -149,7 +149,7 @@ class Reference:
         return self.run(self.example)
 
     def draw(self, name: str, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
-        """Random values for an argument. Integers may be indices, so they keep the example's range."""
+        """Random values. Integers may be indices, so they keep the example's range."""
         like = self.example[name]
         if like.is_floating_point():
             return torch.randn(tuple(shape), generator=generator).to(like.dtype)

@@ -109,5 +109,5 @@ def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool)
             return Tuning(kernel.name, device, kernel.reference.show(arguments), best, table)
     raise LabError(
         f"No variant of {kernel.name} works, so none was chosen. With "
-        f"{show_constants(kernel.variants[0])}: {rows[0]['reason']} {kernel.name}.verify() tells more."
+        f"{show_constants(kernel.variants[0])}: {rows[0]['reason']} See verify()."
     )

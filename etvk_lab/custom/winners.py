@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..files import replacing
-from ..gpu.pipelines import cache_folder
+from ..gpu.cache import cache_folder
 
 _VERSION = 1
 _this_process: dict[Path, dict[str, Any]] = {}

@@ -15,7 +15,7 @@ from .unfolding import as_number, computes, definition
 
 COMMUTATIVE = ("maximum", "minimum")
 _REACH = 256  # how many nodes before its last output a pattern's others may lie
-_MOST_GROUPINGS = 256
+_MOST_GROUPINGS, _LONGEST_TRAIL = 256, 32
 Trail = tuple[Node, ...]
 
 
@@ -144,13 +144,19 @@ class _Search:
         if not rest:
             yield from [(operands, numbers, trail)] * (len(operands) == count)
             return
-        _, nodes, core = self.descend(rest[0])
+        (_, nodes, core), *others = map(self.descend, rest)
+        # Without this, each residual sum would be followed back through the whole model.
+        if (
+            len(operands) + sum(term.kind != "number" for term in (core, *(o[2] for o in others)))
+            > count
+        ):
+            return
         if core.kind == "number" and kind != "pow":
             found = (*numbers, core.detail)
             yield from self.regroup(kind, rest[1:], count, operands, found, trail + nodes)
         if len(operands) < count:
             yield from self.regroup(kind, rest[1:], count, (*operands, rest[0]), numbers, trail)
-            if core.kind == kind and len(trail) < _MOST_GROUPINGS:
+            if core.kind == kind and len(trail) < _LONGEST_TRAIL:
                 inner, found = core.operands + rest[1:], numbers + _label(core)[1]
                 yield from self.regroup(kind, inner, count, operands, found, trail + nodes)
 
