@@ -44,7 +44,7 @@ class Schedule:
         self.step_of: dict[Dispatch, int] = {}
         step = 0
         for segment, segment_waves in self.waves.items():
-            self._touch((view.tensor for view in segment.uploads.values()), 0)
+            self._touch((view.tensor for view in segment.uploads.values()), step)
             for wave in segment_waves:
                 step += 1
                 for dispatch in wave:

@@ -59,6 +59,14 @@ class ElementRange:
     low: Size
     high: Size
 
+    def problem(self, data: torch.Tensor, numbers: Mapping[str, int]) -> str | None:
+        array = data.numpy()
+        ends = array.ravel().tolist() if array.size <= 2 else (array.min(), array.max())
+        for end in ends:
+            if not sizes.evaluate(self.low, numbers) <= end < sizes.evaluate(self.high, numbers):
+                return f"{self.message} ({self.tensor.name!r} holds {end})."
+        return None
+
 
 def holds(condition: Condition, dims: Mapping[str, int]) -> bool:
     """Whether a condition is true at these dims, whatever the scalars are."""
@@ -102,8 +110,14 @@ class Builder:
         Indices that are computed on the GPU are the shader's to check, with `fault()`.
         """
         whole = view.numel == sizes.product(view.format.shape)
-        if whole and view.tensor.role in ("input", "weight"):
-            self.ranges.append(ElementRange(self.node, message, view.tensor, low, high))
+        if not whole or view.tensor.role not in ("input", "weight"):
+            return
+        limit = ElementRange(self.node, message, view.tensor, low, high)
+        if view.tensor.data and not sizes.symbols_in(low, high):
+            if problem := limit.problem(view.tensor.data(), {}):
+                raise LabError(problem)
+        else:
+            self.ranges.append(limit)
 
     # Tensors
 
@@ -376,4 +390,7 @@ def has_aligned_rows(view: View, multiple: int) -> bool:
         return False
     offset, (*outer, last) = view.strided
     adjacent = last == 1 or view.shape[-1] == 1
-    return adjacent and all(sizes.divisible(step, multiple) for step in (offset, *outer))
+    forwards = all(sizes.largest(step) >= 0 for step in outer)
+    return (
+        adjacent and forwards and all(sizes.divisible(step, multiple) for step in (offset, *outer))
+    )

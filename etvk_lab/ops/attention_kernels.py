@@ -89,6 +89,8 @@ def write_scores(build: Builder, out: View, attention: Attention) -> None:
     batches, heads, rows, keys = attention.scores_shape
     reads = {"q": attention.q, "k": attention.k, "mask": attention.mask}
     how = {"flops": attention.flops(attention.q.shape[3]), **attention.constants}
+    if build.options.attention == "auto" and build.options.align:
+        how["note"] = "staged attention, because align is set; without it, flash would run"
     texels = sizes.divide_up(keys, 4)
     if build.when(rows <= 1):
         lanes = power_of_two(sizes.divide_up(attention.q.shape[3], 4), 1, 16)

@@ -19,7 +19,6 @@ from ..gpu.device import Device
 from ..gpu.memory import HostBuffer, Memory
 from ..graph.eager import run_node
 from ..graph.nodes import Value
-from ..kernels.builder import ElementRange
 from ..kernels.views import Tensor
 from .calls import Call, Signature
 from .residents import Residents
@@ -158,7 +157,10 @@ class Executor:
         tensors, numbers = call.tensors, call.numbers
         self.dims = call.dims
         for limit in tier.plan.ranges:
-            self._check_range(limit, call)
+            tensor = limit.tensor
+            data = tensor.data() if tensor.data else tensors[self.graph.values[tensor.name]]
+            if problem := limit.problem(data, numbers):
+                raise LabError(f"{limit.node}: {problem}")
         tensors.update(self._host_state)
         self.device.settle()
         for replay in replays:
@@ -178,17 +180,6 @@ class Executor:
                 tensors.update(run_node(node, tensors, numbers))
                 if node.defines_symbol:
                     self.signature.check(numbers)
-
-    def _check_range(self, limit: ElementRange, call: Call) -> None:
-        tensor = limit.tensor
-        data = tensor.data() if tensor.data else call.tensors[self.graph.values[tensor.name]]
-        if data.numel():
-            array = data.numpy()
-            low, high = (array.item(),) * 2 if array.size == 1 else (array.min(), array.max())
-            if low < sizes.evaluate(limit.low, call.numbers):
-                raise LabError(f"{limit.node}: {limit.message} ({tensor.name!r} holds {low}).")
-            if high >= sizes.evaluate(limit.high, call.numbers):
-                raise LabError(f"{limit.node}: {limit.message} ({tensor.name!r} holds {high}).")
 
     def outputs(self, call: Call) -> list[Any]:
         results, seen = [], set()
