@@ -9,7 +9,7 @@ from ..capabilities import Capabilities
 from ..errors import LabError, suggest
 from ..graph.eager import is_view
 from ..graph.graph import Graph
-from ..graph.nodes import Node
+from ..graph.nodes import Node, Value
 from ..options import Options
 from . import rules  # noqa: F401 (registers the built-in rules)
 from .expansion import expand
@@ -71,7 +71,7 @@ def _snapshot(graph: Graph, expanded: Graph) -> Graph:
 
 def _check_writes(graph: Graph) -> None:
     """In PyTorch, a write to a view reaches its base. Here it would be lost without a word."""
-    views = {}
+    views: dict[Value, Value] = {}
     for node in graph.nodes:
         for value in node.mutated:
             if value in views:

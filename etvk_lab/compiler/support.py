@@ -61,6 +61,8 @@ def _dtype_objections(
         )
         found = f"{side} {position} ({value.name}) has dtype {dtypes.name(value.dtype)}"
         if value.dtype not in allowed:
-            yield f"{found}; allowed: {dtypes.names(allowed)}"
+            other_float = value.dtype.is_floating_point and value.dtype not in dtypes.FLOATS
+            advice = " (.float() converts a model or a tensor)" * other_float
+            yield f"{found}; allowed: {dtypes.names(allowed)}{advice}"
         elif value.dtype == torch.int64 and not device.int64:
             yield f"{found}, which the device lacks (shaderInt64); narrowing it could change values"

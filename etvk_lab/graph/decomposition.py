@@ -114,10 +114,11 @@ def _recipe(op: Op, arguments: Frozen) -> _Recipe | None:
         for definition, dispatcher in _definitions(op.reference):
             record = functools.partial(_record, op, definition, dispatcher)
             try:
-                recipe, recipe.conditions = on_fakes(arguments, record)
+                recipe, conditions = on_fakes(arguments, record)
             except Exception:  # PyTorch has many ways to say that a definition does not apply
                 continue
-            if not _fixes_a_size(recipe.conditions) and all(map(usable, recipe.pieces)):
+            if not _fixes_a_size(conditions) and all(map(usable, recipe.pieces)):
+                recipe.conditions = conditions
                 return recipe
     finally:
         _in_progress.discard(op)
@@ -137,8 +138,11 @@ def _fixes_a_size(conditions: Conditions) -> bool:
 
 def _definitions(overload: Any) -> Iterator[tuple[Callable[..., Any], Any]]:
     """C++ composites come first, as their pieces are the largest; not all take symbolic sizes."""
-    if overload._schema.is_mutable or overload._can_decompose():
+    if overload._can_decompose():
         yield overload, contextlib.nullcontext
+        yield overload.decompose, enable_python_dispatcher
+        yield overload.decompose, torch.inference_mode  # there, inner composites stay whole
+    if overload._schema.is_mutable:  # it becomes its functional form, and an assignment
         yield overload, enable_python_dispatcher
     from torch._decomp import decomposition_table
 
@@ -149,22 +153,34 @@ def _definitions(overload: Any) -> Iterator[tuple[Callable[..., Any], Any]]:
 def _record(
     op: Op, definition: Any, dispatcher: Any, arguments: dict[str, Any], bridge: Bridge
 ) -> _Recipe:
-    recorder = _Recorder(bridge, [a for a in leaves(arguments) if isinstance(a, torch.Tensor)])
+    tensors = [a for a in leaves(arguments) if isinstance(a, torch.Tensor)]
+    written = list(leaves([arguments[name] for name in op.mutates]))
+    recorder = _Recorder(bridge, tensors, written)
     args, kwargs = split(op, arguments)
     # Definitions in Python do not always take the schema's keywords, even as None.
     kwargs = {name: item for name, item in kwargs.items() if item is not None}
-    with torch.no_grad(), dispatcher(), recorder:
+    # With oneDNN on, a definition may choose one of its opaque ops.
+    with torch.no_grad(), _without_onednn(), dispatcher(), recorder:
         result = torch.func.functionalize(definition)(*args, **kwargs)
-    written = list(leaves([arguments[name] for name in op.mutates]))
-    if written and all(r.alias_info for r in op.reference._schema.returns):
+    if written and all(r.alias_info for r in registry.torch_op(op.name)._schema.returns):
         result = written[0] if len(written) == 1 else written
     return recorder.finish(result)
 
 
+@contextlib.contextmanager
+def _without_onednn() -> Iterator[None]:
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
+
+
 class _Recorder(TorchDispatchMode):
-    def __init__(self, bridge: Bridge, inputs: list[torch.Tensor]) -> None:
+    def __init__(self, bridge: Bridge, inputs: list[torch.Tensor], written: list[Any]) -> None:
         super().__init__()
-        self._bridge = bridge
+        self._bridge, self._written = bridge, set(map(id, written))
         self._slots: dict[int, tuple[torch.Tensor, _Slot]] = {}
         self._recipe = _Recipe([self._new_slot(tensor) for tensor in inputs])
 
@@ -198,10 +214,14 @@ class _Recorder(TorchDispatchMode):
             return result
         if func is aten.as_strided.default and not args[0].is_contiguous():
             raise LabError("it depends on where elements lie in memory")
+        target = id(args[0]) if args else None
         args, kwargs = map_arguments(self._describe, [args, kwargs or {}])
         if func in _IDENTITIES and isinstance(args[0], _Slot):
             self._slots[id(result)] = result, args[0]
-        elif func is aten.copy_.default:  # how a functional form ends, if it wrote to an argument
+        elif func._schema.is_mutable:
+            # A functional form ends with a copy to each argument that it wrote, and has no others.
+            if func is not aten.copy_.default or target not in self._written:
+                raise LabError("it writes in place")
             op = registry.REGISTRY["lab.assign.default"]
             self._recipe.pieces.append(_Piece(op, bind(op, args[:2], {}), []))
         else:

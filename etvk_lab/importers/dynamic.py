@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.export.dynamic_shapes import _DimHint
+from torch.export.dynamic_shapes import _DerivedDim, _DimHint
 from torch.utils import _pytree as pytree
 
 from .. import sizes
@@ -99,7 +99,7 @@ class DynamicShapes:
             return sizes.tidy(dim)
         if not isinstance(dim, torch.export.Dim):
             raise LabError(f"dynamic_shapes gives {dim!r} for {place}. Give a Dim, {_FORM}.")
-        if hasattr(dim, "root"):  # such as 2 * S + 1
+        if isinstance(dim, _DerivedDim):  # such as 2 * S + 1
             return sizes.tidy(dim.fn(self._size(place, dim.root, length)))
         name, low = dim.__name__, max(dim.min, 1)
         if dim.max <= INT_MAX:
@@ -169,7 +169,7 @@ def _per_argument(arguments: dict[str, Any], wanted: Any) -> dict[str, Any]:
         return dict(zip(arguments, wanted, strict=True))
     if not isinstance(wanted, Mapping):
         raise LabError(f"dynamic_shapes must be a dict or a tuple, {_FORM}; got {wanted!r}.")
-    named = {}
+    named: dict[str, Any] = {}
     for name, spec in wanted.items():
         if name not in arguments and f"{name}_0" in arguments and isinstance(spec, tuple | list):
             named |= {f"{name}_{index}": item for index, item in enumerate(spec)}

@@ -172,6 +172,11 @@ def _diagnosis(error: Exception) -> str:
             + (f"PyTorch suggests: {fixes}. " if fixes else "")
             + "Narrow the dim's range, make it static, or use torch.export.Dim.AUTO."
         )
+    if "is mutated in the forward" in text:
+        return (
+            "The model writes to a tensor that is neither an input nor a buffer. To keep it "
+            "between calls, make it a module's buffer with register_buffer."
+        )
     if "numpy()" in text:
         return "NumPy cannot be traced. Use PyTorch's functions on the inputs."
     return f"{_summary(error)} Check that the model runs on these example inputs."

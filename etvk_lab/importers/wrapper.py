@@ -158,7 +158,7 @@ def _named_arguments(model: Any, example: Any) -> tuple[dict[str, Any], bool]:
         ) from None
     if by_keyword:
         return dict(example), True
-    named = {}
+    named: dict[str, Any] = {}
     for name, argument in bound.arguments.items():
         if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
             named |= {f"{name}_{index}": item for index, item in enumerate(argument)}

@@ -231,7 +231,7 @@ class _Run:
                 row.ok, row.note = False, f"its fused group is wrong: {faults[step.group]}"
         first = next((step for step in self.steps if not self.rows[step].ok), None)
         if first is None or first.group is None:
-            return first and first.node.name
+            return first.node.name if first else None
         last = max(i for i, step in enumerate(self.steps) if step.group is first.group)
         for step in self.steps[: last + 1]:
             if (

@@ -22,7 +22,10 @@ def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
     """Relative L2 error. It is infinite if non-finite values differ in place or in kind."""
     if found.shape != expected.shape:
         return math.inf
-    found, expected = found.double(), expected.double()
+    found, expected = (
+        (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).double()
+        for x in (found, expected)
+    )
     difference, scale = (found - expected).norm(), expected.norm()
     if not difference.isfinite():
         if not same_kind(found, expected).all():
@@ -50,7 +53,7 @@ def as_half(tensor: torch.Tensor) -> torch.Tensor:
 def verdict(found: torch.Tensor, expected: torch.Tensor, half: bool) -> tuple[float, str]:
     """The error, and what is wrong if anything is. `half` says that `found` was stored as fp16."""
     error = relative_error(found, expected)
-    if not found.is_floating_point():
+    if not found.is_floating_point() and not found.is_complex():
         wrong = int((found != expected).sum())
         return error, f"{wrong} of {found.numel()} elements differ" * bool(wrong)
     tolerance = TOLERANCES[torch.float16 if half else torch.float32]
