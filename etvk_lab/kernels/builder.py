@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -369,7 +368,8 @@ def _texel_order(out: View) -> Callable[[Any], Any]:
 def _bytes_touched(view: View) -> Size:
     used = sizes.symbols_in(*view.address)
     spanned = (size for size, i in zip(view.shape, indices(view.shape), strict=True) if i in used)
-    return math.prod(spanned) * view.format.stored.itemsize
+    count = sizes.minimum(sizes.product(spanned), sizes.product(view.format.shape))
+    return count * view.format.stored.itemsize
 
 
 def is_constant(view: View | None) -> bool:
