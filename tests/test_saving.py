@@ -290,3 +290,24 @@ def test_a_malformed_description_gives_only_lab_errors(tmp_path):
         except lab.LabError as error:
             refused += "g.etvk" in str(error)
     assert refused > 250
+
+
+def test_a_custom_op_goes_by_name(tmp_path):
+    def define():
+        @lab.custom_op(elementwise="out = 3.0 * x;")
+        def saved_triple(x):
+            return 3 * x
+
+        return saved_triple
+
+    g, op, x = lab.Graph(), define(), torch.randn(5)
+    g.output(g.op(op, g.input("x", (5,))))
+    g.save(tmp_path / "g.etvk")
+    op.remove()
+    with pytest.raises(lab.LabError, match="saved_triple.*code that defines it"):
+        lab.load(tmp_path / "g.etvk")
+    op = define()
+    try:
+        assert_close(on_vulkan(lab.load(tmp_path / "g.etvk"))(x), 3 * x)
+    finally:
+        op.remove()
