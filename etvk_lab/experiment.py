@@ -53,8 +53,10 @@ class Experiment:
         self._job: futures.Future[Any] = self._worker.submit(int)
         self._epoch = 0
         """Work that was submitted in an earlier epoch stops at its next step."""
-        self._set(self._adopted(Graph() if graph is None else graph), settings)
-        self._past.clear()
+        with self._lock:
+            self._set(self._adopted(Graph() if graph is None else graph), settings)
+            self._past.clear()
+            self._changed()
 
     def _changed(self) -> None:
         """For a view: anything may have changed. The lock is held."""
@@ -251,7 +253,7 @@ class Experiment:
 
     @property
     def run(self) -> Run:
-        """The measurements of the graph as it is now. This waits for them, or raises what failed."""
+        """The measurements of the graph as it is now. It waits for them, or raises what failed."""
         self.wait()
         if not self._is_current and self._failure is None:
             self.start()

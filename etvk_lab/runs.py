@@ -12,6 +12,7 @@ from .graph.graph import Graph
 from .measure.check import Check
 from .measure.memory import MemoryReport
 from .measure.profile import Profile
+from .measure.style import show_number
 from .measure.tables import DispatchTable, allocations
 from .options import Options
 from .program import Program
@@ -33,7 +34,7 @@ class Run:
     check: Check
     memory: MemoryReport
     tensors: pd.DataFrame
-    """`program.tensors`, with the `owner` of each: a compiled node, or the input or state itself."""
+    """`program.tensors`, with each one's `owner`: a compiled node, an input or a state."""
     dispatches: DispatchTable
     members: dict[str, tuple[str, ...]]
     """For each compiled node, the graph's own nodes that it stands for."""
@@ -59,7 +60,8 @@ class Difference:
     def __str__(self) -> str:
         if self.within_noise:
             return "within the noise"
-        return f"{self.ratio:.2f}× slower" if self.ratio > 1 else f"{1 / self.ratio:.2f}× faster"
+        factor = show_number(max(self.ratio, 1 / self.ratio))
+        return f"{factor}× {'slower' if self.ratio > 1 else 'faster'}"
 
 
 def difference(baseline: Profile, other: Profile) -> Difference:

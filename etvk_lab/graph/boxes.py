@@ -64,6 +64,10 @@ def _node_box(node: Node) -> Box:
     return Box("node", node.name, node.name, detail, repr(node), (node.name,), results)
 
 
+def can_fold(graph: Graph) -> bool:
+    return len(graph.nodes) > _MOST_UNFOLDED and bool(repeated_layers(graph.nodes))
+
+
 def _folds(graph: Graph, opened: Collection[str]) -> dict[Node, Box]:
     """A stack's first layer stays open, as does each layer that has a node in `opened`."""
     folds: dict[Node, Box] = {}
@@ -91,7 +95,7 @@ def _folds(graph: Graph, opened: Collection[str]) -> dict[Node, Box]:
 def boxes_and_arrows(
     graph: Graph, fold: bool = True, opened: Collection[str] = ()
 ) -> tuple[list[Box], list[Arrow]]:
-    folds = _folds(graph, opened) if fold and len(graph.nodes) > _MOST_UNFOLDED else {}
+    folds = _folds(graph, opened) if fold and can_fold(graph) else {}
     box_of = {node: folds.get(node) or _node_box(node) for node in graph.nodes}
     readers: defaultdict[Value, dict[Box, None]] = defaultdict(dict)
     written = set()

@@ -28,7 +28,7 @@ _FILLS = {
     "output": "#dcebfd",
 }
 _MARGIN, _LONGEST_TEXT = 16, 40
-_QUICK_LAYOUT_FROM = 300
+_ROOMY_UP_TO, _QUICK_LAYOUT_FROM = 14, 300
 _graphviz_lock = threading.Lock()  # Graphviz keeps global state
 
 Point = tuple[float, float]
@@ -116,8 +116,9 @@ def _place(
     import pygraphviz
 
     effort = "nslimit=2 nslimit1=2 mclimit=0.2" * (len(extents) >= _QUICK_LAYOUT_FROM)
+    gap = 0.4 if len(extents) <= _ROOMY_UP_TO else 0.17
     lines = [
-        f"graph [ranksep=0.17 nodesep=0.17 {effort}]",
+        f"graph [ranksep={gap} nodesep=0.17 {effort}]",
         'node [shape=box fixedsize=true label=""] edge [arrowsize=0.4]',
         *(f"{n} [width={w / 72:.3f} height={h / 72:.3f}]" for n, (w, h) in enumerate(extents)),
         *(
@@ -197,7 +198,7 @@ def _box(box: Box, centre: Point, extent: Point, mark: Mark) -> str:
         text("title", box.title, 9, 12.5, f'{ink}="11.5" font-weight="600"')
     text("detail", box.detail, 9, 24, f'fill="{_FAINT_INK}" font-size="10"')
     for role, content, y, fill in (
-        ("figure", mark.figure, -8, "#39465a"),
+        ("figure", mark.figure, -9.5, "#39465a"),
         ("badge", mark.badge, 19, "#b4530a"),
     ):
         if content:
@@ -210,7 +211,7 @@ def _box(box: Box, centre: Point, extent: Point, mark: Mark) -> str:
     for number, result in enumerate(box.results, 1):
         parts.append(
             f'<circle class="port" data-value="{escape(result)}" r="4.5" opacity="0" '
-            f'cx="{width * number / (len(box.results) + 1):.1f}" cy="{height}">'
+            f'cx="{width * number / (len(box.results) + 1):.1f}" cy="{height + 2}">'
             f"<title>{escape(result)}</title></circle>"
         )
     left, top = centre[0] - width / 2, centre[1] - height / 2

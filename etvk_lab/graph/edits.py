@@ -1,4 +1,4 @@
-"""Edits of a graph. Each gives a new graph, or raises a `LabError`, and leaves the old one whole."""
+"""Edits of a graph. Each gives a new graph or raises a `LabError`. The old graph is untouched."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ def rename(graph: Graph, old: str, new: str) -> Graph:
 
 
 def delete(graph: Graph, name: str) -> Graph:
-    """Remove a node or a declared value. A node's readers get its input, if that is of a type."""
+    """Remove a node or a declared value. A node's readers get its input, if the types agree."""
     draft = _Draft(graph)
     node = next((node for node in graph.nodes if node.name == name), None)
     if node is None and graph[name].kind == "node":
@@ -261,7 +261,15 @@ class _Draft:
         self.nodes[:] = [self.nodes[n] for n in order]
 
     def built(self) -> Graph:
-        graph = rebuild(self.description, self.tensors)
+        try:
+            graph = rebuild(self.description, self.tensors)
+        except LabError as error:
+            # An editor shows the arguments already, so only the node and the reason are kept.
+            subject, refused, _ = str(error).partition(" cannot take (")
+            if not (refused and error.__cause__):
+                raise
+            reason = str(error.__cause__).strip().partition("\n")[0].rstrip(".")
+            raise LabError(f"{subject.rpartition(': ')[0]} cannot take that: {reason}.") from error
         # Options that name what is gone would stop the graph from compiling.
         for option, known in (("layouts", graph.values), ("pad", graph.dims)):
             if named := graph.options.get(option):

@@ -27,7 +27,9 @@ def show_argument(argument: Any) -> str:
         return argument.name
     if isinstance(argument, list | tuple):
         return f"[{', '.join(map(show_argument, argument))}]"
-    return repr(argument) if isinstance(argument, str) else str(argument).removeprefix("torch.")
+    if isinstance(argument, str | torch.device):
+        return repr(str(argument))
+    return str(argument).removeprefix("torch.")
 
 
 def parse_argument(text: str, graph: Graph) -> Any:

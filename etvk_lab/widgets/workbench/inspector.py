@@ -87,7 +87,9 @@ def _measured(node: Node, run: Run) -> dict[str, Any]:
         if not row.ok:
             notes.append({"tone": "bad", "text": f"Differs from PyTorch: {row.note}."})
         elif not math.isnan(row.own_error):
-            text = f"Its own error is {row.own_error:.1e}; with its inputs', {row.total_error:.1e}."
+            text = (
+                f"Matches PyTorch: error {row.own_error:.1e}, or {row.total_error:.1e} end to end."
+            )
             notes.append({"tone": "good", "text": text})
     table = run.profile.table
     dispatches = [

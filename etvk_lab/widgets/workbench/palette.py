@@ -17,15 +17,26 @@ from ...ops.cases import Example
 from ...ops.registry import REGISTRY, Op
 from ...sizes import Shape
 
+_COMMON = (
+    *("linear", "add", "mul", "silu", "gelu", "rms_norm", "softmax", "apply_rotary_emb"),
+    *("sdpa_with_kv_cache", "view", "permute", "slice", "cat", "embedding", "convolution"),
+)
 _POSITIONS = ("pos", "start_pos")
 _CACHE_LENGTH = 128
 _MOST_GUESSES = 24
 
 
 def catalogue() -> list[dict[str, Any]]:
-    """Every op that runs on Vulkan or as host arithmetic, but for ATen's private ones at the end."""
+    """Every op that runs on Vulkan or as host arithmetic, the likeliest first."""
+
+    def rank(op: Op) -> tuple[Any, ...]:
+        is_rare = op.name.startswith("sym.") or op.short_name.startswith("_")
+        is_variant = not op.name.endswith((".Tensor", ".default", ".int"))
+        is_common = op.short_name in _COMMON and not (is_rare or is_variant)
+        place = _COMMON.index(op.short_name) if is_common else len(_COMMON)
+        return place, is_rare, op.short_name, is_variant
+
     ops = (op for op in REGISTRY.values() if op.lower and not op.name.startswith("fused."))
-    ordered = sorted(ops, key=lambda op: (op.short_name.startswith("_"), op.short_name, op.name))
     return [
         {
             "op": op.name,
@@ -33,7 +44,7 @@ def catalogue() -> list[dict[str, Any]]:
             "origin": op.name.removesuffix(".default"),
             "parameters": ", ".join(op.signature.parameters),
         }
-        for op in ordered
+        for op in sorted(ops, key=rank)
     ]
 
 
@@ -76,7 +87,7 @@ def draft_fields(
     arguments, spare = {}, list(sources)
     for name, parameter in op.signature.parameters.items():
         required = parameter.default is inspect.Parameter.empty
-        argument = example.get(name) if required else parameter.default
+        argument = example.get(name, None if required else parameter.default)
         if isinstance(argument, list | tuple) and sources:
             argument = map_arguments(
                 lambda a: sources[0] if isinstance(a, Example) else a, argument

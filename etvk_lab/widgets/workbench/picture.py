@@ -33,13 +33,12 @@ def picture(drawing: str, settings: str, results: dict[str, Any]) -> str:
             line(f"{bar['label'][:24]} · {bar['detail']}"[:40], 'font-size="10.5"')
             length = max(_BARS * bar["amount"] / longest, 1)
             solid = length * (1 - bar.get("padding", 0) / (bar["amount"] or 1))
-            shape = (
-                f'x="{_LABELS}" y="{y - 10}" height="12" fill="{_COLOURS.get(bar["kind"], BLUE)}"'
-            )
+            colour, end = _COLOURS.get(bar["kind"], BLUE), _LABELS + length + 5
+            shape = f'x="{_LABELS}" y="{y - 10}" height="12" fill="{colour}"'
             parts.append(
                 f'<rect {shape} width="{length:.1f}" opacity=".35"/>'
                 f'<rect {shape} width="{solid:.1f}"/>'
-                f'<text x="{_LABELS + length + 5:.1f}" y="{y}" font-size="10.5">{bar["text"]}</text>'
+                f'<text x="{end:.1f}" y="{y}" font-size="10.5">{bar["text"]}</text>'
             )
         if len(bars) > most:
             line("…")
@@ -59,5 +58,6 @@ def picture(drawing: str, settings: str, results: dict[str, Any]) -> str:
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{size[0]}" height="{size[1]}" '
         f'viewBox="0 0 {size[0]} {size[1]}" font-family="{FONT}">{drawing}'
-        f'<g transform="translate({width + 16})" fill="{INK}" font-size="12">{"".join(parts)}</g></svg>'
+        f'<g transform="translate({width + 16})" fill="{INK}" font-size="12">'
+        f"{''.join(parts)}</g></svg>"
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,8 @@ def _time(milliseconds: float) -> str:
 def _verdict(run: Run) -> dict[str, Any]:
     check = run.check
     if check.ok:
-        return {"ok": True, "value": "Matches", "note": f"worst error {run.error:.1e}"}
+        note = f"worst error {run.error:.1e}" if run.error else "exactly"
+        return {"ok": True, "value": "Matches", "note": note}
     first = check.table[~check.table["ok"].astype(bool)].iloc[0]
     problem = f"{first['node']} is the first node that differs from PyTorch: {first['note']}."
     note = f"first at {first['node']}"
@@ -36,6 +38,18 @@ def _verdict(run: Run) -> dict[str, Any]:
     }
 
 
+def _leaders(run: Run) -> dict[str, str]:
+    """The member that names each compiled node: the one with most weights or state, or the last."""
+    weights = {
+        node.name: sum(math.prod(v.shape) for v in node.inputs if v.kind in ("constant", "state"))
+        for node in run.graph.nodes
+    }
+    return {
+        host: max(reversed(members), key=lambda member: weights.get(member, 0))
+        for host, members in run.members.items()
+    }
+
+
 def _latency_bars(run: Run) -> list[dict[str, Any]]:
     """A bar for each dispatch, or in a long program, for each kernel."""
     table = run.profile.table.assign(count=1)
@@ -43,17 +57,18 @@ def _latency_bars(run: Run) -> list[dict[str, Any]]:
         by_kernel = table.sort_values("us", ascending=False).groupby("kernel", as_index=False)
         table = by_kernel.agg({"node": "first", "us": "sum", "count": "sum"})
         table = table.nlargest(_MOST_BARS, "us").assign(note="")
-    bars = []
+    bars, leaders = [], _leaders(run)
     for row, converts in zip(table.to_dict("records"), is_conversion(table["kernel"]), strict=True):
-        members = run.members.get(row["node"], (row["node"],))
+        leader = leaders.get(row["node"], row["node"])
+        others = len(run.members.get(row["node"], [leader])) - 1
         op, _, kernel = row["kernel"].rpartition(":")
-        name = members[-1] if len(members) == 1 else f"{members[-1]} +{len(members) - 1}"
+        name = f"{leader} +{others} fused" if others else leader
         bars.append(
             {
                 "label": name if row["count"] == 1 else f"{op} ×{row['count']}",
                 "detail": kernel,
                 "tooltip": "\n".join(filter(None, (row["node"], row["kernel"], row["note"]))),
-                "target": members[-1],
+                "target": leader,
                 "amount": row["us"],
                 "text": show_microseconds(row["us"]),
                 "kind": "conversion" if converts else "dispatch",
@@ -64,16 +79,16 @@ def _latency_bars(run: Run) -> list[dict[str, Any]]:
 
 def _memory_bars(run: Run) -> list[dict[str, Any]]:
     largest = run.tensors.sort_values("allocated_bytes", ascending=False, kind="stable")
-    bars = []
+    bars, leaders = [], _leaders(run)
     for row in largest.head(_MOST_BARS).itertuples():
         padding = max(row.allocated_bytes - row.logical_bytes, 0)
-        owner = run.members.get(row.owner, (row.owner,))[-1]
+        owner = leaders.get(row.owner, row.owner)
         layout = f"{row.storage}, {row.packing}-packed {row.dtype}"
         shapes = f"{list(row.shape)} in {list(row.padded_shape)}: {show_bytes(padding)} of padding"
         bars.append(
             {
                 "label": row.name.replace(row.owner, owner) if row.owner else row.name,
-                "detail": row.storage,
+                "detail": f"{row.packing} {row.storage}",
                 "tooltip": "\n".join(filter(None, (row.name, layout, shapes, row.note))),
                 "target": row.name if row.name in run.graph.values else owner,
                 "amount": row.allocated_bytes,
@@ -90,6 +105,8 @@ def _change(before: int, after: int) -> str:
 
 
 def summary(run: Run, previous: Run | None) -> dict[str, Any]:
+    if previous and previous.graph.nodes != run.graph.nodes:
+        previous = None  # after an edit, the two do different work
     profile, memory = run.profile, run.memory
     dims = ", ".join(f"{name} ≤ {dim.max}" for name, dim in run.graph.dims.items())
     return {
@@ -98,7 +115,7 @@ def summary(run: Run, previous: Run | None) -> dict[str, Any]:
             "value": _time(profile.gpu_ms),
             "note": f"spread {_time(profile.gpu_spread_ms)}",
             "change": str(difference(previous.profile, profile)) if previous else "",
-            "tooltip": f"The median, warm and without staging. A whole call: {_time(profile.wall_ms)}",
+            "tooltip": f"Warm median, without staging. A whole call: {_time(profile.wall_ms)}",
         },
         "peak": {
             "value": show_bytes(memory.peak_bytes),
@@ -180,6 +197,6 @@ def comparison(pins: Sequence[Run], current: Run | None) -> dict[str, Any]:
         "sections": [
             {"title": "What differs", "rows": differing},
             {"title": "Measured", "rows": measured},
-            {"title": "Time by kernel", "rows": kernels},
+            {"title": "Time by kernel", "rows": kernels, "one_scale": True},
         ],
     }

@@ -14,11 +14,13 @@ import traitlets
 from ... import dtypes
 from ...errors import LabError
 from ...experiment import Experiment
+from ...graph.boxes import can_fold
 from ...graph.drawing import draw
 from ...graph.edits import FILLS
 from ...graph.graph import Graph
 from ...graph.ranges import size_ranges
 from ...measure.style import image_html
+from ...ops.registry import REGISTRY
 from ...options import Options
 from ..assets import script, styles
 from . import results
@@ -42,6 +44,16 @@ def _explained(error: BaseException) -> str:
     if isinstance(error, LabError):
         return str(error)
     return "".join(traceback.format_exception(error, limit=-2)).strip()
+
+
+def _catalogue() -> dict[str, Any]:
+    return {
+        "ops": catalogue(),
+        "presets": list(PRESETS),
+        "dtypes": sorted(map(dtypes.name, dtypes.ALL)),
+        "fills": list(FILLS),
+        "colourings": list(COLOURINGS),
+    }
 
 
 class Workbench(Experiment, anywidget.AnyWidget):
@@ -70,13 +82,6 @@ class Workbench(Experiment, anywidget.AnyWidget):
         self._graphs_adopted = 0
         self._progress_sent = 0.0
         self._shown: dict[str, tuple[Any, ...]] = {}
-        self._catalogue = {
-            "ops": catalogue(),
-            "presets": list(PRESETS),
-            "dtypes": sorted(map(dtypes.name, dtypes.ALL)),
-            "fills": list(FILLS),
-            "colourings": list(COLOURINGS),
-        }
         self._requests = Requests(self)
         Experiment.__init__(self, graph, **settings)
         self.on_msg(self._on_request)
@@ -129,6 +134,7 @@ class Workbench(Experiment, anywidget.AnyWidget):
         current = run if self._is_current else None
         view = (self._colouring, self._folded, frozenset(self._opened), self._graphs_adopted)
         parts = {
+            "_catalogue": ((len(REGISTRY),), _catalogue),  # a custom op may come at any time
             "_values": ((graph,), self._listed_values),
             "_canvas": ((graph, run, *view), self._drawn),
             "_results": ((run,), lambda: results.summary(run, self._previous) if run else {}),
@@ -178,15 +184,14 @@ class Workbench(Experiment, anywidget.AnyWidget):
         marker = Marker(run, self._colouring) if run else None
         groups = fused_groups(run) if run else ()
         svg = draw(self._graph, fold=self._folded, opened=self._opened, groups=groups, mark=marker)
-        has_folds = '<g class="box fold"' in svg
         return {
             "svg": svg,
             "empty": not self._graph.values,
             "identity": self._graphs_adopted,
             "colouring": self._colouring,
             "legend": marker.legend if marker else [],
-            "folded": has_folds,
-            "foldable": has_folds or not self._folded or len(self._graph.nodes) > 40,
+            "folded": self._folded,
+            "foldable": can_fold(self._graph),
         }
 
     def _control_values(self) -> dict[str, Any]:

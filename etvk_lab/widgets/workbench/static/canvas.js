@@ -128,13 +128,13 @@ export function canvas(bench) {
     menu("Colour by", bench.get("catalogue").colourings.map((c) => [c, c === "plain" ? "No colour" : `Colour: ${c}`]),
       colouring, (chosen) => bench.ask("colour", { colouring: chosen })),
     foldable && button("Fold layers", () => bench.ask("fold", { on: true }).then(() => view.fit(false))),
-    folded && button("Unfold all", () => bench.ask("fold", { on: false })),
+    foldable && folded && button("Unfold all", () => bench.ask("fold", { on: false })),
   ]);
   const empty = h(".wb-empty.etvk-faint", {}, h("b", {}, "An empty graph"),
-    "Pick an op on the right, and it brings its inputs with it. Or start from a preset.");
+    "Pick an op under Add: it brings its own inputs. Or start from a preset.");
 
   const shown = {};
-  bench.watch(["canvas", "inspector"], ({ svg, identity, legend: keys, empty: isEmpty, ...rest }, { name, value }) => {
+  bench.watch(["canvas", "inspector"], ({ svg, identity, legend: keys, empty: isEmpty, ...rest }, { name }) => {
     if (svg !== shown.svg) {
       // Python escapes every name in the drawing, and an XML parser runs no script.
       fill(sheet, new DOMParser().parseFromString(svg, "image/svg+xml").documentElement);

@@ -8,13 +8,13 @@ function comparisonTable(bench, { columns, sections }) {
     button(`Pin ${index + 1}`, () => bench.ask("restore", { index }), { class: "wb-link", title: "Go back to this run's graph and options" }),
     button("×", () => bench.ask("unpin", { index }), { class: "wb-link", "aria-label": `Unpin ${index + 1}`, title: "Unpin" }),
   ]);
-  const row = ({ label, texts, amounts }) => h("tr", {}, h("th.etvk-faint", { scope: "row" }, label),
+  const row = ({ label, texts, amounts }, scale) => h("tr", {}, h("th.etvk-faint", { scope: "row" }, label),
     texts.map((text, n) => h("td", {}, text,
-      amounts && h(".wb-bar.dispatch", { style: share(amounts[n], Math.max(...amounts)) }))));
+      amounts?.[n] && h(".wb-bar.dispatch", { style: share(amounts[n], Math.max(...(scale ?? amounts))) }))));
   return h("table.wb-comparison", {}, h("tr", {}, h("td"), columns.map(head)),
-    sections.filter((section) => section.rows.length).map(({ title, rows }) => [
+    sections.filter((section) => section.rows.length).map(({ title, rows, one_scale }) => [
       h("tr", {}, h("th.wb-section", { colspan: columns.length + 1 }, title)),
-      rows.map(row),
+      rows.map((each) => row(each, one_scale && rows.flatMap(({ amounts }) => amounts))),
     ]));
 }
 

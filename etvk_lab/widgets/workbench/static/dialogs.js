@@ -47,6 +47,10 @@ export function showCode(bench, title, code, copyAtOnce = false) {
     }
   }
   openSheet(bench, title, "large", [outcome, button("Copy", copy)], listing);
+  // A shader starts with generated declarations. What its author wrote is near `main`.
+  const main = code.indexOf("\nvoid main");
+  const lines = (text) => text.split("\n").length;
+  if (main > 0) listing.scrollTop = (listing.scrollHeight * lines(code.slice(0, main))) / lines(code) - 130;
   if (copyAtOnce) copy();
 }
 

@@ -7,7 +7,8 @@ export function h(selector, properties, ...children) {
   element.classList.add(...classes.filter(Boolean));
   fill(element, ...children);
   for (const [name, value] of Object.entries(properties ?? {})) {
-    if (name.startsWith("on") || name === "value" || typeof value === "boolean") element[name] = value;
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value ?? null);
+    else if (name === "value" || typeof value === "boolean") element[name] = value;
     else if (value != null) element.setAttribute(name, value);
   }
   return element;

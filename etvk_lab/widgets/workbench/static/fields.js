@@ -27,7 +27,7 @@ function tensorField(bench, field, onchange) {
   const { parameter } = field;
   const choices = [
     ...(field.optional || field.text === "None" ? [["none:", "None"]] : []),
-    ...bench.get("values").filter((v) => v.tensor).map((v) => [`value:${v.name}`, `${v.name}  ${v.type}`]),
+    ...bench.get("values").filter((v) => v.tensor).map((v) => [`value:${v.name}`, `${v.name}: ${v.type}`]),
     ...NEW_KINDS.map((kind) => [`new:${kind}`, `New ${kind}…`]),
   ];
   const first = field.new ? `new:${field.new.kind}` : field.text === "None" ? "none:" : `value:${field.text}`;
@@ -49,7 +49,7 @@ function tensorField(bench, field, onchange) {
     read: () => (details.hidden ? chosen() || "None" : declaration.read(chosen())),
     connect(name) {
       select.value = `value:${name}`;
-      select.onchange({ target: select });
+      select.dispatchEvent(new Event("change"));
     },
   };
 }

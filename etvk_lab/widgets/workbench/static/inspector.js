@@ -48,9 +48,10 @@ function layoutForm(bench, { value, results }) {
   const message = h("div");
   const change = (changes) => bench.ask("layout", { name, ...changes }, message);
   const multiples = value.axes.map(({ size, multiple }, axis) => h("label.wb-check", {},
-    h("span.etvk-faint", {}, `${size} to`),
+    h("span.etvk-faint", {}, `${size}:`),
     h("input", {
-      type: "number", min: 1, value: multiple, "aria-label": `Pad axis ${axis}`, "data-key": `axis ${axis}`,
+      type: "number", min: 1, value: multiple, "aria-label": `Pad axis ${axis}`,
+      title: "This axis is padded to a multiple of this", "data-key": `axis ${axis}`,
       onchange: () => change({ pad: multiples.map((label) => label.lastChild.valueAsNumber) }),
     })));
   const output = h("input", {
@@ -64,7 +65,7 @@ function layoutForm(bench, { value, results }) {
     value.tensor && [
       formRow("storage", segments("Tensor storage", ["auto", "buffer", "texture"], value.storage, (storage) => change({ storage }))),
       formRow("packing", segments("Tensor packing", ["auto", "width", "height", "channels"], value.packing, (packing) => change({ packing }))),
-      multiples.length && formRow("pad", multiples),
+      multiples.length && formRow("pad to", multiples),
     ],
     formRow("", h("label.wb-check", {}, output, "An output of the graph")),
     message,
@@ -121,9 +122,12 @@ export function inspectorPanel(bench) {
     values: part(valuesView),
     dispatches: part(dispatchList),
   };
+  let shownName;
   bench.watch(["inspector", "values", "controls"], (selected, values, settings) => {
     const { name, kind, fields, declared, results, notes, dispatches, partners } = selected;
     const { stored, ...value } = selected.value ?? {};
+    if (name !== shownName) element.parentElement?.scrollTo(0, 0);
+    shownName = name;
     parts.hint(name === undefined);
     parts.identity(name !== undefined && { name, kind });
     parts.notes(notes);

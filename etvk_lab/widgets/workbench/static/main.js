@@ -1,7 +1,7 @@
 // Puts the Workbench together. The page holds no graph: it shows Python's traits, and asks.
 
 import { button, fill, h, note, region } from "./dom.js";
-import { statusLine, toolbar } from "./toolbar.js";
+import { toolbar } from "./toolbar.js";
 import { controls } from "./controls.js";
 import { canvas } from "./canvas.js";
 import { headline, resultsPanel } from "./results.js";
@@ -101,7 +101,7 @@ export default {
       event.preventDefault();
       bench.ask(event.shiftKey ? "redo" : "undo");
     };
-    fill(root, toolbar(bench), controls(bench), h(".wb-main", {}, canvas(bench), sidePanel(bench)), statusLine(bench));
+    fill(root, toolbar(bench), controls(bench), h(".wb-main", {}, canvas(bench), sidePanel(bench)));
     el.append(root);
     return () => {
       bench.disposers.forEach((dispose) => dispose());

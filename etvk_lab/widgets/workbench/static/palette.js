@@ -89,14 +89,14 @@ export function palettePanel(bench) {
       const names = tensors.map((field) => [field.parameter, typeof field.read() === "string" ? field.read() : ""]);
       draftNode(op, Object.fromEntries(names), name.value, { ...earlier, ...inputs.changed() }, armed);
     });
-    const tensors = inputs.fields.filter((field) => field.tensor);
+    const tensors = inputs.fields.filter((field) => field.tensor && !field.usual);
     const arm = (place) => {
       armed = place % tensors.length;
       tensors.forEach((field, n) => field.row.classList.toggle("armed", n === armed));
     };
     tensors.forEach((field, n) => (field.control.onfocus = () => arm(n)));
     arm(armed);
-    const remark = tensors.length && "click a node to fill the marked argument";
+    const remark = tensors.length && bench.get("values").length && "click a node to fill the marked argument";
     draftForm(op.name, remark, name, inputs.element, "add_node", () => ({ op: op.op, arguments: inputs.given() }));
     bench.takeValue = (value) => {
       if (!draft.offsetParent) return false;
@@ -108,6 +108,6 @@ export function palettePanel(bench) {
     };
   }
 
-  showOps();
+  bench.watch(["catalogue"], showOps);
   return h(".wb-add", {}, home, draft);
 }

@@ -10,26 +10,27 @@ function tile(label, tone, { value, note: remark, change, tooltip } = {}, onclic
   return h(`.wb-tile.${tone}`, { title: tooltip, onclick },
     h("span.etvk-label", {}, label), h("b", {}, value ?? "–"),
     h("span.etvk-faint.wb-name", { title: remark }, remark ?? " "),
-    h("span.wb-change.wb-name", { title: "Against the run before this one" }, change || " "));
+    h("span.wb-change.wb-name", { title: change && `Against the run before this one: ${change}` }, change || " "));
 }
 
 export function headline(bench) {
   const element = h(".wb-tiles.wb-measured");
-  bench.watch(["results"], region(element, ({ time, peak, verdict, cpu_note }) => [
+  bench.watch(["results"], region(element, ({ time, peak, verdict, cpu_note, device }) => [
     tile("GPU time", "time", time),
     tile("Peak memory", "peak", peak),
     tile("Against PyTorch", verdict ? (verdict.ok ? "good" : "bad") : "",
       verdict && { ...verdict, value: `${verdict.ok ? "✓" : "✗"} ${verdict.value}`, change: cpu_note },
       () => verdict?.node && bench.select(verdict.node)),
+    h(".wb-device.etvk-faint", {}, device ? `On ${device}` : " "),
   ]));
   return element;
 }
 
 function bars(bench, label, rows) {
-  const most = Math.max(...rows.map((row) => row.amount));
-  return h(".wb-bars", { role: "list", "aria-label": label }, rows.map((row) =>
+  const most = Math.max(...rows.map((row, n) => row.amount));
+  return h(".wb-bars", { role: "list", "aria-label": label }, rows.map((row, n) =>
     h(".wb-bar-row", { role: "listitem", title: row.tooltip, onclick: () => bench.select(row.target) },
-      h("span.wb-name", {}, row.label),
+      h("span.wb-name", {}, row.label !== rows[n - 1]?.label && row.label),
       h("span.wb-name.etvk-faint", {}, row.detail),
       h(".wb-track", {}, h(`.wb-bar.${row.kind}`, { style: share(row.amount, most) },
         row.padding && h(".wb-padding", { style: share(row.padding, row.amount) }))),

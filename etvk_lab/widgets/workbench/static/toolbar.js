@@ -1,4 +1,4 @@
-// The top row, and the status line at the foot.
+// The top row: files, history, progress and runs.
 
 import { button, fill, h, menu } from "./dom.js";
 import { showCode, showOpen, showSave } from "./dialogs.js";
@@ -34,23 +34,21 @@ export function toolbar(bench) {
   return h(".wb-toolbar.etvk-row", {},
     h("b.wb-title", {}, "Workbench"), presets,
     button("Open…", () => showOpen(bench)), button("Save…", () => showSave(bench)),
-    button("Copy as Python", copyPython), h(".wb-rule"), undo, redo, h(".wb-grow"),
+    button("Copy as Python", copyPython), h(".wb-rule"), undo, redo, progress(bench),
     h("label.wb-check", {}, automatic, "Run on every change"), pinButton, run);
 }
 
-export function statusLine(bench) {
-  const device = h("span.wb-grow.wb-name");
-  const label = h("span", { role: "status" });
-  const bar = h("progress", { max: 1, "aria-label": "Progress" });
+function progress(bench) {
+  const label = h("span.wb-name.etvk-faint", { role: "status" });
+  const bar = h(".wb-progress", { role: "progressbar", "aria-label": "Progress" });
   const cancel = button("Cancel", () => bench.ask("cancel"));
-  bench.watch(["status", "results"], (status, results) => {
-    const idle = status.current ? "Up to date" : status.error ? "Failed" : "Not run yet";
+  bench.watch(["status"], (status) => {
     const state = status.label ? "busy" : status.current ? "current" : status.error ? "failed" : "stale";
-    fill(label, status.label ? `${status.label}…` : status.runnable ? idle : "Nothing to run");
-    fill(device, results.device && `Measured on ${results.device}`);
+    fill(label, status.label ? `${status.label}…` : state === "stale" && status.runnable && "Not measured yet");
     bar.hidden = cancel.hidden = !status.label;
-    bar.value = status.done;
+    bar.style.width = `${100 * status.done}%`;
+    bar.setAttribute("aria-valuenow", Math.round(100 * status.done));
     bench.root.dataset.state = state;
   });
-  return h(".wb-status.etvk-faint", {}, device, label, bar, cancel);
+  return h(".wb-status", {}, label, bar, cancel);
 }
