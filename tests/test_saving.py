@@ -45,6 +45,7 @@ def assorted():
     masked = g.op("masked_fill", first, g.op("lt", first, 0), -float("inf"))
     g.output(g.op("_to_copy", window, dtype=torch.float16), masked, g.op("mul", total, 2))
     g.exported = {"class": lab.Layout("texture", "channels")}
+    g.delegates = {"class": 0, "parts": None}
     return g
 
 
@@ -91,7 +92,7 @@ def test_a_file_holds_everything(tmp_path):
     g.options = OPTIONS
     found = reopened(g, tmp_path)
     assert_same(found, g)
-    assert found.options == OPTIONS
+    assert (found.options, found.delegates) == (OPTIONS, g.delegates)
     assert found["weight"].data.data_ptr() == found['tied "é"\n'].data.data_ptr()
 
 

@@ -52,6 +52,7 @@ def describe(graph: Graph) -> tuple[Description, dict[str, torch.Tensor]]:
         "nodes": list(map(_describe_node, graph.nodes)),
         "outputs": [value.name for value in graph.outputs],
         "exported": {name: encoding.encode_layout(tag) for name, tag in graph.exported.items()},
+        "delegates": dict(graph.delegates),
         "options": encoding.encode_options(graph.options),
     }
     return description, tensors
@@ -105,8 +106,19 @@ def rebuild(description: Description, tensors: Mapping[str, torch.Tensor]) -> Gr
         graph.output([look_up(graph.values, name, "value") for name in description["outputs"]])
         place = "its options"
         graph.exported = encoding.decode_layouts(description.get("exported", {}))
+        graph.delegates = {
+            name: None if index is None else int(index)
+            for name, index in description.get("delegates", {}).items()
+        }
         graph.options = encoding.decode_options(description.get("options", {}))
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        RuntimeError,
+        OverflowError,
+    ) as error:
         raise LabError(f"The graph's description is malformed at {place}: {error!r}.") from error
     return graph
 

@@ -52,6 +52,8 @@ class Graph:
         """Dims, scalars and integers read from tensors, by name."""
         self.exported: dict[str, Layout] = {}
         """The layout that a `.pte` file gave each value."""
+        self.delegates: dict[str, int | None] = {}
+        """Which of a `.pte` file's Vulkan delegates held each node. None is ExecuTorch's CPU."""
         self.options: dict[str, Any] = {}
         """Defaults for the keywords of `compile`. They are saved with the graph."""
         self.source: Any = None
@@ -312,6 +314,7 @@ class Graph:
         graph = Graph()
         graph.inputs, graph.nodes, graph.outputs = list(self.inputs), list(nodes), list(outputs)
         graph.symbols, graph.exported = dict(self.symbols), dict(self.exported)
+        graph.delegates = dict(self.delegates)
         graph.options, graph.source = dict(self.options), self.source
         used = (value for node in nodes for value in (*node.inputs, *node.outputs))
         graph.values = {v.name: v for v in (*self.inputs, *self.states, *used, *outputs)}
