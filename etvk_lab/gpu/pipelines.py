@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 
 from .api import NULL, VulkanError, chain, check, ffi, lib, struct, vk
-from .cache import cache_folder as cache_folder
 from .cache import pipeline_cache
 from .device import Device, Owner
 from .shaderc import compile_glsl

@@ -78,7 +78,7 @@ def rebuild(description: Description, tensors: Mapping[str, torch.Tensor]) -> Gr
         return look_up(tensors, entry["tensor"], "tensor") if "tensor" in entry else None
 
     def tensor_type(entry: dict[str, Any]) -> tuple[list[Any], torch.dtype]:
-        shape = [encoding.decode_size(size, dims) for size in entry["shape"]]
+        shape = [encoding.decode_size(size, graph.symbols | dims) for size in entry["shape"]]
         return shape, encoding.decode_enumeration("dtype", entry["dtype"])
 
     try:

@@ -19,8 +19,9 @@ from ..capabilities import Limits
 from ..errors import LabError
 from ..options import Layout
 from ..sizes import INT_MAX
+from .arguments import choices_for
 from .encoding import encode_size, normal_options
-from .graph import Graph, choices_for
+from .graph import Graph
 from .nodes import Node, Value
 
 _MOST_SPELT_OUT = 64  # elements
