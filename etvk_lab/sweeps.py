@@ -55,7 +55,7 @@ class _Job:
 
 
 class _Parcel:
-    """Hands a job to a worker. A builder from a notebook cannot be imported, so it goes by value."""
+    """Hands a job to a worker. A notebook's builder cannot be imported, so it goes by value."""
 
     def __init__(self, job: _Job) -> None:
         self.job = job

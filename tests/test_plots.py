@@ -11,6 +11,7 @@ from matplotlib import pyplot
 
 import etvk_lab as lab
 from etvk_lab.measure.plots import to_svg
+from etvk_lab.measure.style import short_name
 
 NAME = r"$\nope$<img onerror=x>"
 
@@ -74,10 +75,16 @@ def test_a_thousand_dispatches_stay_readable(program):
     ]
     ax = replace(profile, table=table).plot().axes[0]
     labels = [label.get_text() for label in ax.get_yticklabels()]
-    assert len(labels) == 20 and max(map(len, labels)) < 40
+    assert len(labels) == 20 and max(map(len, labels)) < 48
     assert labels[0].startswith("layers.*.") and labels[0].endswith("×40")
     assert sum(bar.get_width() for bar in ax.patches) == 1000
     assert replace(profile, table=table)._repr_html_().count("<tr>") == 17
+
+
+def test_a_long_fused_name_says_its_layer_once():
+    name = "layers.7.self_attn.o_proj+layers.7.attention_add"
+    assert short_name(name, 40) == "layers.7: o_proj+attention_add"
+    assert short_name(name, 100) == name
 
 
 def test_a_program_without_dispatches_displays():

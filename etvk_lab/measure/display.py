@@ -14,6 +14,7 @@ from .style import (
     RED,
     counted,
     image_html,
+    short_name,
     shortened,
     show_bytes,
     show_microseconds,
@@ -110,7 +111,7 @@ def profile_html(profile: Profile) -> str:
 
     rows = (
         (
-            shortened(row["node"], 44) + f" ×{row['count']}" * (row["count"] > 1),
+            short_name(row["node"], 60) + f" ×{row['count']}" * (row["count"] > 1),
             row["kernel"],
             show_number(row["us"]),
             bar(row["us"]),

@@ -14,7 +14,19 @@ from matplotlib.ticker import MaxNLocator
 from .check import TOLERANCES
 from .display import grouped_dispatches, profile_summary
 from .figures import axes_or_new, plain, set_legend, set_title, to_svg
-from .style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, byte_unit, show_bytes, show_number
+from .style import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PURPLE,
+    RED,
+    byte_unit,
+    short_name,
+    show_bytes,
+    show_number,
+)
 from .sweep_plot import plot_sweep
 
 if TYPE_CHECKING:
@@ -43,7 +55,7 @@ def plot_profile(profile: Profile, ax: Any = None) -> Figure:
     times, places = bars["us"] / scale, range(len(bars))
     ax.barh(places, times, 0.7, color=[ORANGE if t == times.max() else BLUE for t in times])
     names = (
-        plain(node, 30) + f" ×{count}" * (count > 1)
+        plain(short_name(node, 40)) + f" ×{count}" * (count > 1)
         for node, count in zip(bars["node"], bars["count"], strict=True)
     )
     ax.set_yticks(places, list(names))
@@ -96,7 +108,9 @@ def plot_memory(report: MemoryReport, ax: Any = None) -> Figure:
     ax.add_collection(PolyCollection(list(outlines), facecolor="none", edgecolor=BLUE, lw=width))
     waves = table["last_wave"].max() + 1
     for name, start, end, bottom, ceiling in zip(live["name"], left, right, low, high, strict=True):
-        letters = int(90 * (end - start) / waves)
+        letters = int(76 * (end - start) / waves)
+        if len(name) > letters and name.rpartition(".")[2].isidentifier():
+            name = name.rpartition(".")[2]
         if letters >= min(len(name), 7) and (ceiling - bottom) * scale > 0.045 * top:
             centre = (start + end) / 2, (bottom + ceiling) / 2
             ax.text(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import html
+import os
 
 INK = "#7c7c7c"
 """Has a contrast above 4 against both white and JupyterLab's dark background."""
@@ -44,6 +45,15 @@ def shortened(text: object, most: int) -> str:
     line = "".join(letter if letter.isprintable() else " " for letter in str(text))
     head = (most - 1) // 2
     return line if len(line) <= most else f"{line[:head]}…{line[head + 1 - most :]}"
+
+
+def short_name(name: str, most: int) -> str:
+    """A long fused name says its layer once: "layers.0: q_proj+k_proj"."""
+    paths = [part.split(".") for part in name.split("+")]
+    if len(name) > most // 2 and len(paths) > 1 and all(p[-1].isidentifier() for p in paths):
+        layer = ".".join(os.path.commonprefix([path[:-1] for path in paths]))
+        name = f"{layer}: " * bool(layer) + "+".join(path[-1] for path in paths)
+    return shortened(name, most)
 
 
 def image_html(data: bytes, kind: str, description: str, width: int | None = None) -> str:

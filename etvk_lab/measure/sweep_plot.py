@@ -34,7 +34,7 @@ def plot_sweep(
     default all the others, is a curve. A band is as wide as the spread. `ax` needs an Axes for each
     device.
     """
-    tables = list(table) if isinstance(table, list | tuple) else [table]
+    tables: list[Any] = list(table) if isinstance(table, list | tuple) else [table]
     if not tables or not all(isinstance(t, pd.DataFrame) and "gpu_ms" in t for t in tables):
         raise LabError("plot_sweep takes the table that lab.sweep returns, or a list of them.")
     rows = pd.concat(tables, ignore_index=True)
@@ -55,7 +55,7 @@ def plot_sweep(
     if not pd.api.types.is_numeric_dtype(rows[x]) or pd.api.types.is_bool_dtype(rows[x]):
         rows[x] = words[x]
     styles = itertools.cycle(itertools.product(("-", "--", ":"), COLOURS))
-    looks = dict(zip(curves.unique(), styles, strict=False))
+    looks: dict[str, Any] = dict(zip(curves.unique(), styles, strict=False))
 
     # A point whose worker died has no device. It counts as a failure in the first panel.
     devices = rows["device"].bfill().ffill().fillna("no device")

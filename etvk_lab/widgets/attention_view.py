@@ -128,11 +128,12 @@ class AttentionView(PictureView):
             self._runs[self.align, self.storage] = self._run()
         call = self._call
         scores, keys = call.tensors["scores"], call.pos + call.length
-        padding = 1 - self._heads * call.length * keys / scores.numel()
+        shape = (1, self._heads, call.length, keys)
+        padding = 1 - math.prod(shape) / scores.numel()
         facts = {
             "Call": f"S = {call.length}, pos = {call.pos}",
             "Cache": f"{keys} of {call.tensors['k_cache'].shape[1]} rows",
-            "Scores": f"{show_shape((1, self._heads, call.length, keys))} in {show_shape(scores.shape)}",
+            "Scores": f"{show_shape(shape)} in {show_shape(scores.shape)}",
             "Padding": f"{padding:.0%}",
             "Against PyTorch": call.verdict if call.ok else "wrong",
         }

@@ -80,7 +80,7 @@ class LayoutView(PictureView):
 
     @functools.cached_property
     def _contents(self) -> np.ndarray:
-        """The element in each slot, or -1. It is found by packing their numbers as for an upload."""
+        """The element in each slot, or -1: found by packing their numbers as for an upload."""
         form = replace(self._format, stored=torch.float64)
         numbers = torch.arange(math.prod(form.shape), dtype=form.stored).view(form.shape)
         memory = torch.empty(form.elements, dtype=form.stored)
@@ -110,7 +110,7 @@ class LayoutView(PictureView):
             shape, self.dtype, stored, self.storage, self.packing, multiples, device
         )
         self._format = form
-        vars(self).pop("_contents", None)
+        self.__dict__.pop("_contents", None)
         pad = {axis - rank: multiple for axis, multiple in enumerate(multiples) if multiple > 1}
         self._settings |= {"shape": shape, "pad": pad}
 
@@ -153,7 +153,7 @@ class LayoutView(PictureView):
             if leading:
                 picture.text(x, y - 5, str(list(index)))
             for (row, column), slot in np.ndenumerate(plane):
-                self._draw_slot(picture, slot, x + column * width, y + row * _ROW, width)
+                self._draw_slot(picture, int(slot), x + column * width, y + row * _ROW, width)
         top = picture.height + 28
         (self._draw_texture if form.is_texture else self._draw_buffer)(picture, top, width)
 
@@ -190,6 +190,7 @@ class LayoutView(PictureView):
     def _draw_slot(self, picture: Picture, slot: int, x: float, y: float, width: int) -> None:
         form, element = self._format, int(self._contents[slot])
         box = (x, y, width - 1, _ROW - 1)
+        hover: dict[str, Any]
         if form.is_texture:
             *texel, lane = self._texel(slot)
             where, hover = f"texel {tuple(texel)}, lane {'rgba'[lane]}", {"group": slot // 4}

@@ -22,6 +22,9 @@ function control({ setting, label, options, value }, request) {
     field = Object.assign(element("input", "etvk-mono"), { value, size: 14, spellcheck: false });
     field.dataset.key = setting;
     field.onchange = () => request(setting, field.value);
+    field.onkeydown = (event) => {
+      if (event.key === "Enter") field.onchange(); // inside a notebook, Enter fires no change
+    };
   }
   field.ariaLabel = label;
   return element("div", "etvk-picture-control", element("span", "etvk-label", label), field);
@@ -35,7 +38,7 @@ function render({ model, el }) {
   const canvas = element("div", "etvk-picture-canvas");
   const tip = element("div", "etvk-picture-tip");
   problem.role = "alert";
-  controls.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes Enter for itself
+  controls.dataset.lmSuppressShortcuts = "true"; // typing must not run JupyterLab's commands
   const parts = [controls, problem, facts, note, canvas, tip];
   el.append(element("div", "etvk etvk-card etvk-picture", ...parts));
 
