@@ -21,7 +21,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 90
 CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",

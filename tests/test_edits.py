@@ -64,7 +64,10 @@ def test_options_follow_renames_and_deletions():
     ("edit", "reason"),
     [
         (lambda g: edits.set_arguments(g, "q_proj", {"input": "mlp_add"}), "cycle"),
-        (lambda g: edits.set_arguments(g, "o_proj", {"input": "k_proj"}), "o_proj cannot take that"),
+        (
+            lambda g: edits.set_arguments(g, "o_proj", {"input": "k_proj"}),
+            "o_proj cannot take that",
+        ),
         (lambda g: edits.set_arguments(g, "q_view", {"size": "[1, T]"}), "size: .* named 'T'"),
         (lambda g: edits.set_arguments(g, "q_view", {"size": "print(1)"}), "Cannot read"),
         (lambda g: edits.delete(g, "k_proj"), "read by k_view"),

@@ -103,7 +103,7 @@ def test_rope_and_attention_are_built_by_clicking(open_workbench):
     bench.expect(bench.root.locator('[data-value="v"][data-target="attention"]')).to_have_count(1)
 
     bench.measured()
-    bench.root.get_by_label("Run on every change").uncheck()
+    bench.root.get_by_label("Auto-run").uncheck()
     bench.toggle("Storage", "texture")
     bench.shows(".wb-status", "Not measured yet")
     bench.press("Run")

@@ -88,7 +88,7 @@ def _measured(node: Node, run: Run) -> dict[str, Any]:
             notes.append({"tone": "bad", "text": f"Differs from PyTorch: {row.note}."})
         elif not math.isnan(row.own_error):
             text = (
-                f"Matches PyTorch: error {row.own_error:.1e}, or {row.total_error:.1e} end to end."
+                f"Matches PyTorch: error {row.own_error:.2g}, or {row.total_error:.2g} end to end."
             )
             notes.append({"tone": "good", "text": text})
     table = run.profile.table

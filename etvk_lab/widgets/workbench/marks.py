@@ -57,7 +57,7 @@ class Marker:
             shared, own = (sum(costs.get(host, 0) for host in each) for each in (hosts, ending))
             if not shared:
                 return ()
-            return colour, min(shared / max(costs.values()), 1), show(own) if own else ""
+            return colour, min(shared / max(costs.values()), 1) ** 0.7, show(own) if own else ""
 
         tint: tuple[Any, ...] = ()
         if self.colouring == "latency":

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -65,7 +67,7 @@ def _latency_bars(run: Run) -> list[dict[str, Any]]:
         name = f"{leader} +{others} fused" if others else leader
         bars.append(
             {
-                "label": name if row["count"] == 1 else f"{op} ×{row['count']}",
+                "label": name if row["count"] == 1 else f"{row['count']}× {op}",
                 "detail": kernel,
                 "tooltip": "\n".join(filter(None, (row["node"], row["kernel"], row["note"]))),
                 "target": leader,
@@ -78,26 +80,34 @@ def _latency_bars(run: Run) -> list[dict[str, Any]]:
 
 
 def _memory_bars(run: Run) -> list[dict[str, Any]]:
-    largest = run.tensors.sort_values("allocated_bytes", ascending=False, kind="stable")
-    bars, leaders = [], _leaders(run)
-    for row in largest.head(_MOST_BARS).itertuples():
-        padding = max(row.allocated_bytes - row.logical_bytes, 0)
-        owner = leaders.get(row.owner, row.owner)
+    """A bar for each tensor. In a large program, those that differ only by a number share one."""
+    leaders, table = _leaders(run), run.tensors
+    groups: defaultdict[tuple[Any, ...], list[Any]] = defaultdict(list)
+    for row in table.itertuples():
+        name = row.name.replace(row.owner, leaders.get(row.owner, row.owner))
+        pattern = re.sub(r"\d+", "*", name) if len(table) > _MOST_BARS else row.name
+        groups[pattern, row.shape, row.storage, row.packing].append((name, row))
+    bars = []
+    for (pattern, *_), members in groups.items():
+        name, row = members[0]
+        size = sum(each.allocated_bytes for _, each in members)
+        padding = max(size - sum(each.logical_bytes for _, each in members), 0)
         layout = f"{row.storage}, {row.packing}-packed {row.dtype}"
         shapes = f"{list(row.shape)} in {list(row.padded_shape)}: {show_bytes(padding)} of padding"
+        is_value = row.name in run.graph.values
         bars.append(
             {
-                "label": row.name.replace(row.owner, owner) if row.owner else row.name,
+                "label": name if len(members) == 1 else f"{len(members)}× {pattern}",
                 "detail": f"{row.packing} {row.storage}",
                 "tooltip": "\n".join(filter(None, (row.name, layout, shapes, row.note))),
-                "target": row.name if row.name in run.graph.values else owner,
-                "amount": row.allocated_bytes,
+                "target": row.name if is_value else leaders.get(row.owner, row.owner),
+                "amount": size,
                 "padding": padding,
-                "text": show_bytes(row.allocated_bytes),
+                "text": show_bytes(size),
                 "kind": {"weight": "weights", "state": "caches"}.get(row.role, "activations"),
             }
         )
-    return bars
+    return sorted(bars, key=lambda bar: -bar["amount"])[:_MOST_BARS]
 
 
 def _change(before: int, after: int) -> str:

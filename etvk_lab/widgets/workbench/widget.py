@@ -33,7 +33,8 @@ from .requests import Requests
 
 _STATIC = Path(__file__).with_name("static")
 _MODULES = (
-    "dom fields dialogs toolbar controls viewport canvas results inspector palette compare main"
+    "dom keyboard fields dialogs toolbar controls viewport canvas results inspector palette "
+    "compare main"
 )
 _PICTURE_PATIENCE_SECONDS = 5
 _PROGRESS_PERIOD_SECONDS = 0.1

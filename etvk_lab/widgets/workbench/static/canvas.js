@@ -29,6 +29,7 @@ function searchBox(bench) {
     },
     onkeydown(event) {
       const step = { Enter: 1, ArrowDown: 1, ArrowUp: -1 }[event.key];
+      if (step) event.preventDefault();
       if (step && matches.length) go(place + step);
       if (event.key === "Escape") list.hidden = true;
     },

@@ -24,10 +24,7 @@ function openSheet(bench, title, size, actions, ...body) {
     h(".etvk-row", {}, h("b.wb-grow", {}, title), actions, button("Close", close)), body);
   const cover = h(".wb-cover", {
     onclick: (event) => event.target === cover && close(),
-    onkeydown(event) {
-      event.stopPropagation();
-      if (event.key === "Escape") close();
-    },
+    onkeydown: (event) => event.key === "Escape" && close(),
   }, sheet);
   bench.root.append(cover);
   (sheet.querySelector("input") ?? sheet).focus({ preventScroll: true });

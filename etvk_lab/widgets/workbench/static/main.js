@@ -1,6 +1,7 @@
 // Puts the Workbench together. The page holds no graph: it shows Python's traits, and asks.
 
 import { button, fill, h, note, region } from "./dom.js";
+import { keyboard } from "./keyboard.js";
 import { toolbar } from "./toolbar.js";
 import { controls } from "./controls.js";
 import { canvas } from "./canvas.js";
@@ -92,15 +93,9 @@ function sidePanel(bench) {
 
 export default {
   render({ model, el }) {
-    // Without the attribute, JupyterLab would take keys such as "d d" as commands for the cell.
-    const root = h(".etvk.etvk-card.wb", { "data-lm-suppress-shortcuts": "true" });
+    const root = h(".etvk.etvk-card.wb");
     const bench = connect(model, root);
-    root.onkeydown = (event) => {
-      const isUndo = (event.ctrlKey || event.metaKey) && event.key.toLowerCase() === "z";
-      if (!isUndo || event.target.matches("input[type=text]")) return;
-      event.preventDefault();
-      bench.ask(event.shiftKey ? "redo" : "undo");
-    };
+    keyboard(bench);
     fill(root, toolbar(bench), controls(bench), h(".wb-main", {}, canvas(bench), sidePanel(bench)));
     el.append(root);
     return () => {

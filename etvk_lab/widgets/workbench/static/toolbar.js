@@ -35,7 +35,7 @@ export function toolbar(bench) {
     h("b.wb-title", {}, "Workbench"), presets,
     button("Open…", () => showOpen(bench)), button("Save…", () => showSave(bench)),
     button("Copy as Python", copyPython), h(".wb-rule"), undo, redo, progress(bench),
-    h("label.wb-check", {}, automatic, "Run on every change"), pinButton, run);
+    h("label.wb-check", { title: "Run after every change" }, automatic, "Auto-run"), pinButton, run);
 }
 
 function progress(bench) {

@@ -1,0 +1,31 @@
+// Shares the keyboard with JupyterLab, which treats keys within a cell's output as commands.
+
+function isUndo(event) {
+  return (event.ctrlKey || event.metaKey) && event.key.toLowerCase() === "z";
+}
+
+export function keyboard(bench) {
+  // JupyterLab keeps Ctrl+S, Shift+Enter and their like. It must not see arrows, or "d d".
+  function claim(event) {
+    if (!bench.root.contains(event.target)) return;
+    const isCommand = event.ctrlKey || event.metaKey || (event.shiftKey && event.key === "Enter");
+    event.target.toggleAttribute("data-lm-suppress-shortcuts", !isCommand || isUndo(event));
+  }
+  window.addEventListener("keydown", claim, true);
+  bench.disposers.push(() => window.removeEventListener("keydown", claim, true));
+
+  bench.root.addEventListener("keydown", (event) => {
+    const { target } = event;
+    if (event.defaultPrevented) return;
+    if (isUndo(event) && !target.matches("input[type=text], .wb-cover *")) {
+      event.preventDefault();
+      bench.ask(event.shiftKey ? "redo" : "undo");
+    } else if (event.key === "Enter" && target.matches("input")) {
+      // JupyterLab cancels what Enter would do in a cell, so that is done here.
+      event.preventDefault();
+      target.form?.requestSubmit();
+      target.blur();
+      target.focus();
+    }
+  });
+}
