@@ -29,6 +29,7 @@ _LAZY = {
     "generate": "generation",
     "custom_op": "custom",
     "sweep": "sweeps",
+    "data_file": "shipped",
     "plot_sweep": "measure.plots",
     "Workbench": "widgets.workbench",
     "LayoutView": "widgets.layout_view",

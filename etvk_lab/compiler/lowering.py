@@ -17,7 +17,7 @@ from ..kernels.views import Tensor, View
 from ..ops.scalars import on_host
 from ..options import PACKINGS, STORAGES, Layout
 from ..sizes import Condition
-from .partition import Partition
+from .partition import Partition, pinned
 from .precision import beyond_half
 
 
@@ -69,6 +69,7 @@ class _Lowering:
         self.build = Builder(
             partition.device, self.options, list(self.graph.symbols.values()), dims, persistent
         )
+        self.pinned = pinned(self.graph, self.options)
         self.segments = [Segment()]
         self.views: dict[Value, View] = {}
         self.results: dict[tuple[str, Value], tuple[View, Dispatch | None]] = {}
@@ -110,7 +111,8 @@ class _Lowering:
         if storage == "exported":
             tagged = self.graph.exported.get(value.name, Layout())
             storage, packing = tagged.storage, tagged.packing if packing == "auto" else packing
-        if value.kind == "constant":
+        tagged_constant = options.storage == "exported" and value.name in self.graph.exported
+        if value.kind == "constant" and not tagged_constant:
             storage, packing = "buffer", "width"
         if own := options.layouts.get(value.name):
             storage = storage if own.storage == "auto" else own.storage
@@ -234,7 +236,7 @@ class _Lowering:
             or result.tensor in self.overwritten
         ):
             return False
-        if value.name in self.options.layouts or result.dtype != value.dtype:
+        if value.name in self.pinned or result.dtype != value.dtype:
             return False
         if final.format.packing != "width" or final.format.storage != result.format.storage:
             return False

@@ -36,6 +36,11 @@ class Partition:
         }
 
 
+def pinned(graph: Graph, options: Options) -> set[str]:
+    """The names of the values whose layout is given, and which must therefore be real tensors."""
+    return {*options.layouts, *(graph.exported if options.storage == "exported" else ())}
+
+
 def partition(graph: Graph, options: Options, device: Capabilities) -> Partition:
     if not isinstance(graph, Graph):
         raise LabError(
@@ -49,7 +54,10 @@ def partition(graph: Graph, options: Options, device: Capabilities) -> Partition
     verdict = functools.cache(lambda node: refusal(node, device))
     expanded, obstacles = expand(graph, verdict)
     rewritten, applied = apply_rules(
-        expanded, chosen_rules(options.fuse), options.layouts, lambda node: verdict(node) is None
+        expanded,
+        chosen_rules(options.fuse),
+        pinned(graph, options),
+        lambda node: verdict(node) is None,
     )
     refusals = {
         node: obstacles.get(node.name, reason)

@@ -136,12 +136,13 @@ def _matvec_shape(
     if device.subgroup_size < 16:
         # Such narrow subgroups are a CPU's vector lanes, where barriers and loads cost the most.
         return device.subgroup_size, 4, min(128, device.max_threads)
-    # About two loads to a thread put the most in flight. 4-bit rows are short, and a team takes
-    # four of them so that it converts x less often. A texture's texel must be written whole.
-    wanted = sizes.largest(chunks) // (2 if w.scales else 4) + 1
+    # A load or two to a thread put the most in flight.
+    wanted = sizes.largest(chunks) if w.scales else sizes.largest(chunks) // 4 + 1
     lanes = power_of_two(wanted, 4, min(device.max_threads, 256))
-    each = 4 if out.format.is_texture or w.scales else 1
-    return lanes, each, max(lanes, min(256 if w.scales else 128, device.max_threads))
+    # With threads to spare, a team takes four 4-bit rows, and so converts x a quarter as often.
+    shares_x = w.scales is not None and sizes.largest(columns) * lanes >= 2**18
+    each = 4 if shares_x or out.format.is_texture else 1  # a texel must be written whole
+    return lanes, each, max(lanes, min(256 if shares_x else 128, device.max_threads))
 
 
 def _tile_counts(out: View, rows: int, columns: int) -> list[Size]:
