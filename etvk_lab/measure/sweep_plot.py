@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from ..errors import LabError, suggest
 from .figures import WIDTH, dressed, new_axes, plain, set_legend, set_title
@@ -61,7 +61,7 @@ def plot_sweep(
     devices = rows["device"].bfill().ffill().fillna("no device")
     count = devices.nunique()
     if ax is None:
-        panels = new_axes(3.5, count, max(WIDTH, 3.7 * count + 1.8))
+        panels = new_axes(3.5, count, max(WIDTH, 3.7 * count + 2.2))
     else:
         panels = [dressed(each) for each in (ax if hasattr(ax, "__len__") else [ax])]
         if len(panels) != count:
@@ -133,6 +133,9 @@ def _draw_panel(
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 4, 5, 10]))
     if log and (points["y"] > 0).any():
         ax.set_yscale("log")
+        narrow = points["y"].max() < 300 * points["y"].min()
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,)))
+        ax.minorticks_off()
         ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     else:
         ax.set_ylim(min(0, points["y"].fillna(0).min()), None)

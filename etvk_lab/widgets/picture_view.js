@@ -38,7 +38,8 @@ function render({ model, el }) {
   const canvas = element("div", "etvk-picture-canvas");
   const tip = element("div", "etvk-picture-tip");
   problem.role = "alert";
-  controls.dataset.lmSuppressShortcuts = "true"; // typing must not run JupyterLab's commands
+  // JupyterLab takes keys for its own commands unless the focused element itself says otherwise.
+  controls.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = ""));
   const parts = [controls, problem, facts, note, canvas, tip];
   el.append(element("div", "etvk etvk-card etvk-picture", ...parts));
 
