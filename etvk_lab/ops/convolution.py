@@ -15,7 +15,7 @@ from ..options import Layout
 from ..sizes import Shape, Size
 from .cases import Case, tensor, weight
 from .matmul import Epilogue
-from .products import before, contract, product_op
+from .products import NO_TAIL, before, contract, product_op
 from .registry import Need, Op, OpFeatures, Spec
 from .windows import Window, per_axis
 
@@ -159,7 +159,7 @@ def _form(name: str, *cases: Case, rank: int | None = None, **fields: Any) -> No
         need(rank is not None or len(call.input.shape) == wanted, f"x must have {wanted} dims")
         return _shape(need, call)
 
-    def lower(build: Builder, out: View, *arguments: Any, tail: Epilogue = Epilogue()) -> None:
+    def lower(build: Builder, out: View, *arguments: Any, tail: Epilogue = NO_TAIL) -> None:
         _lower(build, out, read(*arguments), tail)
 
     features = OpFeatures(supports_highdim=True, supports_prepacking=True)
@@ -183,7 +183,10 @@ def conv_with_clamp(
     lists = (stride, padding, dilation, output_padding)
     stride, padding, dilation, extra = ([n] if isinstance(n, int) else n for n in lists)
     y = torch.convolution(input, weight, bias, stride, padding, dilation, transposed, extra, groups)
-    return y if output_min is None and output_max is None else y.clamp(output_min, output_max)
+    # A .pte file spells "no bound" as the largest double, which `clamp` cannot narrow by itself.
+    bounds = (output_min, output_max)
+    low, high = (None if bound is None else torch.tensor(bound).to(y) for bound in bounds)
+    return y if low is None and high is None else y.clamp(low, high)
 
 
 _X = tensor(2, 6, 7, 9)

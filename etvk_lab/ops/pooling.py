@@ -37,7 +37,8 @@ def _shape(need: Need, rank: int, x: Any, given: dict[str, Any]) -> Spec:
         need(fits, "the padding may be at most half of the kernel's size")
         space = window.places(need, x.shape[-rank:], given["ceil_mode"])
     else:
-        space = tuple(given["output_size"]) * (rank if len(given["output_size"]) == 1 else 1)
+        wanted = given["output_size"]
+        space = tuple(wanted) if isinstance(wanted, list) else (wanted,) * rank
         need(len(space) == rank, f"output_size must have {rank} lengths")
         for length in space:
             need(length >= 0, "output_size must not be negative")
@@ -119,6 +120,6 @@ _pool_op(
     2,
     Case(_X, [3, 11]),
     Case(_X, [1, 1]),
-    reference=torch.ops.aten.adaptive_avg_pool2d.default,
+    reference=lambda self, output_size: torch.nn.functional.adaptive_avg_pool2d(self, output_size),
     aliases=["aten.adaptive_avg_pool2d"],
 )

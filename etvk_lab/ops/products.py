@@ -19,6 +19,7 @@ from .linear import linear, lower_linear
 from .matmul import MATVEC_ROWS, Epilogue, Weights, multiply
 from .registry import ANY_TENSOR, FLOAT_ROWS, Need, Op, Spec, register
 
+NO_TAIL = Epilogue()
 TAKES_TAIL: set[Op] = set()
 """Ops whose `lower` takes `tail=`, an Epilogue whose operands broadcast to the output."""
 
@@ -63,7 +64,7 @@ def _prepacked(build: Builder, view: View) -> View:
     return build.aligned(view, 8 if view.format.stored == torch.float16 else 4)
 
 
-def _matmul(build: Builder, out: View, a: View, b: View, tail: Epilogue = Epilogue()) -> None:
+def _matmul(build: Builder, out: View, a: View, b: View, tail: Epilogue = NO_TAIL) -> None:
     a = a if a.rank > 1 else a.reshape(1, *a.shape)
     b = _prepacked(build, b.move_last(-2) if b.rank > 1 else b.reshape(1, *b.shape))
     if b.rank == 2:  # one matrix serves every batch, so the batches are simply more rows
@@ -86,7 +87,7 @@ def _addmm(
     b: View,
     beta: Size,
     alpha: Size,
-    tail: Epilogue = Epilogue(),
+    tail: Epilogue = NO_TAIL,
 ) -> None:
     scale, factor = (glsl.constant(number, torch.float32) for number in (alpha, beta))
     # With beta = 0 the bias is not read, so its NaNs do not spread.
@@ -129,7 +130,7 @@ def _int8_reference(self: torch.Tensor, mat2: torch.Tensor, scales: torch.Tensor
 
 
 def _int8(
-    build: Builder, out: View, x: View, weights: View, scales: View, tail: Epilogue = Epilogue()
+    build: Builder, out: View, x: View, weights: View, scales: View, tail: Epilogue = NO_TAIL
 ) -> None:
     tail = before(tail, "product0 *= scale;", scale=scales)
     _matmul(build, out, x, weights.permute(1, 0), tail)

@@ -6,9 +6,10 @@ import inspect
 from typing import Any
 
 from ..errors import LabError
-from .registry import REGISTRY, Op, torch_op
+from .registry import REGISTRY, Op, full_name, torch_op
 
 _STATIC_INT8 = "the lab has no kernels for ET-VK's static int8 ops; export with float activations"
+_PER_TOKEN = "the lab has no kernels for the older per-token int8 ops; quantise with torchao"
 _TRAINING = "the lab has no kernels for ET-VK's training ops; it runs inference"
 
 
@@ -33,8 +34,9 @@ def _refuse(name: str, reason: str, *mutates: str) -> None:
             ) from None
         return overload(*args, **kwargs)
 
-    name = f"et_vk.{name}.default"
-    REGISTRY[name] = _Refused(name, reference, mutates=mutates, refusal=reason)
+    REGISTRY[full_name(name)] = _Refused(
+        full_name(name), reference, mutates=mutates, refusal=reason
+    )
 
 
 for _name in (
@@ -49,7 +51,9 @@ for _name in (
     "q8ta_pixel_shuffle",
     "q8ta_relu",
 ):
-    _refuse(_name, _STATIC_INT8)
+    _refuse(f"et_vk.{_name}", _STATIC_INT8)
 for _name in ("fused_ce", "linear_dW", "linear_q4gsw_backward", "q4gsw_requant"):
-    _refuse(_name, _TRAINING)
-_refuse("adamw_step", _TRAINING, "param", "m", "v")
+    _refuse(f"et_vk.{_name}", _TRAINING)
+_refuse("et_vk.adamw_step", _TRAINING, "param", "m", "v")
+for _name in ("choose_qparams_per_token_asymmetric", "quantize_per_token", "dequantize_per_token"):
+    _refuse(f"quantized_decomposed.{_name}", _PER_TOKEN)

@@ -57,7 +57,7 @@ def fold_batch_norm(graph: Rewriter, node: Node) -> Node | None:
 
 @rule(stage=6)
 def product_epilogue(graph: Rewriter, node: Node) -> Node | None:
-    """An activation, scale or residual after a convolution or matmul is applied before the store."""
+    """An activation, scale or residual after a convolution or matmul runs before its store."""
     chain = _pointwise_nodes(graph, node)
     if not chain or not node.outputs[0].dtype.is_floating_point:
         return None

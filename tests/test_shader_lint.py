@@ -1,0 +1,155 @@
+"""Every shader is documented, reachable, free of debug code, and compiles in all its variants.
+
+Nothing here needs a device: graphs are lowered for made-up ones, and compiled only to SPIR-V.
+"""
+
+import functools
+import itertools
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from support import LAYOUTS
+
+from etvk_lab.capabilities import FEATURES, Capabilities, Limits
+from etvk_lab.compiler.lowering import lower
+from etvk_lab.compiler.partition import partition
+from etvk_lab.gpu.shaderc import compile_glsl
+from etvk_lab.graph.examples import example_graph
+from etvk_lab.kernels import source
+from etvk_lab.ops.registry import REGISTRY
+from etvk_lab.options import Options
+
+DESKTOP = Capabilities(
+    max_buffer_bytes=2**31,
+    max_texture_extent=16384,
+    max_workgroup_count=(2**31 - 1, 65535, 65535),
+    max_workgroup_size=(1024, 1024, 64),
+    max_threads=1024,
+    max_shared_bytes=49152,
+    max_buffer_bindings=64,
+    subgroup_size=32,
+    fp16=True,
+    int8=True,
+    int64=True,
+    subgroups=True,
+    cooperative_matrix=(16, 16, 16),
+    cooperative_matrix2=True,
+    keeps_nan=True,
+)
+DEVICES = {
+    "matrix2": DESKTOP,
+    "wave64": replace(DESKTOP, subgroup_size=64, cooperative_matrix2=False),
+    "bare": replace(
+        DESKTOP.within(Limits(2**27, 256, 65535, without=set(FEATURES))),
+        max_threads=128,
+        max_workgroup_size=(128, 128, 64),
+        max_shared_bytes=16384,
+        subgroup_size=4,
+        keeps_nan=False,
+    ),
+}
+SETTINGS = list(itertools.product(DEVICES, [None, "fp16"], LAYOUTS))
+CASES = [(op, case) for op in REGISTRY.values() for case in op.cases]
+KERNELS = sorted(source.SHADERS.glob("*.glsl"))
+DEBUG_CODE = re.compile("DEBUG_MODE|GL_EXT_debug_printf|debugPrintf")
+
+EXTENSIONS = {
+    "fp16": "float16",
+    "int8": "int8",
+    "int64": "int64",
+    "subgroups": "subgroup",
+    "cooperative_matrix": "cooperative_matrix",
+    "cooperative_matrix2": "cooperative_matrix2",
+}
+
+graph_of = functools.cache(example_graph)
+to_spirv = functools.cache(compile_glsl)
+
+
+def dispatches(op, case, device, **options):
+    """Those of a case, in each mode of attention if it has any."""
+    for mode in ["staged", "flash"] if re.search("sdpa|attention", op.name) else ["auto"]:
+        split = partition(
+            graph_of(op, case), Options(attention=mode, fuse=False, **options), device
+        )
+        assert not split.reasons or not device.int64, split.reasons
+        yield from lower(split, {}, {}).dispatches
+
+
+def lint(dispatch, device):
+    text = dispatch.shader.source
+    assert not DEBUG_CODE.search(text)
+    assert math.prod(dispatch.threads) <= device.max_threads
+    for feature, extension in EXTENSIONS.items():
+        assert getattr(device, feature) or not re.search(f"#extension .*{extension}", text)
+    assert to_spirv(text, (1, 3)).startswith(b"\x03\x02\x23\x07")  # SPIR-V's magic number
+
+
+def test_no_shader_holds_debug_code():
+    files = [*source.SHADERS.rglob("*.glsl"), *Path(source.__file__).parents[1].rglob("*.py")]
+    assert [path.name for path in files if DEBUG_CODE.search(path.read_text())] == []
+
+
+def test_every_kernel_starts_with_its_equation_and_shapes():
+    header = re.compile(r"(// .+\n)+//\n// ")
+    assert [path.name for path in KERNELS if not header.match(path.read_text())] == []
+
+
+@functools.cache
+def first_case_of_each_shader():
+    found = {}
+    with mock.patch.object(source, "assemble", wraps=source.assemble) as assemble:
+        for op, case in CASES:
+            # Only what multiplies matrices has a choice of shader that depends on the device.
+            for device in DEVICES.values():
+                assemble.reset_mock()
+                list(dispatches(op, case, device, precision="fp16"))
+                shaders = {f"{call.args[0].shader}.glsl" for call in assemble.call_args_list}
+                found = dict.fromkeys(shaders, (op, case)) | found
+                if not any(name.startswith(("linear", "attention")) for name in shaders):
+                    break
+    return found
+
+
+def lint_cases(cases, setting):
+    device, precision, layout = setting
+    for op, case in cases:
+        try:
+            for dispatch in dispatches(op, case, DEVICES[device], precision=precision, **layout):
+                lint(dispatch, DEVICES[device])
+        except Exception as error:
+            error.add_note(f"In case {list(op.cases).index(case)} of {op.name}.")
+            raise
+
+
+def setting_id(setting):
+    device, precision, layout = setting
+    return "-".join([device, precision or "fp32", *layout.values()])
+
+
+@pytest.mark.slow
+def test_the_cases_reach_every_shader():
+    assert set(first_case_of_each_shader()) == {path.name for path in KERNELS}
+    texts = "".join(path.read_text() for path in source.SHADERS.rglob("*.glsl"))
+    shared = {f"include/{path.name}" for path in source.SHADERS.glob("include/*")}
+    framing = {"include/frame.glsl", "include/prelude.glsl"}
+    assert shared - set(re.findall(r"include/\w+\.glsl", texts)) <= framing
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", SETTINGS, ids=setting_id)
+def test_every_shader_compiles_in_every_setting(setting):
+    """The other cases take turns, so that each is compiled once for each device."""
+    device, place = divmod(SETTINGS.index(setting), 12)
+    turn = CASES[(place + 5 * device) % 12 :: 12]
+    lint_cases([*first_case_of_each_shader().values(), *turn], setting)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("setting", SETTINGS, ids=setting_id)
+def test_every_case_compiles_in_every_setting(setting):
+    lint_cases(CASES, setting)
