@@ -53,7 +53,7 @@ def picture(drawing: str, settings: str, results: dict[str, Any]) -> str:
         results["latency"],
         _MOST_DISPATCHES,
     )
-    plot("Largest tensors, with their padding paler", results["memory"], _MOST_TENSORS)
+    plot("Largest tensors, with their padding fainter", results["memory"], _MOST_TENSORS)
     size = width + _PANEL + 16, max(height, y + 10)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{size[0]}" height="{size[1]}" '

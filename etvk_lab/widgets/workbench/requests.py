@@ -216,7 +216,7 @@ class Requests:
         """The folders and model files in a folder of the kernel's."""
         try:
             paths = sorted(Path(folder).expanduser().iterdir())
-            listed = [
+            listed: list[dict[str, Any]] = [
                 {"name": path.name, "folder": path.is_dir()}
                 for path in paths
                 if not path.name.startswith(".")

@@ -87,7 +87,7 @@ def _memory_bars(run: Run) -> list[dict[str, Any]]:
         name = row.name.replace(row.owner, leaders.get(row.owner, row.owner))
         pattern = re.sub(r"\d+", "*", name) if len(table) > _MOST_BARS else row.name
         groups[pattern, row.shape, row.storage, row.packing].append((name, row))
-    bars = []
+    bars: list[dict[str, Any]] = []
     for (pattern, *_), members in groups.items():
         name, row = members[0]
         size = sum(each.allocated_bytes for _, each in members)

@@ -68,7 +68,7 @@ class Workbench(Experiment, anywidget.AnyWidget):
 
     _catalogue = traitlets.Dict().tag(sync=True)
     _controls = traitlets.Dict().tag(sync=True)
-    _values = traitlets.List().tag(sync=True)
+    _values: Any = traitlets.List().tag(sync=True)
     _canvas = traitlets.Dict().tag(sync=True)
     _results = traitlets.Dict().tag(sync=True)
     _inspector = traitlets.Dict().tag(sync=True)
