@@ -1,8 +1,6 @@
-"""Times the three fusions of notebook 08 at a model's sizes, without Jupyter.
+"""Times the fusions of notebook 08 at a model's sizes, without Jupyter."""
 
-python scripts/time_fusions.py [tokens]
-"""
-
+import argparse
 import json
 import sys
 from pathlib import Path
@@ -10,36 +8,53 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-notebook = Path(__file__).parent.parent / "notebooks" / "08-prototyping-a-fused-op.ipynb"
-ops = {}
-for cell in json.loads(notebook.read_text(encoding="utf-8"))["cells"]:
-    if "fusion" in cell["metadata"].get("tags", ()):
-        exec("".join(cell["source"]), ops)
-
-S = int(sys.argv[1]) if len(sys.argv) > 1 else 2048
+NOTEBOOK = Path(__file__).parent.parent / "notebooks" / "08-prototyping-a-fused-op.ipynb"
 SHAPES = {
-    "add_norm": [(S, 4096), (S, 4096), 4096],
-    "norm_rope": [(1, S, 32, 128), (1, S, 8, 128), 128, 128, (S, 128), (S, 128)],
-    "capped_softmax": [(1, 8, S, S), (S, S)],
+    "add_norm": lambda S: [(S, 4096), (S, 4096), 4096],
+    "norm_rope": lambda S: [(1, S, 32, 128), (1, S, 8, 128), 128, 128, (S, 128), (S, 128)],
+    "capped_softmax": lambda S: [(1, 8, S, S), (S, S)],
 }
-rows = []
-for name, shapes in SHAPES.items():
-    inputs = [torch.randn(shape) for shape in shapes]
-    for precision in (None, "fp16"):
-        best = ops[name].tune(*inputs, precision=precision, progress=False).best
-        result = ops[name].compare(*inputs, precision=precision)
-        if not result.ok or result.speedup is None:
-            sys.exit(repr(result))
-        rows.append(
-            {
-                "op": name,
-                "precision": precision or "fp32",
-                **best,
-                **{f"{label} (us)": time for label, time in result.table.us.items()},
-                "GB/s": result.table.gb_per_s["custom op"],
-                "over unfused": result.speedup,
-                "over built-in": result.speedup_over_builtin,
-            }
-        )
-print(f"{result.device}, {S} tokens; a plain copy reaches {result.ceilings.gb_per_s:.0f} GB/s")
-print(pd.DataFrame(rows).round(2).to_string(index=False))
+PRECISIONS = {"fp32": None, "fp16": "fp16"}
+
+
+def notebook_ops():
+    """`compare` verifies each op, so the cells' own calls of `verify` are left out."""
+    namespace = {}
+    for cell in json.loads(NOTEBOOK.read_text(encoding="utf-8"))["cells"]:
+        if "fusion" in cell["metadata"].get("tags", ()):
+            exec("".join(line for line in cell["source"] if ".verify()" not in line), namespace)
+    return namespace
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ops", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    parser.add_argument("--tokens", type=int, default=2048)
+    chosen, ops, rows = parser.parse_args(), notebook_ops(), []
+    for name in chosen.ops:
+        inputs = [torch.randn(shape) for shape in SHAPES[name](chosen.tokens)]
+        for label in chosen.precisions:
+            best = ops[name].tune(*inputs, precision=PRECISIONS[label], progress=False).best
+            result = ops[name].compare(*inputs, precision=PRECISIONS[label])
+            if result.speedup is None:
+                sys.exit(repr(result))
+            print(f"{label}, {best}: {result.headline}", flush=True)
+            rows.append(
+                {
+                    "op": name,
+                    "precision": label,
+                    **best,
+                    **{f"{row} (us)": time for row, time in result.table.us.items()},
+                    "GB/s": result.table.gb_per_s["custom op"],
+                    "over unfused": result.speedup,
+                    "over built-in": result.speedup_over_builtin,
+                }
+            )
+    print(pd.DataFrame(rows).round(2).to_string(index=False))
+    copy = f"a plain copy reaches {result.ceilings.gb_per_s:.0f} GB/s"
+    print(f"{result.device}, {chosen.tokens} tokens; {copy}")
+
+
+if __name__ == "__main__":
+    main()

@@ -269,7 +269,7 @@ def test_a_stray_write_is_reported_and_contained():
     for body in (
         "out_store(GLOBAL.x - (1 << 30), x_load(GLOBAL.x + (1 << 30)));",
         f"shared float a[4];\na[THREAD << 20] = 1.0; {DOUBLE}",
-        f"float a[2], b[2][3]; b[1][THREAD] = 1.0; {DOUBLE}",
+        f"float a = min(1, 2), b[2][3]; b[1][THREAD] = 1.0; {DOUBLE}",
     ):
         with pytest.raises(lab.LabError, match="double: an index lies outside"):
             on_vulkan(call(double_op(body), torch.ones(3, 5)))(torch.ones(3, 5))

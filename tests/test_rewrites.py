@@ -1,5 +1,10 @@
 """Each named rewrite: what it makes of a graph, its off switch, and what it refuses."""
 
+import re
+from collections import Counter
+from pathlib import Path
+from random import Random
+
 import pytest
 import torch
 from support import STORAGES, as_list, assert_close, on_vulkan, run_eagerly
@@ -236,6 +241,52 @@ def test_two_rotations_in_a_row_are_not_a_pair():
     assert_refuses(lab.trace(function, rope_inputs((3, 4))), "decomposed_rope")
 
 
+def misspelt_block(seed):
+    """A norm and a rotation in which any detail may be wrong. Equal lengths hide nothing."""
+    chance, g = Random(seed), lab.Graph()
+
+    def usually(right, *wrong):
+        return chance.choice(wrong) if chance.random() < 0.05 else right
+
+    def either_order(op, *pair):
+        return g.op(op, *chance.sample(pair, 2))
+
+    def norm(x):
+        mean = g.op("mean", either_order("mul", x, usually(x, q, k)), [usually(-1, 1, 2)], True)
+        scale = g.op(usually("rsqrt", "sqrt"), g.op("add", mean, 0.5, alpha=usually(1, 2)))
+        weight = g.op("view", w, usually([4], [4, 1], [4, 1, 1]))
+        return either_order("mul", either_order("mul", usually(x, q), scale), weight)
+
+    def turn(x):
+        if usually(False, True):
+            x = g.op("permute", x, chance.choice([[0, 2, 1, 3], [0, 1, 3, 2]]))
+        first = g.op("slice", x, 3, *usually((0, 2), (1, 3), (0, 4, 2)))
+        second = g.op(usually("neg", "clone"), g.op("slice", usually(x, k), 3, 2, 4))
+        partners = g.op("cat", usually([second, first], [first, second]), 3)
+        c, s = (
+            g.op("unsqueeze", usually(t, cos, sin), usually(axis, 1 - axis)) for t in (cos, sin)
+        )
+        terms = either_order("mul", x, c), either_order("mul", partners, s)
+        return either_order(usually("add", "sub"), *terms)
+
+    q, k = (g.input(name, (1, 4, 4, 4)) for name in "qk")
+    cos, sin, w = g.input("cos", (4, 4)), g.input("sin", (4, 4)), g.input("w", (4,))
+    axis = chance.choice([0, 1])
+    g.output(turn(norm(q)), turn(norm(k)))
+    return g
+
+
+@pytest.mark.slow
+def test_no_misspelling_is_fused_into_something_else():
+    inputs, fused = random((1, 4, 4, 4), (1, 4, 4, 4), (4, 4), (4, 4), (4,)), Counter()
+    for seed in range(100):
+        graph = misspelt_block(seed)
+        rewrite = lab.rewrite(graph, {"decomposed_rms_norm", "decomposed_rope_hf"})
+        assert_close(run_eagerly(rewrite.after, inputs), run_eagerly(graph, inputs))
+        fused.update(rewrite.applied)
+    assert 20 < fused["decomposed_rope_hf"] < 80 and 100 < fused["decomposed_rms_norm"] < 200
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("storage", STORAGES)
 def test_a_hugging_face_llama_is_fused_at_every_length(storage):
@@ -347,3 +398,9 @@ def test_a_cast_and_a_copy_of_state_are_kept():
 def test_an_unknown_rule_is_refused_with_the_nearest_name():
     with pytest.raises(lab.LabError, match="Did you mean 'decomposed_rope'"):
         lab.rewrite(cached_attention(), {"decomposed_rop"})
+
+
+def test_the_manual_lists_every_built_in_rule():
+    page = (Path(__file__).parent.parent / "docs" / "rewrites.md").read_text(encoding="utf-8")
+    rules = lab.rules()
+    assert re.findall(r"^\| `(\w+)` \|", page, re.M) == list(rules.name[rules.builtin])

@@ -25,6 +25,7 @@ _MEANINGS = (
     "Unfused is the function's own ops with fuse=False; built-in rules is the same with fuse=True. "
     "Times are warm medians on the GPU's clock, without staging."
 )
+_NOISY = 0.25
 _COLUMNS = ["dispatches", "us", "spread_us", "bytes", "flops"]
 
 
@@ -74,6 +75,12 @@ class Comparison:
             f"{self.speedup_over_builtin:.2f}× that of the built-in rules"
         )
 
+    @property
+    def _detail(self) -> str:
+        noisy = (self.table["spread_us"] > _NOISY * self.table["us"]).any()
+        warning = " The spread is wide: is something else using the device?" * bool(noisy)
+        return (self.note or _MEANINGS) + warning
+
     def _cells(self) -> tuple[list[str], list[list[str]]]:
         rows = [
             [
@@ -93,7 +100,7 @@ class Comparison:
             return f"Not timed, because {self.verification!r}"
         headings, rows = self._cells()
         table = pd.DataFrame(rows, columns=headings).to_string(index=False)
-        lines = [self.headline, f"{self.shapes} on {self.device}", table, self.note or _MEANINGS]
+        lines = [self.headline, f"{self.shapes} on {self.device}", table, self._detail]
         return "\n".join(lines)
 
     def plot(self) -> Any:
@@ -112,7 +119,7 @@ class Comparison:
         picture = image_html(to_png(self.plot()), "png", "Times and a roofline", 760)
         return card_html(
             self.headline,
-            f"{self.shapes} on {self.device}. {self.note or _MEANINGS}",
+            f"{self.shapes} on {self.device}. {self._detail}",
             table_html(*self._cells(), numbers=range(1, 6)) + picture,
             GREEN if (self.speedup_over_builtin or 0) > 1 else ORANGE,
         )

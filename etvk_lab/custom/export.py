@@ -41,7 +41,7 @@ def dispatches(
 
 
 def _bindings(dispatch: Dispatch, names: dict[str, str]) -> list[dict[str, Any]]:
-    rows = []
+    rows: list[dict[str, Any]] = []
     for port, tensor in zip(dispatch.ports, dispatch.tensors, strict=True):
         form = port.format
         # A conversion on the way is named after the tensor that it converts.

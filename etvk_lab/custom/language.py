@@ -110,14 +110,28 @@ def _renames(code: str, names: Collection[str]) -> Iterator[Edit]:
             yield word.start(), word.end(), variable(word[0])
 
 
+def _declarators(code: str) -> Iterator[tuple[re.Match[str], bool]]:
+    """Each name that is declared, and whether it is an array that may be indexed out of range."""
+    kind = r"(?!return\b|else\b|do\b)\w+(\[[^\]]*\][ \t]*|[ \t]+)"
+    start = rf"(?<![#\w])(const\s+)?{kind}(?=\w+\s*[\[,=;])"
+    declarator = re.compile(r"\s*(\w+)\s*([\[,=;])")
+    for found in re.finditer(start, code):
+        at = found.end()
+        while name := declarator.match(code, at):
+            yield name, not found[1] and "[" in found[2] + name[2]
+            at = name.start(2)
+            while at < len(code) and code[at] not in ",;)":
+                at = (_bracketed(code, at)[0] if code[at] in "([" else at) + 1
+            if code[at : at + 1] != ",":
+                break
+            at += 1
+
+
 def _guards(code: str) -> Iterator[Edit]:
     """Keeps every index into a shared or local array within the array."""
-    declaration = r"\b(const\s+)?(?:float|u?int|bool|[biu]?vec[234])\s+(\w+\s*\[[^;(){}]*)"
-    arrays, declared = set(), set()
-    for found in re.finditer(declaration, code):
-        for name in re.finditer(r"(?:^|,)\s*(\w+)\s*\[", found[2].partition("=")[0]):
-            declared.add(found.start(2) + name.start(1))
-            arrays |= set() if found[1] else {name[1]}
+    names = list(_declarators(code))
+    declared = {name.start(1) for name, _ in names}
+    arrays = {name[1] for name, is_array in names if is_array}
     for use in re.finditer(rf"{_NAME}(\w+)\s*(?=\[)", code):
         at, array = use.end(), use[1]
         while use[1] in arrays and use.start() not in declared and code[at : at + 1] == "[":

@@ -41,7 +41,7 @@ def plot_findings(report: Verification) -> Figure:
         edges = [
             np.linspace(-0.5, n - 0.5, m + 1) for n, m in ((columns, size[1]), (rows, size[0]))
         ]
-        colours = ListedColormap([to_rgba(GREY, 0.22), _FAULT_COLOURS[finding.kind]])
+        colours = ListedColormap([to_rgba(GREY, 0.22), to_rgba(_FAULT_COLOURS[finding.kind])])
         lines: dict[str, Any] = {"edgecolors": [to_rgba(GREY, 0.3)], "linewidth": 0.3}
         ax.pcolormesh(
             *edges, cells, cmap=colours, vmin=0, vmax=1, **lines if max(size) <= 64 else {}

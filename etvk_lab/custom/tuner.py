@@ -79,7 +79,7 @@ def _dropped(kernel: Kernel, constants: Constants, trials: list[Trial]) -> dict[
 
 
 def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool) -> Tuning:
-    from tqdm import tqdm
+    from tqdm.auto import tqdm
 
     device = open_device(options.device).adapter.label
     inputs = [arguments[name] for name in kernel.reference.tensors]
@@ -94,7 +94,8 @@ def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool)
 
     def attempt(constants: Constants) -> dict[str, Any]:
         verdicts = (_dropped(kernel, constants, [trial]) for trial in quick)
-        return constants | (next(filter(None, verdicts), None) or timed(constants))
+        verdict = next(filter(None, verdicts), None)
+        return constants | (verdict or timed(constants))
 
     variants = tqdm(kernel.variants, kernel.name, unit="variant", leave=False, disable=not progress)
     rows = [attempt(constants) for constants in variants]

@@ -22,7 +22,7 @@ from .trials import Trial, one_node, running
 
 KINDS = ("stray write", "unwritten", "wrong", "varies")
 _REPEATS = 2
-_PICTURE_ELEMENTS = 4096
+_PICTURE_LENGTH = 64
 
 
 @dataclass(frozen=True)
@@ -133,21 +133,21 @@ def _output_faults(
     def finding(kind: str, mask: torch.Tensor, verb: str, detail: str) -> Finding:
         count = f"{int(mask.sum()):,} of {counted(mask.numel(), 'element')}"
         only_nan = kind == "wrong" and bool(runs[0][mask].isnan().all())
-        return Finding(kind, f"{count} of {name} {verb}; {detail}.", case, name, mask, only_nan)
+        return Finding(kind, f"{name} {verb} {count}; {detail}.", case, name, mask, only_nan)
 
     found, bad = runs[0], errors > 1
     unwritten = _is_poison(found) & (bad | ~expected.isfinite() & ~expected.isnan())
     if unwritten.any():
         detail = f"the first is {name}{list(first(unwritten))}"
-        yield finding("unwritten", unwritten, "never written", detail)
+        yield finding("unwritten", unwritten, "is never written at", detail)
     if (wrong := bad & ~unwritten).any():
         at = first(wrong & (errors == errors[wrong].max()))
         values = f"{found[at].item():.6g}, and PyTorch gives {expected[at].item():.6g}"
-        yield finding("wrong", wrong, "wrong", f"{name}{list(at)} is {values}")
+        yield finding("wrong", wrong, "is wrong at", f"{name}{list(at)} is {values}")
     differs = [(run != found) & ~(run.isnan() & found.isnan()) for run in runs]
     if (varies := torch.stack(differs).any(0) & ~_is_poison(found)).any():
         advice = "look for a missing barrier(), or for memory that is read before it is written"
-        yield finding("varies", varies, "changed between runs on the same inputs", advice)
+        yield finding("varies", varies, "changes from run to run at", advice)
 
 
 def _runs(executor: Executor, inputs: list[torch.Tensor]) -> list[Sequence[torch.Tensor]]:
@@ -188,7 +188,8 @@ def _case(
 
 
 def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Verification:
-    rows, findings = [], []
+    rows = []
+    findings: list[Finding] = []
     for trial in trials:
         like = next(iter(trial.values.values()))
         shapes = kernel.reference.show(like)
@@ -207,7 +208,8 @@ def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Ver
         findings = [finding for finding in findings if not finding.only_nan]
 
     def is_hard_to_see(finding: Finding) -> bool:
-        return finding.where is not None and not 8 <= finding.where.numel() <= _PICTURE_ELEMENTS
+        where = finding.where
+        return where is not None and (where.numel() < 8 or max(where.shape) > _PICTURE_LENGTH)
 
     by_kind = ([finding for finding in findings if finding.kind == kind] for kind in KINDS)
     return Verification(

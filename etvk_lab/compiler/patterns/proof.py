@@ -22,6 +22,7 @@ from .search import COMMUTATIVE
 from .terms import Term
 from .unfolding import as_number
 
+_SINGLE_EPSILON = torch.finfo(torch.float32).eps
 _flat_index = functools.lru_cache(maxsize=4096)(flat_index)
 
 
@@ -106,7 +107,7 @@ class Formulas:
         if kind == "cast":
             source, target = (torch.finfo(dtype).eps for dtype in detail)
             # Rounding that is coarser than the result's own was asked for, and is kept.
-            if target <= source or detail[1] == self.result or target <= torch.finfo().eps:
+            if target <= source or detail[1] == self.result or target <= _SINGLE_EPSILON:
                 return operands[0]
             detail = detail[1]
         if kind == "pow":

@@ -144,12 +144,10 @@ class _Search:
         if not rest:
             yield from [(operands, numbers, trail)] * (len(operands) == count)
             return
-        (_, nodes, core), *others = map(self.descend, rest)
+        ends = [self.descend(term) for term in rest]
+        _, nodes, core = ends[0]
         # Without this, each residual sum would be followed back through the whole model.
-        if (
-            len(operands) + sum(term.kind != "number" for term in (core, *(o[2] for o in others)))
-            > count
-        ):
+        if len(operands) + sum(end.kind != "number" for _, _, end in ends) > count:
             return
         if core.kind == "number" and kind != "pow":
             found = (*numbers, core.detail)
