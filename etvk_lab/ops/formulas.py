@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +12,12 @@ from typing import Any
 import sympy
 import torch
 
+from .. import sizes
 from ..kernels import glsl
 from ..kernels.builder import Builder
 from ..kernels.views import View
-from .registry import ANY_TENSOR, Op, register
+from ..sizes import Shape
+from .registry import ANY_TENSOR, Need, Op, Spec, register
 
 # `{0}`, `{1}`, ... are the op's arguments, converted to the dtype that it computes in: its
 # result's, or for a bool result its operands' common one. A function gets that and the arguments.
@@ -120,6 +123,24 @@ def _run(build: Builder, out: View, steps: Sequence[Step], operands: Mapping[str
     )
 
 
+def _sample(argument: Any) -> Any:
+    if hasattr(argument, "shape"):
+        return torch.ones((1,) * len(argument.shape), dtype=argument.dtype)
+    return 1 if isinstance(argument, sympy.Basic) else argument
+
+
+def _broadcast(need: Need, shapes: Sequence[Shape]) -> Shape:
+    message = f"the shapes {' and '.join(map(sizes.show_shape, shapes))} do not broadcast"
+    result = []
+    for lengths in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        # Of lengths that must agree, the plainest is kept.
+        first, *others = sorted({*lengths} - {1} or {1}, key=lambda size: len(str(size)))
+        for other in others:
+            need(sizes.equal(first, other), message)
+        result.append(first)
+    return tuple(reversed(result))
+
+
 def pointwise(name: str, formula: Formula, reference: Any = None, **fields: Any) -> Op:
     """Register an op whose every output element is `formula` of the matching input elements."""
 
@@ -131,8 +152,19 @@ def pointwise(name: str, formula: Formula, reference: Any = None, **fields: Any)
         )
         _run(build, out, [Step(op, slots, Slot("y", out.dtype, out.rank))], views)
 
+    def shape(need: Need, *arguments: Any) -> Spec:
+        samples = [_sample(argument) for argument in arguments]
+        result = op.call(dict(zip(op.signature.parameters, samples, strict=True)))
+        shapes = [a.shape for a in arguments if hasattr(a, "shape")]
+        return Spec(_broadcast(need, shapes[:1] if is_copy else shapes), result.dtype)
+
+    is_copy = formula == "{0}"
     features = replace(ANY_TENSOR, **fields.pop("accepts", {}))
     op = register(name, reference, features=features, lower=lower, formula=formula, **fields)
+    # One real element tells the dtype, and spares the commonest ops the second that fake tensors
+    # take to load. Not all others broadcast their operands.
+    if torch.Tag.pointwise in getattr(op.reference, "tags", ()) or is_copy:
+        op.shape = op.shape or shape
     return op
 
 
