@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -144,7 +146,9 @@ def _number(parameter: Parameter, wants_float: bool, half: bool, number: Any) ->
     kind = parameter.type.lower()
     if "scalartype" in kind or parameter.name.endswith("dtype"):
         return SCALAR_TYPES[int(number)]
-    if half and parameter.name in _FILLERS and dtypes.HALF_MAX < abs(number) < torch.inf:
+    if abs(number) == sys.float_info.max:  # how the exporter spells an open end of a clamp
+        return math.copysign(math.inf, number)
+    if half and parameter.name in _FILLERS and dtypes.HALF_MAX < abs(number) < math.inf:
         return dtypes.HALF_MAX if number > 0 else -dtypes.HALF_MAX  # as constants are clamped
     is_element = "number" in kind or "tensor" in kind
     if "float" in kind or (is_element and wants_float and parameter.name != "alpha"):

@@ -18,6 +18,7 @@ from .files import Body, Stored
 
 Revision = Mapping[Dim, Size]
 _MOST_TRIALS = 200
+_MOST_SIZES = 1 << 14
 
 
 class Revised(Exception):
@@ -93,6 +94,11 @@ class DynamicDims:
         one_sided = any(side.free_symbols.isdisjoint(tied) for side in condition.args)
         if tied and one_sided and sizes.evaluate(condition.lhs, largest):
             self._revise({dim: dim.max for dim in tied})
+        if len(tied) == 1:
+            dim = tied[0]
+            smaller = range(dim.max - 1, 0, -1)[:_MOST_SIZES]
+            if not any(sizes.evaluate(condition, largest | {dim.name: n}) for n in smaller):
+                self._revise({dim: dim.max})
 
     def repair(self, numbers: Iterable[Size], works: Callable[[Revision], bool]) -> None:
         """An op refused these sizes: look for the least revision under which it `works`."""
