@@ -173,7 +173,9 @@ class _Step(torch.nn.Module):
             arguments["seq_len"] = arguments["q"].shape[1]
         declared = overload._schema.arguments
         args = [a for p, a in zip(declared, arguments.values(), strict=False) if not p.kwarg_only]
-        kwargs = {p.name: arguments[p.name] for p in declared if p.kwarg_only and p.name in arguments}
+        kwargs = {
+            p.name: arguments[p.name] for p in declared if p.kwarg_only and p.name in arguments
+        }
         return overload(*args, **kwargs)
 
 

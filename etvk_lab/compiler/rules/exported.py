@@ -1,4 +1,4 @@
-"""Rules that clear what ExecuTorch's exporter leaves round each linear, so that others can apply.
+"""Rules that clear what ExecuTorch's exporter leaves, so that the merging rules can apply.
 
 It flattens a linear's input to a matrix and unflattens the result, and it repeats that work, and
 any quantising of the input, for each of the linears that share it.
@@ -6,11 +6,15 @@ any quantising of the input, for each of the linears that share it.
 
 from __future__ import annotations
 
+import torch
+
 from ...graph.nodes import Node, Value
+from ...ops.copies import COPIES
 from ...ops.linear import LINEAR, LINEAR_Q4
 from ...ops.quantization import limits_of
 from ...ops.quantized_activations import BYTE_LIMITS, CHOOSE_QPARAMS, DYNAMIC_LINEAR, ROUND_ROWS
 from ...ops.registry import REGISTRY
+from ...ops.scalars import on_host
 from ...ops.views import VIEW
 from ..rewriter import Rewriter, rule
 
@@ -39,6 +43,26 @@ def remove_views(graph: Rewriter, node: Node) -> bool:
         return False
     graph.remove(node)
     graph.forward(view, same)
+    return True
+
+
+@rule(stage=0)
+def remove_index_casts(graph: Rewriter, node: Node) -> bool:
+    """Embeddings take int64 indices as they are, where ET-VK first narrows them to int32."""
+    if node.op not in COPIES or not graph.supported(node) or not graph.can_move(node):
+        return False
+    wide, narrow = node.inputs[0], node.outputs[0]
+    readers = [
+        user
+        for user in graph.users[narrow]
+        if user.op.lower is on_host or user.arguments.get("indices") is narrow
+    ]
+    if (wide.dtype, narrow.dtype) != (torch.int64, torch.int32) or wide.shape != narrow.shape:
+        return False
+    if not graph.only_feeds(narrow, readers):
+        return False
+    graph.remove(node)
+    graph.forward(narrow, wide)
     return True
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,7 +27,6 @@ class Assembly:
 
     def __init__(self, dims: DynamicDims, files: Sequence[File]) -> None:
         self.graph, self.dims, self._files = Graph(), dims, files
-        self.graph.delegates = {}
         self.delegate: int | None = None
         """The delegate to which new nodes belong."""
         self._shared: dict[Hashable, Value] = {}

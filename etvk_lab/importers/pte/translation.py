@@ -73,7 +73,7 @@ class _Scope:
         made = self.assembly.add(op, args, kwargs, self.graph.unique_name(name))
         if len(self.graph.nodes) > count and not self.graph.nodes[-1].outputs:
             return  # a write or an assertion, whose result in the file is a dummy
-        if dtype and isinstance(made, Value) and dtype.is_floating_point:
+        if dtype and isinstance(made, Value) and made.is_tensor:
             made = self.assembly.cast(made, dtype)
         values = made if isinstance(made, tuple) else [] if made is None else [made]
         for index, value in zip(self.members(result), values, strict=False):
@@ -107,11 +107,11 @@ class _Delegate(_Scope):
         return [self.get(index, "constant") for index in body.outputs]
 
     def _entering(self, value: Any, stored: Any) -> Any:
-        """Integers keep their 64 bits, which spares a cast that could change nothing."""
         if not isinstance(stored, Stored):
             return value
         self.assembly.check(value, stored)
-        if value.kind != "state" and stored.dtype.is_floating_point:
+        # An integer tensor without a tag is only asked for its size, or for a scalar.
+        if value.kind != "state" and (stored.layout or stored.dtype.is_floating_point):
             value = self.assembly.cast(value, stored.dtype)
         if stored.layout and self.graph.exported.get(value.name, stored.layout) != stored.layout:
             value = self.assembly.add(REGISTRY["aten.clone.default"], [value])
