@@ -25,6 +25,7 @@ dependencies:
       - vulkan==1.3.275.1
       - executorch==1.5.1
       - pygraphviz>=2
+      - flatbuffers
       - safetensors
       - transformers
       # Tests and checks.

@@ -16,7 +16,7 @@ from .gpu.shaderc import compile_glsl, compiler_name
 
 # Each distribution, and what needs it.
 _OPTIONAL = {
-    "executorch": "lab.explain and .pte files",
+    "executorch": "lab.explain, and exporting .pte files",
     "transformers": "tokenizers and Hugging Face models",
     "jupyterlab": "the notebooks",
     "anywidget": "the widgets",

@@ -80,8 +80,8 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
         inside = site / "etvk_lab" / folder.removeprefix("etvk_lab")
         for path in (ROOT / folder).rglob("*.*"):
             name = path.relative_to(ROOT / folder)
-            if path.suffix in {".py", ".js", ".css", ".glsl", ".ipynb", ".json", ".csv"}:
-                assert (inside / name).exists() or ".ipynb_checkpoints" in name.parts
+            if not any(part.startswith((".", "__pycache__")) for part in name.parts):
+                assert (inside / name).exists()
     environment = os.environ | {"PYTHONPATH": str(site)}
     run("-c", MAIN_JOB, env=environment)
     assert (tmp_path / "out" / "01-tour.ipynb").exists()

@@ -1,8 +1,10 @@
 """Imports run one way, and the core needs none of the heavy packages."""
 
 import ast
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -61,6 +63,15 @@ def test_each_outside_system_has_one_folder():
         for user, used in imports()
         if ONLY_IN.get(used.partition(".")[0], layer(user)) != layer(user)
     ]
+
+
+def test_every_package_that_is_imported_is_declared():
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    listed = [*project["dependencies"], *extras["executorch"], *extras["llama"]]
+    declared = {re.split("[<>=]", each)[0].replace("-", "_") for each in listed} | {"etvk_lab"}
+    used = {name.partition(".")[0] for _, name in imports()} - sys.stdlib_module_names
+    assert {name.lower().replace("pil", "pillow") for name in used} <= declared
 
 
 def test_every_public_name_exists():

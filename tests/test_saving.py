@@ -13,6 +13,7 @@ import torch
 from support import assert_close, on_vulkan
 
 import etvk_lab as lab
+from etvk_lab.files import bundled
 from etvk_lab.graph import saving
 from etvk_lab.graph.description import describe, rebuild
 from etvk_lab.graph.examples import example_graph
@@ -141,6 +142,16 @@ def test_a_traced_graph(tmp_path):
     assert_same(found, g)
     assert found.source is None
     assert_close(on_vulkan(found)(tokens), model(tokens).detach())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(bundled("data").glob("pte/*.pte")), ids=lambda p: p.stem)
+def test_a_graph_from_a_pte_file(tmp_path, path):
+    weights = path.with_suffix(".ptd")
+    g = lab.load(path, data=weights if weights.exists() else None)
+    found = reopened(g, tmp_path)
+    assert_same(found, g)
+    assert (found.exported, found.delegates) == (g.exported, g.delegates)
 
 
 @pytest.mark.slow
