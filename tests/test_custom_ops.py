@@ -193,6 +193,7 @@ def test_a_rank_that_would_change_the_meaning_is_refused():
         ({"elementwise": "out = x;"}, "def f(x): return x.view(7)", "example="),
         ({"elementwise": "out = x;"}, "def f(x): return x.sum(-1)", "not elementwise"),
         ({"elementwise": "out = x;"}, "def f(x): return x.add_(1)", "writes to 'x'"),
+        ({"elementwise": "out = x;"}, "def f(x): return (-x.abs()).log()", "any shader would"),
         ({"elementwise": "out = x;"}, "def f(out): return out", "outputs="),
         ({"elementwise": "out = x;"}, "def remove_copies(x): return x", "Rename"),
         ({"glsl": DOUBLE, "tune": {"tile": [1]}}, "def f(x): return x", "capitals"),
@@ -289,6 +290,16 @@ def test_a_body_that_ignores_a_number_fails():
         return x * scale
 
     assert kinds(scaled.verify()) == ["wrong"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("filler, faults", [("-INFINITY", []), ("0.0", ["wrong"])])
+def test_an_infinity_that_is_meant_is_judged(filler, faults):
+    @lab.custom_op(elementwise=f"out = x < 0.0 ? {filler} : x;")
+    def masked(x):
+        return x.masked_fill(x < 0, -torch.inf)
+
+    assert kinds(masked.verify()) == faults
 
 
 # Fusing

@@ -96,6 +96,11 @@ def _value_sets(reference: Reference, usual: Arguments) -> dict[str, Arguments]:
 
 def awkward_trials(kernel: Kernel, options: Options, every_layout: bool = True) -> list[Trial]:
     reference = kernel.reference
+    if any(result.isnan().all() for result in reference.results):
+        raise LabError(
+            f"{reference} gives no number for its example, so any shader would pass. "
+            "Give custom_op inputs in its domain: example=(...)."
+        )
     odd = _resized(reference, _ODD)
     # A body that ignores a float argument is right only at the example's.
     other = {k: 1.5 * n + 0.25 for k, n in reference.scalars.items() if isinstance(n, float)}

@@ -105,15 +105,17 @@ def _is_poison(found: torch.Tensor) -> torch.Tensor:
     return found == torch.tensor(-1).to(found.dtype)
 
 
-def _errors(found: torch.Tensor, expected: torch.Tensor, half: bool) -> torch.Tensor:
+def _errors(found: torch.Tensor, expected: torch.Tensor, half: bool, large: bool) -> torch.Tensor:
     """Each element's error, in units of the tolerance."""
     if not expected.is_floating_point():
         return (found != expected) * 2.0
     half = half or expected.dtype == torch.float16
-    # GLSL leaves a result undefined where PyTorch's is not finite.
+    # Where PyTorch gives NaN, GLSL's result is undefined. An infinity from large values is an
+    # overflow, which a better formula avoids; any other is meant, as in a mask.
+    missed = 2.0 * (expected.isinf() & (found != expected) & (not large))
     judged = (expected.half() if half else expected).isfinite()
     if not judged.any():
-        return torch.zeros(found.shape)
+        return missed
     size = expected.double().abs()
     # A sum that cancels keeps the rounding of its terms, so the tensor's scale counts too.
     finite = size[judged]
@@ -121,7 +123,7 @@ def _errors(found: torch.Tensor, expected: torch.Tensor, half: bool) -> torch.Te
     scale = max(float(typical), 1e-3 * float(finite.max()), 1e-4 if half else 1e-30)
     allowed = TOLERANCES[torch.float16 if half else torch.float32] * (size + scale)
     errors = ((found.double() - expected.double()).abs() / allowed).nan_to_num(torch.inf, torch.inf)
-    return errors.where(judged, 0)
+    return errors.where(judged, missed)
 
 
 def _output_faults(
@@ -136,7 +138,7 @@ def _output_faults(
         return Finding(kind, f"{name} {verb} {count}; {detail}.", case, name, mask, only_nan)
 
     found, bad = runs[0], errors > 1
-    unwritten = _is_poison(found) & (bad | ~expected.isfinite() & ~expected.isnan())
+    unwritten = _is_poison(found) & bad
     if unwritten.any():
         detail = f"the first is {name}{list(first(unwritten))}"
         yield finding("unwritten", unwritten, "is never written at", detail)
@@ -161,9 +163,10 @@ def _runs(executor: Executor, inputs: list[torch.Tensor]) -> list[Sequence[torch
 
 
 def _case(
-    kernel: Kernel, executor: Executor, arguments: Arguments, half: bool, case: str
+    kernel: Kernel, executor: Executor, arguments: Arguments, large: bool, case: str
 ) -> tuple[float, list[Finding]]:
-    reference = kernel.reference
+    reference, split = kernel.reference, executor.partition
+    half = bool(split.options.precision) and split.device.fp16
     if half:  # the op is judged on the inputs as the GPU gets them
         floats = [name for name in reference.tensors if arguments[name].dtype == torch.float32]
         arguments = arguments | {name: arguments[name].half().float() for name in floats}
@@ -181,7 +184,7 @@ def _case(
     for name, results, wanted in zip(
         kernel.outputs, runs, reference.expected(arguments), strict=True
     ):
-        errors = _errors(results[0], wanted, half)
+        errors = _errors(results[0], wanted, half, large)
         worst = max(worst, float(errors.max()) if errors.numel() else 0)
         findings += _output_faults(name, results, wanted, errors, case)
     return worst, findings
@@ -195,10 +198,9 @@ def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Ver
         shapes = kernel.reference.show(like)
         numbers = "".join(f", {name}={like[name]:g}" for name in kernel.reference.scalars)
         with running(one_node(kernel, constants, like), trial.options) as executor:
-            half = bool(trial.options.precision) and executor.partition.device.fp16
             for values, arguments in trial.values.items():
                 case = f"{shapes}{numbers}; {values} values; {trial.layout}"
-                error, found = _case(kernel, executor, arguments, half, case)
+                error, found = _case(kernel, executor, arguments, values == "large", case)
                 faults = ", ".join(dict.fromkeys(finding.kind for finding in found))
                 rows.append((shapes, trial.layout, values, error, not found, faults))
                 findings += found
