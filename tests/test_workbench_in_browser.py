@@ -155,7 +155,7 @@ def test_markup_in_a_name_shows_as_text(open_workbench):
     assert bench.page.evaluate("window.ran") is None
 
 
-def test_folded_layers_open_by_search_and_by_click(open_workbench):
+def test_folded_layers_open_and_clearing_the_cell_frees_the_program(open_workbench):
     bench = open_workbench()
     bench.label("Presets").select_option("Twelve residual layers")
     bench.shows(".box.fold", "11 more layers")
@@ -170,3 +170,6 @@ def test_folded_layers_open_by_search_and_by_click(open_workbench):
     width = bench.box("layer9.silu").bounding_box()["width"]
     bench.press("Zoom in")
     assert bench.box("layer9.silu").bounding_box()["width"] == pytest.approx(1.3 * width, rel=0.01)
+
+    bench.page.evaluate("window.jupyterapp.commands.execute('notebook:clear-cell-output')")
+    assert any(bench.execute("w.wait(); print(w._compiled)") == "None" for _ in range(100))
