@@ -123,3 +123,4 @@ _pool_op(
     reference=lambda self, output_size: torch.nn.functional.adaptive_avg_pool2d(self, output_size),
     aliases=["aten.adaptive_avg_pool2d"],
 )
+_pool_op("_adaptive_avg_pool3d", 3, Case(_VOLUME, [1, 2, 4]), aliases=["aten.adaptive_avg_pool3d"])

@@ -26,7 +26,7 @@ def _axes(x: View, dim: int | list[int] | None) -> set[int]:
 
 def _reduction(name: str, kernel: Kernel, *cases: Case, features: OpFeatures = ANY_TENSOR) -> None:
     def lower(build: Builder, out: Any, x: View, *rest: Any) -> None:
-        arguments = dict(zip(op.signature.parameters, (x, *rest), strict=True))
+        arguments: dict[str, Any] = dict(zip(op.signature.parameters, (x, *rest), strict=True))
         dim = arguments.get("dim")
         if dim == [] and not name.endswith(".dims"):  # only any and all take no dims to mean none
             dim = None
