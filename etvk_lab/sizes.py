@@ -216,7 +216,7 @@ def symbols_in(*sizes: Size) -> set[Bounded]:
 
 
 def to_code(size: Size, name: Callable[[Any], str], quotient: Callable[[Any], str]) -> str:
-    """Source text for a size. `quotient` gives the format of a division, which languages differ in."""
+    """Source text for a size. `quotient` gives a division's format in the target language."""
     if isinstance(size, int) or size.is_Integer:
         return str(int(size)) if size >= 0 else f"({int(size)})"
     if size.is_Symbol:

@@ -1,4 +1,4 @@
-"""Every test runs under the validation layer, with synchronisation checks, and must leave it silent."""
+"""Every test runs under the validation layer, with synchronisation checks, and leaves it silent."""
 
 import pytest
 

@@ -23,7 +23,7 @@ def on_vulkan(graph, **options):
 
 
 def assert_close(found, expected, tolerance=None):
-    """Elementwise, to a tolerance that is relative to the element or to the tensor's typical size."""
+    """Elementwise, relative to the element or to the tensor's typical size."""
     if not isinstance(expected, torch.Tensor):
         if isinstance(expected, tuple | list):
             assert len(found) == len(expected)

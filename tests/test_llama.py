@@ -38,7 +38,7 @@ def tiny(tmp_path_factory):
         **TINY, attention_bias=True, mlp_bias=True, rope_parameters=scaling
     )
     model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
-    for name, parameter in model.named_parameters():
+    for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter += 0.2 * torch.randn_like(parameter)
     folder = tmp_path_factory.mktemp("modèle à part")

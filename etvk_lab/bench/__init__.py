@@ -19,6 +19,12 @@ from .timing import Measurement, Row
 
 __all__ = ["main"]
 
+_HEADING = f"\n{'case':38}storage          lab   spread unit           torch time/torch  ceiling"
+_LINE = (
+    "{case:38}{storage:9}{lab:11,.1f}{spread:9,.1f} {unit:9}{torch:11,.1f}"
+    "{time_vs_torch:11.2f}{share_of_ceiling:9.0%}"
+)
+
 
 def _report(row: Row, found: Measurement, limits: Ceilings) -> dict[str, Any]:
     """Microseconds for an op, and tokens a second for a model."""
@@ -60,40 +66,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"no row's name contains any of {arguments.only}")
 
     limits = ceilings(choice)
-    peer_name = f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if peer == 'cuda' else 'the CPU'}"
+    peer_device = torch.cuda.get_device_name() if peer == "cuda" else "the CPU"
+    peer_name = f"PyTorch {torch.__version__} on {peer_device}"
     print(f"fp16 on {limits.device}, beside {peer_name}")
     print(f"Measured ceilings: {limits.gb_per_s:,.0f} GB/s and {limits.gflop_per_s:,.0f} GFLOP/s")
     if small:
         print("The largest rows are scaled down for a CPU driver; --full keeps their sizes.")
-    print(
-        f"\n{'case':38}{'storage':9}{'lab':>11}{'spread':>9} {'unit':9}{'torch':>11}{'time/torch':>11}{'ceiling':>9}"
-    )
+    print(_HEADING)
     table, failed = [], False
     for row in rows:
         for storage in arguments.storage:
-            start = f"{row.name:38}{storage:9}"
+            line = {"case": row.name, "storage": storage}
             try:
-                line = _report(
-                    row, row.measure({"storage": storage, "device": choice}, peer), limits
-                )
+                found = row.measure({"storage": storage, "device": choice}, peer)
             except LabError as error:
-                print(f"{start}failed: {error}", flush=True)
+                print(f"{row.name:38}{storage:9}failed: {error}", flush=True)
                 failed = True
                 continue
-            print(
-                f"{start}{line['lab']:11,.1f}{line['spread']:9,.1f} {line['unit']:9}{line['torch']:11,.1f}"
-                f"{line['time_vs_torch']:11.2f}{line['share_of_ceiling']:9.0%}",
-                flush=True,
-            )
-            table.append(
-                {
-                    "case": row.name,
-                    "storage": storage,
-                    **line,
-                    "device": limits.device,
-                    "peer": peer_name,
-                }
-            )
+            line |= _report(row, found, limits) | {"device": limits.device, "peer": peer_name}
+            print(_LINE.format(**line), flush=True)
+            table.append(line)
     if arguments.csv:
         pd.DataFrame(table).to_csv(arguments.csv, index=False, float_format="%.5g")
     return int(failed)

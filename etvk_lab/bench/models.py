@@ -16,17 +16,21 @@ from ..measure.profile import median_and_spread
 from ..program import compile
 from .timing import SAMPLES, Measurement, Row, captured, checked_error, wall_microseconds
 
-_KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
-CONFIGS = {
+CONFIGS: dict[str, dict[str, Any]] = {
     name: {
-        **dict(zip(_KEYS.split(), shape, strict=True)),
+        "hidden_size": width,
+        "intermediate_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
         "tie_word_embeddings": True,
         "rms_norm_eps": 1e-5,
     }
-    for name, shape in {
-        "SmolLM2-135M": (576, 1536, 30, 9, 3, 49152),
-        "Llama-3.2-1B": (2048, 8192, 16, 32, 8, 128256),
-    }.items()
+    for name, width, hidden, layers, heads, kv_heads, vocabulary in (
+        ("SmolLM2-135M", 576, 1536, 30, 9, 3, 49152),
+        ("Llama-3.2-1B", 2048, 8192, 16, 32, 8, 128256),
+    )
 }
 _DEPTH, _CONTEXT = 64, 2048
 
@@ -63,11 +67,9 @@ class _InTorch:
                 for n in "qkv"
             )
             keys[:, pos:end], values[:, pos:end] = turn(k), v
-            heads_first = (
-                part.transpose(1, 2) for part in (turn(q), keys[:, :end], values[:, :end])
-            )
+            q, k, v = (part.transpose(1, 2) for part in (turn(q), keys[:, :end], values[:, :end]))
             mixed = functional.scaled_dot_product_attention(
-                *heads_first, is_causal=pos == 0, enable_gqa=True
+                q, k, v, is_causal=pos == 0, enable_gqa=True
             )
             x = x + linear(mixed.transpose(1, 2).flatten(2), f"{layer}.self_attn.o_proj")
             normed = norm(x, f"{layer}.post_attention_layernorm")

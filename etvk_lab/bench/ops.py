@@ -70,9 +70,9 @@ def _attention(length: int, pos: int) -> _Case:
     seen = [torch.cat((cache[:, :pos], new), 1) for cache, new in zip(caches, (k, v), strict=True)]
 
     def in_torch(*operands: torch.Tensor) -> torch.Tensor:
-        heads_first = (operand.transpose(1, 2) for operand in operands)
+        q, k, v = (operand.transpose(1, 2) for operand in operands)
         mixed = functional.scaled_dot_product_attention(
-            *heads_first, is_causal=length > 1, enable_gqa=True
+            q, k, v, is_causal=length > 1, enable_gqa=True
         )
         return mixed.transpose(1, 2)
 

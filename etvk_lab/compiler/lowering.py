@@ -11,7 +11,8 @@ import torch
 from .. import dtypes, sizes
 from ..errors import LabError
 from ..graph.nodes import Node, Value, map_arguments, with_sizes
-from ..kernels.builder import Builder, Dispatch, ElementRange, has_aligned_rows, holds
+from ..kernels.builder import Builder, has_aligned_rows
+from ..kernels.dispatch import Dispatch, ElementRange, holds
 from ..kernels.formats import padding_multiples
 from ..kernels.views import Tensor, View
 from ..ops.scalars import on_host
@@ -40,7 +41,7 @@ class Plan:
     guards: dict[Condition, bool]
     ranges: list[ElementRange]
     results: dict[tuple[str, Value], tuple[View, Dispatch | None]]
-    """By a node's name and a value that it writes: where that lies, and the dispatch that completes it."""
+    """By node name and written value: where it lies, and the dispatch that completes it."""
 
     @property
     def dispatches(self) -> list[Dispatch]:
@@ -186,7 +187,8 @@ class _Lowering:
             return view if layout is None else build.converted(view, layout)
 
         arguments = map_arguments(operand, with_sizes(node.arguments)).values()
-        finals, targets = {}, []
+        finals: dict[Value, View] = {}
+        targets: list[View | None] = []
         for position, value in enumerate(node.outputs):
             if position in node.op.optional_outputs and value not in self.read:
                 targets.append(None)
@@ -218,7 +220,7 @@ class _Lowering:
             self.on_gpu_only.add(value)
 
     def _settle(self, value: Value, final: View, result: View, returned: bool) -> View:
-        """The view that stands for a node's output: the op's own, or a copy in the value's layout."""
+        """The view for a node's output: the op's own, or a copy in the value's layout."""
         if result is final:
             return final
         if not returned:
@@ -246,7 +248,7 @@ class _Lowering:
         # Downloading a slice would move its whole tensor.
         if value in self.graph.outputs and result.numel != sizes.product(result.format.shape):
             return False
-        # A texture's views are dispatches, as in ET-VK, but an op may hand over a texture that it made.
+        # A texture's views are dispatches, as in ET-VK, but an op may hand over its own scratch.
         if result.format.is_texture:
             return result.tensor.role == "scratch" and result.tensor not in self.last_write
         return bool(result.strided)

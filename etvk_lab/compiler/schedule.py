@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from ..kernels.builder import Dispatch
+from ..kernels.dispatch import Dispatch
 from ..kernels.views import Tensor
 from ..sizes import round_up
 from .lowering import Plan, Segment

@@ -108,7 +108,7 @@ def _open(model: Any) -> tuple[Any, Source]:
         raise LabError(f"lab.llama takes a name, a folder or a config; got {type(model).__name__}.")
     if config.model_type != "llama" or config.hidden_act != "silu":
         raise LabError(
-            f"lab.llama builds Llama decoders with SiLU, and this model is a {config.model_type!r}. "
+            f"lab.llama builds Llama decoders with SiLU, and this is a {config.model_type!r}. "
             "Use lab.trace for other architectures."
         )
     if isinstance(model, str | os.PathLike) and not Path(model).is_file():
@@ -120,7 +120,7 @@ def _stored_weights(model: str) -> Source:
     from huggingface_hub import snapshot_download
     from safetensors import SafetensorError, safe_open
 
-    files = {}
+    files: dict[str, Any] = {}
     try:
         folder = model
         if not Path(model).is_dir():

@@ -6,7 +6,7 @@ For a tensor `x` seen with index (i0, ..., ik), a body may use:
     x_load4(i0, ..., ik)            four from ik on, where ik is a multiple of 4; zero past the end
     x_store(i0, ..., ik, value)
     x_store4(i0, ..., ik, values)   lanes past the end are dropped
-    x_offset(i0, ..., ik)           for tuned kernels: the place in x_data[], a buffer's own elements
+    x_offset(i0, ..., ik)           for tuned kernels: the place in x_data[], the raw buffer
     x_data4[], x_words[]            the same memory as vectors of four elements, or of 16 bytes
 
 Only what the body mentions is generated.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,9 +12,10 @@ from .. import sizes
 from ..capabilities import Capabilities
 from ..errors import LabError
 from ..options import Layout, Options
-from ..sizes import Condition, Shape, Size
+from ..sizes import Condition, Size
 from . import source
 from .accessors import Port
+from .dispatch import Dispatch, ElementRange, holds
 from .formats import choose_format, padding_multiples, stored_dtype
 from .host import strided_view
 from .views import Index, IndexMap, Tensor, View, indices
@@ -23,58 +23,6 @@ from .views import Index, IndexMap, Tensor, View, indices
 Views = Mapping[str, View | None]
 ELEMENTWISE_THREADS = 256
 PATCH_ROWS = 8
-
-
-@dataclass(frozen=True, eq=False)
-class Dispatch:
-    node: str
-    kernel: str
-    shader: source.Shader
-    ports: tuple[Port, ...]
-    tensors: tuple[Tensor, ...]
-    """One for each port."""
-    groups: Shape
-    threads: tuple[int, ...]
-    folded: bool
-    flops: Size
-    bytes_moved: Size
-    note: str
-    fault: str
-    """What it means when the shader calls `fault()`."""
-    robust: bool
-
-    @property
-    def written(self) -> list[Tensor]:
-        return [t for t, port in zip(self.tensors, self.ports, strict=True) if port.written]
-
-
-@dataclass(frozen=True)
-class ElementRange:
-    """Every element of `tensor` must lie in [low, high). The host checks it before anything runs."""
-
-    node: str
-    message: str
-    tensor: Tensor
-    low: Size
-    high: Size
-
-    def problem(self, data: torch.Tensor, numbers: Mapping[str, int]) -> str | None:
-        array = data.numpy()
-        ends = array.ravel().tolist() if array.size <= 2 else (array.min(), array.max())
-        for end in ends:
-            if not sizes.evaluate(self.low, numbers) <= end < sizes.evaluate(self.high, numbers):
-                return f"{self.message} ({self.tensor.name!r} holds {end})."
-        return None
-
-
-def holds(condition: Condition, dims: Mapping[str, int]) -> bool:
-    """Whether a condition is true at these dims, whatever the scalars are."""
-    try:
-        return bool(sizes.evaluate(condition, dims))
-    except KeyError:
-        known = {s: dims[s.name] for s in sizes.symbols_in(condition) if s.name in dims}
-        sides = (sizes.substitute(side, known) for side in condition.args)
-        return bool(sizes.decided(condition.func(*sides)))
 
 
 class Builder:
@@ -162,7 +110,7 @@ class Builder:
         pack: Callable[..., torch.Tensor],
         **how: Any,
     ) -> View:
-        """A weight that the host derives once from constants. Those are uploaded only if used too."""
+        """A weight that the host derives once from constants. Those stay on the host if unused."""
 
         def make() -> Tensor:
             tensor = self.tensor(f"{sources[0].tensor.name}.{name}", shape, dtype, "weight", **how)
@@ -319,7 +267,7 @@ class Builder:
     def map(
         self, shader: str, out: View, reads: Views, shape: Sequence[Size] | None = None, **how: Any
     ) -> None:
-        """Run a shader that gives `element(i0, ...)` of `out`, seen as `shape`. Any layout will do."""
+        """Run a shader that gives `element(i0, ...)` of `out`, seen as `shape`, in any layout."""
         seen = tuple(map(sizes.tidy, out.shape if shape is None else shape))
         arrange = _texel_order(out)
         index = arrange(IndexMap(seen, indices(seen)).reshape(*out.shape)).address

@@ -123,9 +123,9 @@ def choose_format(
     most = min(sizes.INT_MAX, page * min(_MAX_PAGES, device.max_buffer_bindings // 2))
     if elements > most:
         raise LabError(
-            f"a tensor of shape {sizes.show_shape(shape)} needs {elements * stored.itemsize:,} bytes, "
-            f"and {most * stored.itemsize:,} are available to one tensor. Make it smaller, or lower "
-            "the max of its dims."
+            f"a tensor of shape {sizes.show_shape(shape)} needs {elements * stored.itemsize:,} "
+            f"bytes, and {most * stored.itemsize:,} are available to one tensor. Make it smaller, "
+            "or lower the max of its dims."
         )
     if elements > page:
         form = replace(form, page_elements=page)

@@ -1,4 +1,4 @@
-"""The host's side of a layout: moves a tensor's elements to and from a copy of its device memory."""
+"""The host's side of a layout: moves a tensor's elements to and from a copy of its memory."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ class Recipe:
     """Names, types and values. The types keep 1, 1.0 and True apart as cache keys."""
     threads: tuple[int, ...]
     folded_groups: Shape | None
-    """The launch that the body sees, when it passes the device's grid and is folded into one that fits."""
+    """The launch that the body sees, when it must be folded to fit the device's grid."""
     device: Capabilities
     symbols: tuple[Any, ...]
     """The program's dims and scalars, in their order in the sizes buffer."""
@@ -92,7 +92,7 @@ def unserved_ports(recipe: Recipe) -> list[str]:
 
 @functools.cache
 def _helpers() -> dict[str, str]:
-    """The functions of `prelude.glsl` by name: one name to a paragraph, each after those it calls."""
+    """The functions of `prelude.glsl` by name, each after those that it calls."""
     paragraphs = (SHADERS / "include" / "prelude.glsl").read_text().split("\n\n")[1:]
     return {re.findall(r"(\w+)\(", _without_comments(text))[0]: text.strip() for text in paragraphs}
 

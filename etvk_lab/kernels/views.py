@@ -182,7 +182,7 @@ class View(IndexMap):
 
 @functools.lru_cache(maxsize=8192)
 def linear_terms(address: Size, shape: Shape) -> tuple[Size, Shape] | None:
-    """Split `offset + i0 * stride0 + ...` into its parts, or give None if it is not of that form."""
+    """Split `offset + i0 * stride0 + ...` into its parts. None if it has another form."""
     address = sympy.sympify(address)
     if any(call.atoms(Index) for call in address.atoms(sympy.Function)):
         return None

@@ -55,8 +55,8 @@ class Profile:
 
     def __repr__(self) -> str:
         return (
-            f"{self.gpu_ms:.4g} ms on the GPU (spread {self.gpu_spread_ms:.2g}) and {self.wall_ms:.4g} ms "
-            f"a call, in {len(self.table)} dispatches, on {self.device}"
+            f"{self.gpu_ms:.4g} ms on the GPU (spread {self.gpu_spread_ms:.2g}) and "
+            f"{self.wall_ms:.4g} ms a call, in {len(self.table)} dispatches, on {self.device}"
         )
 
     def to_trace(self, path: str | os.PathLike[str]) -> None:
@@ -81,7 +81,8 @@ class Profile:
 
 def sample(measure: Callable[[], Any], fewest: int = _FEWEST_SAMPLES) -> np.ndarray:
     """Repeat a measurement: often if it is quick, and a few times if it is slow."""
-    samples, deadline = [], time.perf_counter() + _SAMPLE_SECONDS
+    samples: list[Any] = []
+    deadline = time.perf_counter() + _SAMPLE_SECONDS
     while len(samples) < fewest or (
         len(samples) < _MOST_SAMPLES and time.perf_counter() < deadline
     ):
@@ -110,7 +111,7 @@ def _warm_up(commands: Commands) -> None:
 def gpu_microseconds(
     runs: Sequence[tuple[Tier, Call]], fewest: int = _FEWEST_SAMPLES
 ) -> np.ndarray:
-    """Samples of the mean time of the runs, played back to back. Each must have just been called."""
+    """Samples of the mean time of runs played back to back. Each must have just been called."""
     device = runs[0][0].device
     software = device.adapter.kind == "CPU"
     # One short run would mostly measure the timestamps, so short ones are stacked.

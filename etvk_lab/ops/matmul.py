@@ -219,7 +219,7 @@ def _tiles(build: Builder, out: View, x: View, w: Weights, epilogue: Epilogue) -
 def _subgroup_matrices(build: Builder, out: View, x: View, w: Weights, epilogue: Epilogue) -> None:
     assert build.device.cooperative_matrix
     rows, columns, depth = build.device.cooperative_matrix
-    # Sixteen matrices to a subgroup pay only where matrices are large; small ones just bloat the code.
+    # Sixteen matrices to a subgroup pay only if they are large; small ones just bloat the code.
     large = min(rows, columns) >= 16 and _fills(build, out, 128, 128)
     side = 128 if large else 4 * max(rows, columns)
     _in_tiles(

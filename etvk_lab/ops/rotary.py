@@ -86,7 +86,9 @@ def _pair_shape(need: Need, xq: Any, xk: Any, cos: Any, sin: Any) -> tuple[Spec,
 def _interleaved_shape(need: Need, xq: Any, xk: Any, cos: Any, sin: Any) -> tuple[Spec, Spec]:
     specs = _pair_shape(need, xq, xk, cos, sin)
     wanted = (xq.shape[-3], sizes.divide(xq.shape[-1], 2))
-    message = f"the tables must be [S, D/2] = {sizes.show_shape(wanted)}, not {sizes.show_shape(cos.shape)}"
+    message = "the tables must be [S, D/2] = {}, not {}".format(
+        *map(sizes.show_shape, (wanted, cos.shape))
+    )
     for ours, theirs in zip(cos.shape[-2:], wanted, strict=True):
         need(sizes.equal(ours, theirs), message)
     return specs
@@ -110,7 +112,7 @@ def _rope_shape(need: Need, x: Any, sin: Any, cos: Any, pos: Any, interleaved: b
     need(sizes.equal(x.shape[0], 1), f"x must have a batch of 1; got {x.shape[0]}")
     length, depth = x.shape[1], sizes.product(x.shape[3:])
     need(sizes.divisible(depth, 2), f"D must be even; got {depth}")
-    message = f"sin and cos must be [T, {sizes.divide(depth, 2)}]; got {sizes.show_shape(sin.shape)} and {sizes.show_shape(cos.shape)}"
+    message = f"sin and cos must be [T, {sizes.divide(depth, 2)}]; got {sin.type} and {cos.type}"
     need(sin.shape == cos.shape and len(sin.shape) == 2 and 2 * sin.shape[1] == depth, message)
     if pos is None:
         need(length <= sin.shape[0], f"S passes the {sin.shape[0]} rows of the tables")
@@ -129,7 +131,7 @@ def rotate(
     pairing: str,
     positions: View | None = None,
 ) -> None:
-    """One dispatch for every (source, target) of shape [..., S, H, D]. One named "v" is only copied."""
+    """One dispatch for all the (source, target) pairs [..., S, H, D]. "v" is only copied."""
     *batch, length, _, depth = next(iter(tensors.values()))[0].shape
     batches = sizes.product(batch)
 
@@ -167,7 +169,7 @@ def rotate(
 def rotation(
     length: Size, cos: View, sin: View, start: Size | None = None
 ) -> tuple[View, View, str]:
-    """The tables and pairing for `rotate`: Hugging Face's form has a `start`, and ET-VK's has none."""
+    """The tables and pairing for `rotate`: only Hugging Face's form has a `start`."""
     if start is None:
         return cos, sin, "neighbours"
     return cos.narrow(-2, start, length), sin.narrow(-2, start, length), "halves"

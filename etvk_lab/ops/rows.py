@@ -25,7 +25,7 @@ def _team_shape(build: Builder, rows: Size, length: Size) -> tuple[int, int]:
     """Threads to a row, and to a workgroup."""
     device = build.device
     most = min(TEAM_THREADS, device.max_threads)
-    # About two texels to a thread; but when rows alone fill the device, a subgroup needs no barrier.
+    # About two texels to a thread; if rows alone fill the device, a subgroup spares barriers.
     crowded = sizes.largest(rows) >= 4 * device.subgroup_size**2
     lanes = power_of_two(sizes.divide_up(length, 8), 1, device.subgroup_size if crowded else most)
     return lanes, max(lanes, min(128, most))
@@ -122,7 +122,8 @@ def _softmax_op(name: str, variant: str, *extra: Any) -> None:
 
     @lowers(name, features=OpFeatures(supports_highdim=True), cases=cases)
     def lower(build: Builder, out: View, x: View, dim: int, *ignored: Any) -> None:
-        softmax(build, *(view.move_last(dim) if view.rank else view for view in (out, x)), variant)
+        out, x = (view.move_last(dim) if view.rank else view for view in (out, x))
+        softmax(build, out, x, variant)
 
 
 _softmax_op("aten._softmax", "softmax", False)

@@ -1,4 +1,4 @@
-"""Runs a call's real dispatches one wave at a time, to look at tensors before their memory is reused."""
+"""Runs a call's real dispatches wave by wave, to see tensors before their memory is reused."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from ..compiler.lowering import Segment
 from ..gpu.commands import EVERYTHING, Commands
-from ..kernels.builder import Dispatch
+from ..kernels.dispatch import Dispatch
 from ..kernels.views import View
 from .calls import Call
 from .executor import Executor

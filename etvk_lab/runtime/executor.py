@@ -153,7 +153,7 @@ class Executor:
         replays: list[Replay],
         submit: Callable[[Segment], None] | None = None,
     ) -> None:
-        """Leaves all that reached the host in `call`. `submit` takes the place of the recordings."""
+        """Leaves all that reached the host in `call`. `submit` replaces the recordings."""
         tensors, numbers = call.tensors, call.numbers
         self.dims = call.dims
         for limit in tier.plan.ranges:
@@ -195,7 +195,7 @@ class Executor:
     # State
 
     def _reset_host_state(self) -> None:
-        """State of a dtype that the device cannot hold stays on the host, with the nodes that use it."""
+        """State of a dtype that the device lacks stays on the host, with the nodes that use it."""
         for state in self.graph.states:
             if not fits_device(state, self.partition):
                 self._host_state[state] = initial_state(state)

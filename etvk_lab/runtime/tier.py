@@ -12,7 +12,7 @@ from ..gpu.commands import EVERYTHING, Commands
 from ..gpu.device import Device
 from ..gpu.memory import Buffer, HostBuffer, Image, Memory, Resource
 from ..gpu.pipelines import Pipeline, pipeline
-from ..kernels.builder import Dispatch
+from ..kernels.dispatch import Dispatch
 from ..kernels.views import Tensor
 from .residents import Residents
 from .staging import Numbers, Staging

@@ -154,7 +154,7 @@ def sibling_linears(graph: Rewriter, node: Node) -> Node | None:
     """Linears of one input, such as Q, K and V, run as one wide product."""
 
     def family(linear: Node) -> Any:
-        # Each result is a slice of the product, so it must start on a texel and have no layout of its own.
+        # A result is a slice of the product: it must start on a texel, and have no set layout.
         found = _family(graph, linear)
         result = found and linear.outputs[0]
         return (
