@@ -48,7 +48,8 @@ def test_minilm(transformers, storage):
     assert program.check(*batch.values()).ok
 
 
-def test_llama_with_a_dynamic_length(transformers):
+@pytest.fixture
+def llama(transformers):
     config = transformers.LlamaConfig(
         vocab_size=97,
         hidden_size=32,
@@ -59,14 +60,26 @@ def test_llama_with_a_dynamic_length(transformers):
         tie_word_embeddings=True,
         initializer_range=0.2,
     )
-    model = transformers.LlamaForCausalLM(config).eval()
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def test_llama_with_a_static_cache(transformers, llama):
+    cache = transformers.StaticCache(llama.config, max_cache_len=8)
+    cache.early_initialization(1, 2, 8, torch.float32, "cpu")
+    ids = torch.randint(97, (1, 3))
+    program = on_vulkan(lab.trace(lambda ids: llama(ids, past_key_values=cache).logits, ids[:, :1]))
+    steps = [program(token) for token in ids.split(1, dim=1)]
+    assert_matches(torch.cat(steps, 1), [llama(ids).logits])
+
+
+def test_llama_with_a_dynamic_length(llama):
     example = {"input_ids": torch.randint(97, (1, 5))}
-    graph = lab.trace(model, example, {"input_ids": {1: lab.Dim("S", max=24)}})
+    graph = lab.trace(llama, example, {"input_ids": {1: lab.Dim("S", max=24)}})
     assert "lm_head.weight" not in graph.values or "model.embed_tokens.weight" not in graph.values
     program = on_vulkan(graph, pad={"S": 4})
     for length in (24, 7, 1):
         ids = torch.randint(97, (1, length))
-        assert_matches(program(ids), with_cache(model(ids)))
+        assert_matches(program(ids), with_cache(llama(ids)))
     assert program.check().ok
 
 

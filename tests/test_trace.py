@@ -216,6 +216,14 @@ def test_buffers_become_state_and_the_module_is_untouched():
         assert_close(ours, theirs)
 
 
+def test_a_captured_tensor_that_is_written_becomes_state():
+    total = torch.ones(3)
+    program = on_vulkan(lab.trace(lambda x: total.add_(1).add_(x) * 2, torch.ones(3)))
+    assert [state.name for state in program.graph.states] == ["total"]
+    assert [program(torch.ones(3))[0].item() for _ in range(2)] == [6, 10]
+    assert total.tolist() == [1, 1, 1]
+
+
 class Cached(nn.Module):
     def __init__(self, form):
         super().__init__()
@@ -226,8 +234,8 @@ class Cached(nn.Module):
     def forward(self, q, k, v, position):
         llama = torch.ops.llama
 
-        def start():
-            return position[0].item()
+        def start(index=0):
+            return position[index].item()
 
         if self.form == "whole":
             arguments = (self.keys, self.values, start(), q.shape[1], None, 0.0, True)
@@ -235,7 +243,8 @@ class Cached(nn.Module):
         llama.update_cache(k, self.keys, start())
         llama.update_cache(v, self.values, start())
         causal = (None, 0.0, True) * (self.form == "causal")
-        return llama.custom_sdpa(q, self.keys, self.values, start(), *causal)
+        keys = self.keys.transpose(1, 2).permute(0, 2, 1, 3)  # as ExecuTorch's own model does
+        return llama.custom_sdpa(q, keys, self.values, start(-1), *causal)
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from .. import sizes
 from ..errors import LabError, suggest
 from ..sizes import INT_MAX, Dim, Size
-from .wrapper import FlatModule, is_input
+from .wrapper import FlatModel, is_input
 
 _FORM = "as in dynamic_shapes={'x': {1: lab.Dim('S', max=512)}}"
 _PREFIX = "lab_dim_"  # export parses names with SymPy, in which S, N and E mean something else
@@ -33,17 +33,17 @@ def default_bound(name: str, example: int, least: int = 0) -> int:
 
 
 class DynamicShapes:
-    """The user's `dynamic_shapes`, for each input of a `FlatModule`."""
+    """The user's `dynamic_shapes`, for each input of a `FlatModel`."""
 
-    def __init__(self, module: FlatModule, wanted: Any) -> None:
-        self._names = module.input_names
+    def __init__(self, flat: FlatModel, wanted: Any) -> None:
+        self._names = flat.input_names
         self._dims: dict[str, Dim] = {}
         self._exported: dict[Dim, Any] = {}
         self._examples: dict[Dim, int] = {}
         self.sizes: list[dict[int, Size]] = []
         """For each input, the named sizes by axis. An int's range is at axis 0."""
-        specs = list(_per_input(module.arguments, _per_argument(module.arguments, wanted), ""))
-        exported = tuple(map(self._input, module.input_names, module.inputs, specs))
+        specs = list(_per_input(flat.arguments, _per_argument(flat.arguments, wanted), ""))
+        exported = tuple(map(self._input, flat.input_names, flat.inputs, specs))
         self.for_export = (exported,) if any(exported) else None
 
     def reworded(self, message: str) -> str:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
 from ..errors import LabError
 from ..graph.fakes import quietly
@@ -22,7 +23,7 @@ from ..graph.graph import Graph
 from .dynamic import DynamicShapes
 from .fx import import_program, needs_functionalizing
 from .placeholders import Example
-from .wrapper import FlatModule
+from .wrapper import FlatModel, tensor_key
 
 # Importing one of these registers a namespace's ops with PyTorch.
 _OP_LIBRARIES = {
@@ -48,16 +49,18 @@ def trace(
         if dynamic_shapes is not None:
             raise LabError("An exported program has its dynamic shapes. Leave out dynamic_shapes.")
         return _from_program(model)
-    module = FlatModule(model, example_inputs)
-    dynamic = DynamicShapes(module, dynamic_shapes)
-    with module.unchanged(), _explained("trace the model", dynamic.reworded):
+    flat = FlatModel(model, example_inputs)
+    dynamic = DynamicShapes(flat, dynamic_shapes)
+    with flat.unchanged(), _explained("trace the model", dynamic.reworded):
         program = torch.export.export(
-            module, tuple(module.inputs), dynamic_shapes=dynamic.for_export, strict=False
+            flat.module, tuple(flat.inputs), dynamic_shapes=dynamic.for_export, strict=False
         )
-    if module.may_be_training:
+    if flat.may_be_training:
         _refuse_training(program)
-    examples = list(map(Example, module.input_names, module.inputs, dynamic.sizes))
-    return import_program(_functional(program), examples, module.tensor_name)
+    if needs_functionalizing(program):
+        _constants_to_buffers(program)
+    examples = list(map(Example, flat.input_names, flat.inputs, dynamic.sizes))
+    return import_program(_functional(program), examples, flat.tensor_name)
 
 
 def load_exported(path: Path) -> Graph:
@@ -100,6 +103,29 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
+def _constants_to_buffers(program: ExportedProgram) -> None:
+    """Export lets a model write only to buffers, and only by way of the module that has them.
+
+    Models also write to plain attributes, to captured tensors, and to buffers through a cache object.
+    """
+    specs, tensors = program.graph_signature.input_specs, program.state_dict | program.constants
+    nodes = {node.name: node for node in program.graph.nodes}
+    buffers: dict[Any, torch.fx.Node] = {}
+    for spec in [s for s in specs if s.kind in (InputKind.BUFFER, InputKind.CONSTANT_TENSOR)]:
+        node = nodes[spec.arg.name]
+        first = buffers.setdefault(tensor_key(tensors[spec.target]), node)
+        if spec.kind == InputKind.BUFFER:
+            continue
+        if first is node:
+            spec.kind, spec.persistent = InputKind.BUFFER, False
+        else:
+            node.replace_all_uses_with(first)
+            program.graph.erase_node(node)
+            specs.remove(spec)
+            del program.constants[spec.target]
+    program.graph_module.recompile()
+
+
 def _refuse_training(program: ExportedProgram) -> None:
     for node in program.graph.nodes:
         schema = getattr(node.target, "_schema", None)
@@ -126,7 +152,8 @@ def _silenced() -> Iterator[None]:
 @contextlib.contextmanager
 def _explained(task: str, reworded: Callable[[str], str] = str) -> Iterator[None]:
     try:
-        with _silenced(), warnings.catch_warnings(record=True) as caught:
+        # With gradients on, a buffer written from a parameter would call for a backward graph.
+        with _silenced(), warnings.catch_warnings(record=True) as caught, torch.no_grad():
             yield
     except LabError:
         raise
@@ -171,11 +198,6 @@ def _diagnosis(error: Exception) -> str:
             f"{' '.join(reasons or [_summary(error)])[:_MOST_CHARACTERS]} "
             + (f"PyTorch suggests: {fixes}. " if fixes else "")
             + "Narrow the dim's range, make it static, or use torch.export.Dim.AUTO."
-        )
-    if "is mutated in the forward" in text:
-        return (
-            "The model writes to a tensor that is neither an input nor a buffer. To keep it "
-            "between calls, make it a module's buffer with register_buffer."
         )
     if "numpy()" in text:
         return "NumPy cannot be traced. Use PyTorch's functions on the inputs."

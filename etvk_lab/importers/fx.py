@@ -85,6 +85,8 @@ class _Importer:
         self._name = ""
         self._readers: defaultdict[Value, set[fx.Node]] = defaultdict(set)
         """The FX nodes, not yet imported, that read a writable value as it now is."""
+        self._permutations: dict[Value, tuple[Value, list[int]]] = {}
+        """Values that are another with its axes in this order, since the last write in place."""
         self._reads: dict[Any, Any] = {}
         self._ranges: dict[Any, tuple[int, int]] = {}
         for node in _fx_nodes(program):
@@ -172,6 +174,8 @@ class _Importer:
             source: Any = node.args[0]
             if not source.meta["val"].is_contiguous() or source.meta["val"].storage_offset() != 0:
                 raise LabError("as_strided depends on a view's memory. Call .clone() before it")
+        if packet in (aten.transpose, aten.permute):
+            return self._permuted(target, args)
         floats = (torch.SymFloat, torch.SymBool)
         if any(isinstance(n.meta.get("val"), floats) for n in node.all_input_nodes):
             args, kwargs = map_arguments(as_integer, [args, kwargs])
@@ -197,6 +201,20 @@ class _Importer:
 
     def _copy(self, value: Value) -> Value:
         return self._add_piece(aten.clone.default, value)
+
+    def _permuted(self, overload: Any, args: list[Any]) -> Value:
+        """A cache is often transposed and transposed back, which would copy all of it twice."""
+        source, order = self._permutations.get(args[0], (args[0], range(len(args[0].shape))))
+        order = list(order)
+        if len(args) == 2:
+            order = [order[axis] for axis in args[1]]
+        elif order:
+            order[args[1]], order[args[2]] = order[args[2]], order[args[1]]
+        if source in self.writable and order == sorted(order):
+            return source
+        result = self._add(overload, args, {})
+        self._permutations[result] = source, order
+        return result
 
     def _read(self, node: fx.Node, args: list[Any]) -> Any:
         """`.item()`. Equal reads are one symbol, so that rules can see that two positions agree."""
@@ -262,6 +280,7 @@ class _Importer:
                 arguments[name] = self._copy(part)
                 write_backs.append((index, arguments[name], place))
         result = self._add(overload, [], arguments)
+        self._permutations.clear()
         for index, part, place in write_backs:
             bases[index] = self._add_piece(aten.slice_scatter.default, bases[index], part, *place)
         if schema.returns and registry.from_torch(overload).name == "llama.update_cache.default":
@@ -280,8 +299,15 @@ def _read_key(node: Any) -> Any:
     if not isinstance(node, fx.Node):
         return node
     if _reads_integer(node):
-        source, *place = map(_read_key, node.args)
-        return (source, *place) if place else source
+        return _element_key(*node.args)
     if getattr(node.target, "overloadpacket", None) in (aten.select, aten.select_copy):
-        return tuple(map(_read_key, node.args))
+        return _element_key(*node.args)
     return node
+
+
+def _element_key(source: Any, dim: int = 0, index: Any = None) -> Any:
+    shape = source.meta["val"].shape
+    length = shape[dim] if index is not None and shape else 1
+    if isinstance(length, int) and isinstance(index, int | None):
+        return _read_key(source) if length == 1 else (_read_key(source), dim, (index or 0) % length)
+    return _read_key(source), dim, index

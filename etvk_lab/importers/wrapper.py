@@ -12,13 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import LabError
 from ..graph.graph import as_tensor
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ROOT = "_model"
+_IN_PLACE = re.compile(r"__i(add|sub|mul|\w*div)__|[a-z]\w*_(\.\w+)?")
 
 
 def is_input(leaf: Any) -> bool:
@@ -30,82 +33,92 @@ def tensor_key(tensor: torch.Tensor) -> Any:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-class FlatModule(torch.nn.Module):
+class FlatModel:
     """Calls `model` as the example does, with other tensors and ints in the example's places."""
 
     def __init__(self, model: Callable[..., Any], example: Any) -> None:
-        super().__init__()
         if not callable(model) or isinstance(model, type | torch.jit.ScriptModule):
             raise LabError(
                 f"trace takes a module or a function written in Python; got {model!r:.80}. "
                 "lab.load opens files."
             )
-        captured = _captured(model)
-        # As children, the modules keep their weights' names, and their buffers can be state.
-        for name, item in captured.items():
-            if isinstance(item, torch.nn.Module):
-                self._modules[name if not hasattr(self, name) else f"{name}_"] = item
-        arguments, self._by_keyword = _named_arguments(model, example)
-        inputs, names = [], []
-        for path, leaf in pytree.tree_leaves_with_path(arguments):
+        self._model, self._captured, self._backups = model, _captured(model), _Backups()
+        self.arguments, self._by_keyword = _named_arguments(model, example)
+        """The example's arguments, by the names of the model's parameters."""
+        self.inputs: list[Any] = []
+        self.input_names: list[str] = []
+        for path, leaf in pytree.tree_leaves_with_path(self.arguments):
             name = "_".join(re.findall(r"\w+", pytree.keystr(path)))
             if is_input(leaf):
-                names.append(name)
-                inputs.append(_own_copy(leaf, name))
+                self.input_names.append(name)
+                self.inputs.append(_own_copy(leaf, name))
             elif list(_results(leaf, tensors_only=True)):
                 raise LabError(
-                    f"The example {name!r} is a {type(leaf).__name__} with tensors inside. "
-                    "Trace a function that takes those tensors and builds it."
+                    f"The example {name!r} is a {type(leaf).__name__} with tensors inside. Trace a "
+                    "function that builds it from tensors, or one that captures it as state."
                 )
-        # Export inspects a module's attributes for tensors, and must not find these.
-        self._parts = lambda: (model, arguments, inputs, names, captured)
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """The example's arguments, by the names of the model's parameters."""
-        return self._parts()[1]
-
-    @property
-    def inputs(self) -> list[Any]:
-        return self._parts()[2]
-
-    @property
-    def input_names(self) -> list[str]:
-        return self._parts()[3]
+        self.module = torch.nn.Module()
+        """What export traces. As its children, the user's modules keep their weights' names."""
+        self.module.forward = lambda *inputs: self._call(inputs)
+        for name, item in self._captured.items():
+            if isinstance(item, torch.nn.Module):
+                self.module.add_module(f"{name}_" if hasattr(self.module, name) else name, item)
 
     @property
     def may_be_training(self) -> bool:
-        children = list(self.modules())[1:]
+        children = list(self.module.modules())[1:]
         return not children or any(module.training for module in children)
 
     def tensor_name(self, target: str, data: torch.Tensor) -> str:
         """What the user calls a weight, given what export calls it."""
-        for name, item in self._parts()[4].items():
-            if isinstance(item, torch.Tensor) and tensor_key(item) == tensor_key(data):
+        for name, item in self._captured.items():
+            is_dense = isinstance(item, torch.Tensor) and item.layout == torch.strided
+            if is_dense and tensor_key(item) == tensor_key(data):
                 return name
         return target.removeprefix(f"{_ROOT}.")
 
-    def forward(self, *inputs: Any) -> tuple[Any, ...]:
-        given = iter(inputs)
+    def _call(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        given, model = iter(inputs), self._model
         arguments = pytree.tree_map(lambda a: next(given) if is_input(a) else a, self.arguments)
-        model = self._parts()[0]
-        result = model(**arguments) if self._by_keyword else model(*arguments.values())
+        with self._backups:
+            result = model(**arguments) if self._by_keyword else model(*arguments.values())
         return tuple(_results(result))
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Undo what `forward` does to attributes, which could otherwise keep fake tensors."""
-        attributes = [vars(module) for module in self.modules()]
+        """Undo what a call does to tensors, and to attributes, which could keep fake tensors."""
+        attributes = [vars(module) for module in self.module.modules()]
         inner = (item for each in attributes for item in each.values())
         containers = [*attributes, *(item for item in inner if isinstance(item, dict | list))]
         copies = list(map(copy.copy, containers))
         try:
             yield
         finally:
+            self._backups.restore()
             for container, before in zip(containers, copies, strict=True):
                 if _identities(container) != _identities(before):
                     container.clear()
                     (container.extend if isinstance(container, list) else container.update)(before)
+
+
+class _Backups(TorchFunctionMode):
+    """Export really runs arithmetic that involves no fake tensor, such as `counter += 1`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_real = args and type(args[0]) in (torch.Tensor, torch.nn.Parameter)
+        if is_real and id(args[0]) not in self._saved and _IN_PLACE.fullmatch(func.__name__):
+            with torch._C.DisableTorchFunction(), _disable_current_modes():
+                self._saved[id(args[0])] = args[0], args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+    def restore(self) -> None:
+        while self._saved:
+            tensor, before = self._saved.popitem()[1]
+            tensor.detach().copy_(before)
 
 
 def _identities(container: Any) -> list[int]:
