@@ -36,6 +36,7 @@ void main() { words[16 + gl_WorkGroupID.x * 1031] = 7; }
 """
 # Some drivers cut a long loop short, so the time comes from the number of workgroups.
 SPIN = """#version 450
+layout(local_size_x = 32) in;
 layout(binding = 0) volatile coherent buffer Words { uint words[]; };
 void main() { for (int i = 0; i < 60000 && words[0] == 0; i++) {} }
 """
@@ -80,9 +81,9 @@ def endless_commands():
         yield commands.finish()
     finally:
         flag[0] = 1
-        for _ in range(100):
-            with contextlib.suppress(lab.LabError):
-                device.settle()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(devices, "_GRACE_S", 600)  # later tests need the device
+            device.settle()
 
 
 @pytest.mark.parametrize("polls", [False, True])
