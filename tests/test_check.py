@@ -121,15 +121,24 @@ def test_rounded_weights_are_no_fault():
     assert traced(lambda x: x - centre, centre + torch.rand(64), precision="fp16").check().ok
 
 
-def test_near_ties_and_cancellation_are_no_fault():
+def test_cancellation_is_no_fault():
     weight, x = torch.ones(8, 256), torch.randn(16, 256)
 
     def model(x):
         return torch.nn.functional.linear(x, weight).sign(), x.sum(-1)
 
-    report = traced(model, x - x.mean(-1, keepdim=True)).check()
-    assert report.ok
-    assert rows(report).note.str.contains("rounding explains").sum() == 2
+    assert traced(model, x - x.mean(-1, keepdim=True)).check().ok
+
+
+@pytest.mark.parametrize(("slip", "ok"), [("1e-6", True), ("0.01", False)])
+def test_a_near_tie_in_a_fused_group_is_no_fault(slip, ok):
+    inexact = pointwise("test.inexact", "{0} - " + slip, lambda x: x + 0)
+    del REGISTRY[inexact.name]
+    graph = lab.Graph()
+    graph.output(graph.op("floor", graph.op(inexact, graph.input("x", (4,)))))
+    report = on_vulkan(graph).check(torch.tensor([1.0, 2.0, 2.5, -3.0]))
+    assert report.first_bad == (None if ok else "inexact")
+    assert ("rounding explains" in rows(report).note["floor"]) == ok
 
 
 def test_random_and_data_dependent_nodes_are_followed():

@@ -85,6 +85,21 @@ def test_an_int_is_fixed_unless_it_has_a_dim():
         on_vulkan(graph)(x, 14)
 
 
+def test_a_branch_on_an_int_is_checked_at_each_call():
+    def model(x, count, mode):
+        return x[:count] * (2 if mode == 5 else 3)
+
+    x, shapes = torch.randn(9), {"count": lab.Dim("count", max=9), "mode": Dim.DYNAMIC}
+    graph = agrees(model, (x, 4, 2), (x, 1, 0), (x, 9, 7), dynamic_shapes=shapes)
+    with pytest.raises(lab.LabError, match="the model needs.*mode"):
+        on_vulkan(graph)(x, 4, 5)
+
+
+def test_an_input_may_be_named_as_its_dim():
+    graph = lab.trace(lambda batch: batch + 1, torch.ones(2), {0: Dim("batch", max=4)})
+    assert on_vulkan(graph, pad={"batch": 4})(torch.ones(3)).tolist() == [2, 2, 2]
+
+
 def test_tied_weights_are_one_constant():
     class Tied(nn.Module):
         def __init__(self):

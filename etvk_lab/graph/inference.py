@@ -11,10 +11,10 @@ from torch._dispatch.python import enable_python_dispatcher
 
 from .. import sizes
 from ..errors import LabError
-from ..ops.registry import Op
+from ..ops.registry import Op, Spec
 from ..sizes import Condition
 from .fakes import Bridge, Conditions, Frozen, freeze, on_fakes
-from .nodes import leaves, map_arguments, with_sizes
+from .nodes import Value, leaves, map_arguments, with_sizes
 
 
 def infer(op: Op, arguments: dict[str, Any]) -> tuple[Any, Conditions]:
@@ -24,6 +24,8 @@ def infer(op: Op, arguments: dict[str, Any]) -> tuple[Any, Conditions]:
     returns only what it wrote in place has no result, since that tensor has a value already.
     """
     arguments = with_sizes(arguments)
+    if op.shape is None and (simple := _pointwise_result(op, arguments)):
+        return simple, []
     if op.shape is None:
         results, conditions = _from_reference(op, freeze(arguments))
     else:
@@ -31,6 +33,23 @@ def infer(op: Op, arguments: dict[str, Any]) -> tuple[Any, Conditions]:
     if op.name.startswith("aten.") and "dim" in arguments:
         _check_dim(arguments, results)
     return results, conditions
+
+
+def _pointwise_result(op: Op, arguments: dict[str, Any]) -> Spec | None:
+    """Operands of one shape need no fake tensors, whose first use imports for over a second."""
+    tensors = [a for a in leaves(arguments) if isinstance(a, Value)]
+    shapes = {tensor.shape for tensor in tensors if tensor.shape}
+    if op.formula is None or op.mutates or len(shapes) != 1:
+        return None
+    tiny = map_arguments(
+        lambda a: torch.ones([1] * len(a.shape), dtype=a.dtype) if isinstance(a, Value) else a,
+        arguments,
+    )
+    try:
+        shape, result = shapes.pop(), op.call(tiny)
+    except Exception:  # the fake tensors then say what is wrong
+        return None
+    return Spec(shape, result.dtype) if result.dim() == len(shape) else None
 
 
 def _check_dim(arguments: dict[str, Any], results: Any) -> None:

@@ -169,6 +169,8 @@ def _per_argument(arguments: dict[str, Any], wanted: Any) -> dict[str, Any]:
         return dict(zip(arguments, wanted, strict=True))
     if not isinstance(wanted, Mapping):
         raise LabError(f"dynamic_shapes must be a dict or a tuple, {_FORM}; got {wanted!r}.")
+    if len(arguments) == 1 and all(isinstance(axis, int) for axis in wanted):
+        return dict.fromkeys(arguments, wanted)
     named: dict[str, Any] = {}
     for name, spec in wanted.items():
         if name not in arguments and f"{name}_0" in arguments and isinstance(spec, tuple | list):
@@ -183,6 +185,8 @@ def _per_input(example: Any, spec: Any, path: str) -> Iterator[Any]:
     if spec is None or not isinstance(example, dict | tuple | list):
         yield from (spec for leaf in pytree.tree_leaves(example) if is_input(leaf))
         return
+    if isinstance(spec, Mapping) and hasattr(example, "_asdict"):
+        example = example._asdict()
     items = example if isinstance(example, dict) else dict(enumerate(example))
     if not isinstance(spec, Mapping | tuple | list):
         raise LabError(f"dynamic_shapes{path} must have the structure of that argument.")

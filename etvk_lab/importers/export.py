@@ -106,7 +106,7 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
 def _constants_to_buffers(program: ExportedProgram) -> None:
     """Export lets a model write only to buffers, and only by way of the module that has them.
 
-    Models also write to plain attributes, to captured tensors, and to buffers through a cache object.
+    Models also write to plain attributes, to captured tensors, and to buffers by way of a cache.
     """
     specs, tensors = program.graph_signature.input_specs, program.state_dict | program.constants
     nodes = {node.name: node for node in program.graph.nodes}

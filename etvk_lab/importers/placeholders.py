@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from .. import sizes
 from ..errors import LabError
 from ..graph.graph import Graph
+from ..graph.nodes import leaves
 from ..sizes import INT_MAX, Dim, Size
 from .dynamic import default_bound, linear_form
 from .wrapper import tensor_key
@@ -98,6 +99,10 @@ class _Symbols:
         self._unchecked: set[Any] = set()
         """Export proves its guards for named dims. For these it merely assumes them."""
         self._environment: Any = None
+        results = leaves([node.meta.get("val") for node in program.graph.nodes])
+        lengths = (size for x in results if isinstance(x, torch.Tensor) for size in x.shape)
+        self._lengths = sizes.symbols_in(*{n.node.expr for n in lengths if not isinstance(n, int)})
+        """Export reasons as if these were at least 2, and its graphs hold for 1 as well."""
 
     def name(self, fake: Any, example: Example) -> None:
         for axis, size in example.sizes.items() if isinstance(fake, torch.Tensor) else ():
@@ -108,7 +113,8 @@ class _Symbols:
 
     def declare(self, fake: Any, example: Example) -> Any:
         graph = self._graph
-        name = graph.unique_name(example.name)
+        dims = {dim.name for dim in sizes.symbols_in(*self._ours.values())}
+        name = graph.unique_name(example.name + "_" * (example.name in dims))
         if isinstance(fake, torch.Tensor):
             shape = [
                 example.sizes.get(axis) or self._size(size, f"{name}_dim{axis}")
@@ -131,7 +137,8 @@ class _Symbols:
         symbol, ends = fake.node._expr, self._ranges.get(fake.node._expr)
         low, high = sizes.bounds(example.sizes.get(0, sizes.Bounded(name)))
         if ends is not None:
-            low, high = int(max(ends.lower, low)), int(min(ends.upper, high))
+            lower = 1 if ends.lower == 2 and symbol in self._lengths else ends.lower
+            low, high = int(max(lower, low)), int(min(ends.upper, high))
         value = graph.scalar(name, high, low)
         value.data = None if example.data is None else torch.tensor(example.data)
         self._environment = fake.node.shape_env
@@ -146,7 +153,6 @@ class _Symbols:
         for symbol in sorted(size.node.expr.free_symbols - self._ours.keys(), key=str):
             ends = self._ranges.get(symbol) or self._environment.var_to_range[symbol]
             name = self._graph.unique_name(name)
-            # Export reasons as if sizes were at least 2, and its graphs hold for 1 as well.
             low = 1 if ends.lower <= 2 else int(ends.lower)
             bounded = ends.upper <= _LARGEST_USEFUL_BOUND
             high = int(ends.upper) if bounded else default_bound(name, size.node.hint or 0, low)
@@ -161,6 +167,7 @@ class _Symbols:
             used = guard.free_symbols
             if isinstance(guard, sympy.Rel) and used & self._unchecked and used <= set(self._ours):
                 condition = guard.func(*(sizes.substitute(x, self._ours) for x in guard.args))
-                # Export asks whether two sizes differ only to tell a slice from the whole.
-                if not isinstance(guard, sympy.Ne) or guard.atoms(sympy.Function):
+                # Export asks whether two lengths differ only to tell a slice from the whole.
+                incidental = isinstance(guard, sympy.Ne) and used & self._lengths
+                if not incidental or guard.atoms(sympy.Function):
                     require(self._graph, "assumption", condition)

@@ -178,7 +178,9 @@ class _Run:
             row.note = f"reaches {row.peak:.3g}, and would overflow fp16 if it were not fused"
         if _makes_non_finite(step, step.expected if row.ok else step.found):
             self.first_non_finite = self.first_non_finite or node.name
-            row.note = row.note or "makes NaN or infinite values, as it does in PyTorch"
+            halves = row.peak > HALF_MAX and any(v.dtype == torch.float16 for v in step.expected)
+            cause = "overflows fp16" if halves else "makes NaN or infinite values"
+            row.note = row.note or f"{cause}, as it does in PyTorch"
         return row
 
     def _verdict(self, step: Step, found: dict[Value, torch.Tensor]) -> tuple[float, str]:
