@@ -136,7 +136,7 @@ def test_a_near_tie_in_a_fused_group_is_no_fault(slip, ok):
     del REGISTRY[inexact.name]
     graph = lab.Graph()
     graph.output(graph.op("floor", graph.op(inexact, graph.input("x", (4,)))))
-    report = on_vulkan(graph).check(torch.tensor([1.0, 2.0, 2.5, -3.0]))
+    report = on_vulkan(graph).check(torch.tensor([1.0, 2.005, 2.5, -3.0]))
     assert report.first_bad == (None if ok else "inexact")
     assert ("rounding explains" in rows(report).note["floor"]) == ok
 

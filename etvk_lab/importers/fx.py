@@ -305,7 +305,7 @@ def _read_key(node: Any) -> Any:
     return node
 
 
-def _element_key(source: Any, dim: int = 0, index: Any = None) -> Any:
+def _element_key(source: Any, dim: Any = 0, index: Any = None) -> Any:
     shape = source.meta["val"].shape
     length = shape[dim] if index is not None and shape else 1
     if isinstance(length, int) and isinstance(index, int | None):

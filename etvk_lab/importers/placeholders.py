@@ -101,7 +101,8 @@ class _Symbols:
         self._environment: Any = None
         results = leaves([node.meta.get("val") for node in program.graph.nodes])
         lengths = (size for x in results if isinstance(x, torch.Tensor) for size in x.shape)
-        self._lengths = sizes.symbols_in(*{n.node.expr for n in lengths if not isinstance(n, int)})
+        symbolic: list[Any] = [size for size in lengths if not isinstance(size, int)]
+        self._lengths = sizes.symbols_in(*{size.node.expr for size in symbolic})
         """Export reasons as if these were at least 2, and its graphs hold for 1 as well."""
 
     def name(self, fake: Any, example: Example) -> None:
@@ -167,7 +168,12 @@ class _Symbols:
             used = guard.free_symbols
             if isinstance(guard, sympy.Rel) and used & self._unchecked and used <= set(self._ours):
                 condition = guard.func(*(sizes.substitute(x, self._ours) for x in guard.args))
-                # Export asks whether two lengths differ only to tell a slice from the whole.
-                incidental = isinstance(guard, sympy.Ne) and used & self._lengths
-                if not incidental or guard.atoms(sympy.Function):
+                if not self._is_incidental(guard):
                     require(self._graph, "assumption", condition)
+
+    def _is_incidental(self, guard: Any) -> bool:
+        """Export asks whether a length is 1, or equals another, only to work out strides."""
+        if not guard.free_symbols & self._lengths or guard.atoms(sympy.Function):
+            return False
+        bound = guard.canonical
+        return guard.rel_op == "!=" or (bound.rel_op, bound.rhs) in ((">=", 2), (">", 1))
