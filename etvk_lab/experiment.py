@@ -16,7 +16,7 @@ import pandas as pd
 from .errors import FallbackWarning, LabError, suggest
 from .graph import edits
 from .graph.graph import Graph
-from .graph.ranges import settled_sizes, size_ranges
+from .graph.ranges import adjustable, settled_sizes
 from .importers.load import load
 from .measure.check import Check
 from .measure.profile import Profile
@@ -73,7 +73,9 @@ class Experiment:
 
     @graph.setter
     def graph(self, graph: Graph) -> None:
-        self._commit(self._adopted(graph))
+        with self._lock:
+            adopted, self._sizes = self._adopted(graph), {}
+            self._commit(adopted)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -90,14 +92,14 @@ class Experiment:
             self._set(self._graph, settings)
 
     def _set(self, graph: Graph, settings: Mapping[str, Any]) -> None:
-        known = size_ranges(graph, {})
+        known = adjustable(graph)
         numbers = {name: settings[name] for name in settings.keys() & known.keys()}
         options = {name: settings[name] for name in settings if name not in known}
         for name in options.keys() - OPTION_NAMES:
             advice = suggest(name, [*OPTION_NAMES, *known])
             raise LabError(f"{name!r} is not an option, a dim or a scalar.{advice}")
         for name, number in numbers.items():
-            low, high = graph.symbols[name].min, graph.symbols[name].max
+            low, high = known[name].min, known[name].max
             if type(number) is not int or not low <= number <= high:
                 raise LabError(f"{name} must be an int from {low} to {high}; got {number!r}.")
         if graph.options | options != graph.options:

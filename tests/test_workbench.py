@@ -85,6 +85,18 @@ def test_a_position_stops_where_the_cache_does(bench):
     assert bench.sizes == {"S": 64, "pos": 36}
 
 
+def test_a_position_in_a_tensor_gets_a_slider_and_sizes_start_valid(bench):
+    graph = lab.Graph()
+    x = graph.input("x", (1, lab.Dim("S", max=64), 2, 4))
+    pos = graph.op("select_as_symint", graph.input("where", (1,), torch.int64))
+    graph.op("update_cache", x, graph.state("cache", (1, 10, 2, 4)), pos)
+    bench.graph = graph
+    assert bench.sizes == {"S": 10, "where": 0}
+    bench.set(S=3, where=7)
+    assert bench._controls["sliders"][1]["max"] == 7
+    assert bench.profile.sizes["select_as_symint"] == 7 and bench.check.ok
+
+
 def test_a_failure_shows_in_the_widget_and_raises_in_python(bench):
     bench.graph = small_graph()
     bench.set(fuse={"no_such_rule"})

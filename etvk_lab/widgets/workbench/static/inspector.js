@@ -84,7 +84,7 @@ function valuesView(bench, { name }) {
         result.rows.map((row) => h("tr", {}, row.map((cell) => h("td", {}, cell)))))));
     place.scrollIntoView({ block: "nearest" });
   }
-  return [h(".etvk-row", {}, button("Show values", load), h("span.etvk-faint", {}, "for the run's seeded inputs")), place];
+  return [h(".etvk-row", {}, button("Show values", load), h("span.etvk-faint", {}, "for the run's example inputs")), place];
 }
 
 function dispatchList(bench, { dispatches, partners }) {
