@@ -180,7 +180,8 @@ def _case(
             "multiple of 4."
         )
         return torch.inf, [Finding("stray write", message, case)]
-    worst, findings = 0.0, []
+    worst = 0.0
+    findings: list[Finding] = []
     for name, results, wanted in zip(
         kernel.outputs, runs, reference.expected(arguments), strict=True
     ):
