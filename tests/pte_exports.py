@@ -1,6 +1,6 @@
 """Models that exercise the `.pte` format, and the call that lowers them with ExecuTorch.
 
-`python tests/pte_exports.py data/pte` writes the installed ExecuTorch's fixture into that folder.
+`python tests/pte_exports.py [NAME...]` writes the installed ExecuTorch's fixtures to tests/data.
 """
 
 import copy
@@ -11,19 +11,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from llama_export import export_llama
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
 
-def lower(path, programs, options=None, partitioned=True, config=None, **how):
+def lower(path, programs, options=None, partitioned=True, config=None, blocked=None, **how):
     """`programs` is an exported program, or a dict of them by method."""
     from executorch import exir
     from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
 
     edge = exir.to_edge_transform_and_lower(
         programs,
-        partitioner=[VulkanPartitioner(options)] * partitioned,
+        partitioner=[VulkanPartitioner(options, blocked)] * partitioned,
         compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
         **how,
     )
@@ -110,7 +111,9 @@ def tour():
 
     parts = {"table": nn.Embedding(11, 12), "norm": nn.LayerNorm(12), "out": nn.Linear(12, 5)}
     calls = [(torch.randint(11, (2, n)), torch.randn(2, n)) for n in (5, 9, 1)]
-    return Sample(Module(forward, total=torch.zeros(2, 5), **parts), calls, ({1: Dim("S", max=9)},) * 2)
+    return Sample(
+        Module(forward, total=torch.zeros(2, 5), **parts), calls, ({1: Dim("S", max=9)},) * 2
+    )
 
 
 @sample
@@ -168,7 +171,7 @@ def aliased_state():
 
 @sample
 def cpu_calls():
-    """Out variants with dtypes, lists and two results; static views; constants in a .ptd."""
+    """Out variants with dtypes, lists and two results, and int64 that crosses into a delegate."""
 
     def forward(self, x, n):
         y = torch.erf(x.tanh()).view(4, 6).cumsum(0)
@@ -212,8 +215,20 @@ def save_steps(path, steps):
     np.savez_compressed(path, **arrays)
 
 
+def write_llama(path):
+    flags = ["-qmode", "8da4w", "-G", "32", "-E", "4,32"]
+    model, steps = export_llama(path, *flags, n_layers=1, hidden_dim=64, vocab_size=16), []
+    for position, tokens in {0: [5, 15, 0, 9], 4: [2], 5: [7, 7]}.items():
+        inputs = torch.tensor([tokens]), torch.tensor([position])
+        with torch.no_grad():
+            steps.append((inputs, [model(inputs[0], {"input_pos": inputs[1]})]))
+    return steps
+
+
 if __name__ == "__main__":
-    version = importlib.metadata.version("executorch").partition("+")[0].replace(".", "_")
-    for name in ("tour", "four_bit_tied", "dynamic_8_bit"):
-        stem = Path(sys.argv[1], f"executorch_{version}_{name}")
-        save_steps(stem.with_suffix(".npz"), SAMPLES[name]().write(stem.with_suffix(".pte")))
+    release = importlib.metadata.version("executorch").partition("+")[0]
+    folder = Path(__file__).parent / "data" / f"executorch-{release}"
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in sys.argv[1:] or [*SAMPLES, "llama"]:
+        write = write_llama if name == "llama" else SAMPLES[name]().write
+        save_steps(folder / f"{name}.npz", write(folder / f"{name}.pte"))

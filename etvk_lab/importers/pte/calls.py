@@ -1,4 +1,4 @@
-"""Matches a file's calls to the lab's ops, and restores what serialising took from their arguments."""
+"""Matches a file's calls to ops, and restores what serialising took from their arguments."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,6 +23,8 @@ from .dims import DynamicDims
 from .files import Body, Call, DelegateCall, Members, Stored, SymInt
 from .flat import Damaged
 from .mapping import File
+
+_MOST_CHOICES = 10_000
 
 
 def translate(body: Body, dims: DynamicDims, files: Sequence[File]) -> Graph:
@@ -92,6 +95,12 @@ class _Delegate(_Scope):
             is_prepack = call.name == "et_vk.prepack.default" and isinstance(source, Stored)
             if is_prepack and source.data is not None:
                 self.declared[call.arguments[-1]] = replace(source, layout=result.layout)
+            elif call.name == "et_vk.swiglu.default":
+                # As two plain ops it merges with the linears before it.
+                (gate, up, product), gated = call.arguments, len(self.declared)
+                self.declared.append(replace(result, layout=None))
+                steps.append((target("aten.silu.default"), [gate, gated]))
+                steps.append((target("aten.mul.Tensor"), [gated, up, product]))
             else:
                 steps.append((target(call.name), call.arguments))
         self.written = {
@@ -191,19 +200,40 @@ class _Method(_Scope):
             for size, bound in zip(value.shape, stored.shape, strict=True):
                 self.assembly.dims.learn(stored.dynamic or sizes.equal(size, bound))
 
-    def _delegate_call(self, call: DelegateCall) -> None:
-        inputs, outputs = len(call.body.inputs), len(call.body.outputs)
-        if inputs + outputs != len(call.arguments):
-            raise LabError(
-                f"delegate {self.assembly.delegate} has {inputs} inputs and {outputs} outputs, and "
-                f"its call passes {len(call.arguments)} values, so its output count is wrong. The "
-                "exporter writes this when a model returns one tensor twice (y, y.clone()): return "
-                "it once. It also does when a model mutates a buffer: then export with "
-                "VulkanPartitioner({'alias_buffer_mutations': True})."
+    def _used_arguments(self, call: DelegateCall) -> list[int]:
+        """Before 1.6, a delegate does not list an input that it never reads, though it gets it."""
+        body, given = call.body, call.arguments[: -len(call.body.outputs) or None]
+        if len(call.arguments) == len(body.inputs) + len(body.outputs):
+            return given
+
+        def fits(index: int, own: int) -> bool:
+            ours, theirs = self.declared[index], body.values[own]
+            return getattr(ours, "shape", None) == getattr(theirs, "shape", None)
+
+        if len(given) > len(body.inputs) and given[-1] in self.known:
+            choices = itertools.islice(
+                itertools.combinations(given, len(body.inputs)), _MOST_CHOICES
             )
-        given = [self.get(index, "constant") for index in call.arguments[:inputs]]
+            fitting = {choice for choice in choices if all(map(fits, choice, body.inputs))}
+            if len(fitting) != 1:
+                raise LabError(
+                    f"delegate {self.assembly.delegate} ignores some of its inputs, and the file "
+                    "does not tell which. Export it with ExecuTorch 1.6 or later."
+                )
+            return list(fitting.pop())
+        raise LabError(
+            f"delegate {self.assembly.delegate} has {len(body.inputs)} inputs and "
+            f"{len(body.outputs)} outputs, and its call passes {len(call.arguments)} values, so "
+            "its output count is wrong. The exporter writes this when a model returns one tensor "
+            "twice (y, y.clone()): return it once. It also does when a model mutates a buffer: "
+            "then export with VulkanPartitioner({'alias_buffer_mutations': True})."
+        )
+
+    def _delegate_call(self, call: DelegateCall) -> None:
+        given = [self.get(index, "constant") for index in self._used_arguments(call)]
         results = _Delegate(call.body, self.assembly).translate(given)
-        for index, value in zip(call.arguments[inputs:], results, strict=True):
+        outputs = call.arguments[len(call.arguments) - len(results) :]
+        for index, value in zip(outputs, results, strict=True):
             stored = self.declared[index]
             self.assembly.check(value, stored)
             self.define(
