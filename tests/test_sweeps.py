@@ -151,12 +151,13 @@ def test_a_forked_worker_says_to_use_spawn():
 
 
 @pytest.mark.slow
-def test_a_dask_cluster_carries_on_after_a_crash():
+def test_a_dask_cluster_carries_on_after_a_crash(tmp_path):
     import dask
     from distributed import Client, LocalCluster
 
     def build(S):
-        if S == 2:
+        if S == 3 or (S == 2 and not (tmp_path / "crashed").exists()):
+            (tmp_path / "crashed").touch()
             os._exit(1)
         graph = lab.Graph()
         graph.output(graph.op("mul", graph.input("x", (S, 8)), 3.0))
@@ -169,8 +170,9 @@ def test_a_dask_cluster_carries_on_after_a_crash():
         LocalCluster(n_workers=1, **local) as cluster,
         Client(cluster) as client,
     ):
-        table = lab.sweep(build, S=[1, 2], executor=client.get_executor())
+        retried = lab.sweep(build, S=[1, 2], executor=client.get_executor())
+        killed = lab.sweep(build, S=[3], executor=client.get_executor())
         after = lab.sweep(cached(), S=[1, 4], executor=client.get_executor())
-    assert table["gpu_ms"][0] > 0 and table["device"][0]
-    assert "KilledWorker" in table["error"][1]
-    assert after["error"].isna().all()
+    assert (tmp_path / "crashed").exists() and retried["error"].tolist() == [None, None]
+    assert "KilledWorker" in killed["error"][0]
+    assert after["error"].tolist() == [None, None] and after["device"].notna().all()

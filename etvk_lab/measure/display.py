@@ -11,6 +11,7 @@ import pandas as pd
 from .style import (
     BLUE,
     GREEN,
+    ORANGE,
     RED,
     counted,
     image_html,
@@ -133,7 +134,10 @@ def check_html(check: Check) -> str:
         worst = table["own_error"].max()
         detail = f"The largest relative error is {worst:.1e}, on" if pd.notna(worst) else "On"
         title = f"Matches PyTorch: {counted(len(table), 'node')} checked"
-        return card_html(title, f"{detail} {check.device}", colour=GREEN)
+        if check.first_non_finite:
+            title += f". In both, NaN or infinity first appears at {check.first_non_finite}"
+        colour = ORANGE if check.first_non_finite else GREEN
+        return card_html(title, f"{detail} {check.device}", colour=colour)
     bad = table[~table["ok"].astype(bool)]
     rows = (
         (row.node, row.op, f"{row.own_error:.1e}", f"{row.total_error:.1e}", row.note)
