@@ -34,7 +34,7 @@ void main() {
 
   for (int start = first; start < end; start += TILE_KEYS) {
 {% for tile, port, texels, depth in [("keys", "k", "KEY_TEXELS", "D"), ("values", "v", "VALUE_TEXELS", "DV")] %}
-    [[unroll]] for (int pass = 0; pass < TILE_KEYS * {{ texels }}; pass += THREADS) {
+    {{ gpu_unroll }} for (int pass = 0; pass < TILE_KEYS * {{ texels }}; pass += THREADS) {
       int key = (pass + THREAD) / {{ texels }}, i = (pass + THREAD) % {{ texels }};
       bool inside = start + key < end && 4 * i < {{ depth }};
       if (key < TILE_KEYS) {{ tile }}[key][i] = inside ? {{ port }}_load4(b, start + key, key_head, 4 * i) : vec4(0.0);

@@ -35,7 +35,7 @@ void main() {
   }
 
   int key = first_key + 4 * across;
-  [[unroll]] for (int row = 0; row < 8; row++) {
+  {{ gpu_unroll }} for (int row = 0; row < 8; row++) {
     int s = first_s + 4 * down + row / 4 * 32 + row % 4;
     vec4 scores;
     [[unroll]] for (int i = 0; i < 4; i++) scores[i] = score(b, head, s, key + i, products[row / 4][row % 4][i]);

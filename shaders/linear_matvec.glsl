@@ -32,7 +32,7 @@ void main() {
   [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) sums[i / COLUMNS][i % COLUMNS] = 0.0;
 
   // A count that all threads share lets the compiler unroll, and so start all the loads at once.
-  {{ "[[unroll]] " if K is integer and K <= 8 * CHUNK * LANES else "" }}for (int start = 0; start < K; start += CHUNK * LANES) {
+  {{ gpu_unroll ~ " " if K is integer and K <= 8 * CHUNK * LANES else "" }}for (int start = 0; start < K; start += CHUNK * LANES) {
     int k = start + CHUNK * LANE;
     if (k >= K) break;
     vec4 inputs[CHUNK / 4];

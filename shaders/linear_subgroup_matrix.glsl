@@ -25,14 +25,14 @@ void main() {
   [[unroll]] for (int i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0.0);
 
   for (int start = 0; start < K; start += TILE_K) {
-    [[unroll]] for (int pass = 0; pass < TILE_M * TILE_K / 4; pass += THREADS) {
+    {{ gpu_unroll }} for (int pass = 0; pass < TILE_M * TILE_K / 4; pass += THREADS) {
       int row = (pass + THREAD) / (TILE_K / 4), quad = (pass + THREAD) % (TILE_K / 4);
       int m = first_m + row, n = first_n + row, k = start + 4 * quad;
       x_tile[row * PITCH + quad] = f16vec4(m < M && k < K ? x_load4(batch, m, k) : vec4(0.0));
       w_tile[row * PITCH + quad] = f16vec4(n < N && k < K ? weight4(batch, n, k) : vec4(0.0));
     }
     barrier();
-    [[unroll]] for (int k = 0; k < TILE_K; k += FRAGMENT_K) {
+    {{ gpu_unroll }} for (int k = 0; k < TILE_K; k += FRAGMENT_K) {
       coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_K, FRAGMENT_N, gl_MatrixUseB> ws[ACROSS];
       [[unroll]] for (int j = 0; j < ACROSS; j++) {
         int at = (own_n + j * FRAGMENT_N) * PITCH + k / 4;

@@ -24,7 +24,7 @@ void main() {
     for (int block = THREAD; block < TILE_M / 4 * TILE_K / 4; block += THREADS) {
       int quad = block / (TILE_K / 4), column = 4 * (block % (TILE_K / 4)), k = start + column;
       mat4 xs, ws;
-      [[unroll]] for (int i = 0; i < 4; i++) {
+      {{ gpu_unroll }} for (int i = 0; i < 4; i++) {
         int m = first_m + 4 * quad + i, n = first_n + 4 * quad + i;
         xs[i] = m < M && k < K ? x_load4(batch, m, k) : vec4(0.0);
         ws[i] = n < N && k < K ? weight4(batch, n, k) : vec4(0.0);
@@ -45,8 +45,8 @@ void main() {
     barrier();
   }
 
-  [[unroll]] for (int i = 0; i < 4; i++) {
+  {{ gpu_unroll }} for (int i = 0; i < 4; i++) {
     int m = first_m + 4 * (down + i / 2 * SIDE), n = first_n + 4 * (across + i % 2 * SIDE);
-    for (int row = 0; row < 4; row++) finish4(batch, m + row, n, sums[i / 2][i % 2][row]);
+    {{ gpu_unroll }} for (int row = 0; row < 4; row++) finish4(batch, m + row, n, sums[i / 2][i % 2][row]);
   }
 }

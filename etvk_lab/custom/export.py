@@ -16,7 +16,7 @@ from ..errors import LabError
 from ..files import replacing
 from ..gpu.device import open_device
 from ..gpu.shaderc import compile_glsl
-from ..kernels.builder import Dispatch
+from ..kernels.dispatch import Dispatch
 from ..kernels.glsl import STORED
 from ..options import Options
 from ..runtime.tier import group_counts

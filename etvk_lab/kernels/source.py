@@ -76,6 +76,9 @@ def render_body(recipe: Recipe) -> str:
         return recipe.body
     context = {name: value for name, _, value in recipe.constants}
     context |= {port.name: port for port in recipe.ports}
+    # A GPU needs these loops unrolled to keep arrays in registers. A CPU driver, whose subgroups
+    # are narrow, would run no faster, and takes several times as long to compile them.
+    context["gpu_unroll"] = "[[unroll]]" if recipe.device.subgroup_size >= 16 else "[[dont_unroll]]"
     return _templates.get_template(f"{recipe.shader}.glsl").render(
         context, ports=recipe.ports, device=recipe.device, THREADS=math.prod(recipe.threads)
     )
