@@ -56,7 +56,7 @@ class Sample:
     calls: list
     dynamic: tuple | None = None
     options: dict = field(default_factory=dict)
-    config: dict = field(default_factory=dict)
+    blocked: list | None = None
     tolerance: float = 1e-4
 
     def write(self, path):
@@ -64,7 +64,7 @@ class Sample:
         twin = copy.deepcopy(self.model)
         dynamic = self.dynamic and (self.dynamic,)
         program = torch.export.export(self.model, self.calls[0], dynamic_shapes=dynamic)
-        lower(path, program, self.options, config=self.config)
+        lower(path, program, self.options, blocked=self.blocked)
         steps = []
         for inputs in self.calls:
             with torch.no_grad():
@@ -182,6 +182,29 @@ def cpu_calls():
     calls = [(torch.randn(2, 3, 4), torch.arange(-2, 3))]
     model = Module(forward, grid=torch.randn(4, 6))
     return Sample(model, calls, options={"texture_limits": (1, 1, 1)})
+
+
+@sample
+def static_views():
+    """Such a view between CPU calls is no call in the file. Nor is the read of a mutable buffer."""
+    from executorch.exir.dialects._ops import ops
+
+    def forward(self, x):
+        self.seen.copy_(x.tanh().view(2, 6).cumsum(1).view(12).atan2(self.seen))
+        return self.seen.view(4, 3).cumsum(0)
+
+    calls, blocked = [(torch.randn(3, 4),) for _ in range(3)], [ops.edge.aten.view_copy.default]
+    return Sample(Module(forward, seen=torch.zeros(12)), calls, blocked=blocked)
+
+
+@sample
+def unused_input():
+    """The delegate gets the target of the copy, which the exporter then finds no use for."""
+
+    def forward(self, x):
+        return x.cumsum(0)[:2].cumsum(1).copy_(x[1:].tanh()) * 2
+
+    return Sample(Module(forward), [(torch.randn(3, 4),)])
 
 
 @sample

@@ -71,36 +71,10 @@ def test_methods_and_external_constants(tmp_path):
         assert program() == 7
 
 
-def test_static_views_between_cpu_calls(tmp_path):
-    """Such a view is no call in the file, and nor is the read of a mutable buffer."""
-    from executorch.exir.dialects._ops import ops
-
-    def forward(self, x):
-        self.seen.copy_(x.tanh().view(2, 6).cumsum(1).view(12).atan2(self.seen))
-        return self.seen.view(4, 3).cumsum(0)
-
-    model = Module(forward, seen=torch.zeros(12))
-    blocked = [ops.edge.aten.view_copy.default]
-    path = lower(tmp_path / "views.pte", torch.export.export(model, (X,)), blocked=blocked)
-    with on_vulkan(lab.load(path)) as program:
-        for _ in range(3):
-            assert_close(program(X), model(X))
-
-
 def test_a_file_without_delegates_says_how_to_export(tmp_path):
     path = lower(tmp_path / "cpu.pte", exported(lambda self, x: x.tanh()), partitioned=False)
     with pytest.raises(lab.LabError, match="no delegate.*VulkanPartitioner"):
         lab.load(path)
-
-
-def test_an_input_that_the_delegate_drops(tmp_path):
-    def forward(self, x):
-        return x.cumsum(0)[:2].cumsum(1).copy_(x[1:].tanh()) * 2
-
-    model = Module(forward)
-    path = lower(tmp_path / "unused.pte", torch.export.export(model, (X,)))
-    with on_vulkan(lab.load(path)) as program:
-        assert_close(program(X), model(X))
 
 
 def _twice(self, x):

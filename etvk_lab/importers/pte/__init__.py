@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ...errors import LabError
 from ...graph.graph import Graph
@@ -20,7 +21,7 @@ def load_pte(
 ) -> Graph:
     """One method of a program that was lowered for Vulkan. `data` is its `.ptd`, or several."""
     path = Path(path).expanduser()
-    others = [] if data is None else data if isinstance(data, list | tuple) else [data]
+    others: Any = [] if data is None else data if isinstance(data, list | tuple) else [data]
     if not all(isinstance(other, str | os.PathLike) for other in others):
         raise LabError(f"data= takes the path of a .ptd file, or a list of them; got {data!r}.")
     with reading(path):

@@ -278,7 +278,7 @@ class _Reader:
             None if data is None else _elements(data, shape, dtype, table.numbers(3, UBYTE)),
             name,
             dynamic=table.number(8, BYTE) != 0,
-            place=planned and tuple(planned.number(field, UINT) for field in range(3)),
+            place=tuple(planned.number(field, UINT) for field in range(3)) if planned else None,
         )
 
     def _within(self, offsets: Table, index: int) -> memoryview:
