@@ -61,7 +61,8 @@ def test_stored_outputs(path, storage):
             tagged = program.tensors.query("exported_storage != ''")
             assert list(tagged.storage) == list(tagged.exported_storage)
             assert list(tagged.packing) == list(tagged.exported_packing)
-            results = {node.outputs[0].name for node in program.graph.nodes if node.outputs}
+            needed = program.graph.pruned().nodes
+            results = {node.outputs[0].name for node in needed if node.outputs}
             assert results & program.graph.exported.keys() <= set(tagged.name)
 
 
