@@ -208,7 +208,7 @@ class _Lowering:
         )
         results = targets if returned is None else returned if node.returns_list else [returned]
         for value, result in zip(node.outputs, results, strict=True):
-            if value in finals:
+            if result is not None and value in finals:
                 self.views[value] = self._settle(value, finals[value], result, returned is not None)
 
         self.segment.dispatches += build.dispatches[first:]

@@ -112,7 +112,8 @@ class Rewriter:
         """
         first, last = self.position[parts[0]], self.position[parts[-1]]
         made = {value for node in nodes for value in node.outputs}
-        late, waiting = set(made), {}
+        late = set(made)
+        waiting: dict[Any, Any] = {}
         for position in range(first, last):
             node = self.at.get(position)
             if node is not None and node not in parts and not late.isdisjoint(node.inputs):

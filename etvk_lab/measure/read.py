@@ -10,7 +10,7 @@ from typing import Any
 from .. import sizes
 from ..compiler.partition import partition
 from ..errors import LabError, suggest
-from ..kernels.builder import Dispatch
+from ..kernels.dispatch import Dispatch
 from ..kernels.views import View
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
