@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -185,3 +186,36 @@ def test_each_fusion_has_an_off_switch(off):
     assert len(partly.dispatches) > len(fused.dispatches)
     inputs = fused.example_inputs(pos=3)
     assert_close(partly(*inputs), fused(*inputs))
+
+
+def test_only_the_indices_that_are_used_must_be_in_range():
+    table = torch.arange(8.0).view(2, 4)
+    rows = torch.tensor([[1, 50, 60], [2, 70, 80]])
+    graph = lab.trace(lambda rows: table.gather(1, rows[:, :1].expand(2, 3)), rows)
+    assert on_vulkan(graph)(rows).tolist() == [[1, 1, 1], [6, 6, 6]]
+
+
+def test_an_input_that_is_written():
+    graph = lab.Graph()
+    rows = graph.input("rows", (2,), torch.int64)
+    graph.assign(rows, graph.op("sub", rows, 10))
+    graph.output(graph.op("embedding", torch.eye(3), rows))
+    program, given = on_vulkan(graph), torch.tensor([12, 10])
+    assert program(given).tolist() == [[0, 0, 1], [1, 0, 0]] and given.tolist() == [2, 0]
+    with pytest.raises(lab.LabError, match="expanded"):
+        program(torch.tensor([11]).expand(2))
+    frozen = np.broadcast_to(np.array([11, 12]), (2,))
+    with pytest.raises(lab.LabError, match="read-only"):
+        program(frozen)
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_state_lies_as_every_op_that_writes_it_needs(storage):
+    graph = lab.Graph()
+    cache = graph.state("cache", (1, 3, 2, 5))
+    graph.op("update_cache", graph.input("rows", (1, 1, 2, 5)), cache, graph.scalar("pos"))
+    graph.assign(cache, graph.op("mul", cache, 0.5))
+    graph.output(cache)
+    program = on_vulkan(graph, storage=storage, packing="channels")
+    program(torch.ones(1, 1, 2, 5), 0)
+    assert program(torch.ones(1, 1, 2, 5), 2).mean((0, 2, 3)).tolist() == [0.25, 0, 0.5]

@@ -389,3 +389,52 @@ def test_a_refusal_gives_the_way_out_briefly(model, inputs, shapes, message, cap
         lab.trace(model, inputs, shapes)
     assert len(str(caught.value)) < 900
     assert capfd.readouterr() == ("", "")
+
+
+# What Python does besides the ops
+
+
+@pytest.mark.parametrize("as_buffer", [True, False])
+def test_a_reassigned_tensor_becomes_state(as_buffer):
+    class Fibonacci(nn.Module):
+        def __init__(self):
+            super().__init__()
+            for name in "ab":
+                (self.register_buffer if as_buffer else self.__setattr__)(name, torch.ones(3))
+
+        def forward(self, x):
+            self.a, self.b = self.b, self.a + self.b + x
+            return self.a * 2
+
+    graph = agrees(Fibonacci(), *[(torch.randn(3),)] * 4)
+    assert len(graph.states) == 2
+
+
+def test_a_buffer_that_grows_is_reported():
+    class Growing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(1))
+
+        def forward(self, x):
+            self.seen = torch.cat((self.seen, x))
+            return self.seen.sum()
+
+    with pytest.warns(UserWarning, match="replaces 'seen'"):
+        lab.trace(Growing(), torch.ones(2))
+
+
+def test_a_branch_on_unequal_lengths_is_checked_at_each_call():
+    def model(q, k):
+        return q * 2 if q.shape[0] == k.shape[0] else q + k.sum()
+
+    automatic = {0: Dim.AUTO(max=9)}
+    program = on_vulkan(lab.trace(model, (torch.ones(3), torch.ones(5)), (automatic, automatic)))
+    assert_close(program(torch.ones(2), torch.ones(7)), torch.full((2,), 8.0))
+    with pytest.raises(lab.LabError, match="assumption"):
+        program(torch.ones(4), torch.ones(4))
+
+
+def test_a_branch_on_length_one_is_reported():
+    with pytest.warns(UserWarning, match=r"test_trace.py, line \d+, tests whether"):
+        lab.trace(lambda x: -x if x.shape[0] > 1 else x, torch.ones(3), {0: lab.Dim("S", max=9)})

@@ -76,9 +76,11 @@ class _Lowering:
         self.results: dict[tuple[str, Value], tuple[View, Dispatch | None]] = {}
         self.last_write: dict[Tensor, Dispatch] = {}
         self.on_gpu_only = {state for state in self.graph.states if fits_device(state, partition)}
-        self.writers = {value: node for node in self.graph.nodes for value in node.mutated}
+        self.writers: dict[Value, list[Node]] = {}
+        for node in self.graph.nodes:
+            for value in node.mutated:
+                self.writers.setdefault(value, []).append(node)
         self.wide = beyond_half(partition) if self.options.precision else frozenset()
-        self.overwritten: set[Tensor] = set()
         self.read = {
             *self.graph.outputs,
             *(value for node in self.graph.nodes for value in node.inputs),
@@ -128,7 +130,7 @@ class _Lowering:
 
     def _tensor(self, value: Value, role: str) -> Tensor:
         layout, note, exact = self._layout(value), "", False
-        if writer := self.writers.get(value):
+        for writer in self.writers.get(value, ()):
             # What is written in place cannot be converted on the way.
             features = writer.op.features
             accepted = _nearest(layout, features.input_storage, features.input_packing)
@@ -140,8 +142,8 @@ class _Lowering:
         if value in self.wide:
             exact, note = True, "kept as float32: it follows from a constant too large for a half"
         tensor = self.build.tensor(value.name, value.shape, value.dtype, role, layout, exact, note)
-        if writer:
-            self.overwritten.add(tensor)
+        if value in self.writers:
+            self.build.overwritten.add(tensor)
         if tensor.persistent and value.data is not None:
             tensor.data = lambda: value.data  # type: ignore[return-value,assignment]
         return tensor
@@ -184,6 +186,7 @@ class _Lowering:
             if argument.kind == "constant" and features.supports_prepacking:
                 return view
             layout = _needed(view, features.input_storage, features.input_packing, self.options.pad)
+            assert layout is None or argument not in node.mutated, "a write would go to a copy"
             return view if layout is None else build.converted(view, layout)
 
         arguments = map_arguments(operand, with_sizes(node.arguments)).values()
@@ -235,7 +238,7 @@ class _Lowering:
         if (
             value in self.writers
             or result.tensor.role == "state"
-            or result.tensor in self.overwritten
+            or result.tensor in self.build.overwritten
         ):
             return False
         if value.name in self.pinned or result.dtype != value.dtype:

@@ -104,7 +104,7 @@ class Graph:
         return self.inputs[-1]
 
     def constant(self, name: str, data: Any) -> Value:
-        """A weight. The graph shares `data`'s memory, and `compile` copies it to the device."""
+        """A weight. The graph shares `data`'s memory: after changing that, compile again."""
         data = as_tensor(data, f"The constant {name!r}")
         return self._declare(Value(name, tuple(data.shape), data.dtype, "constant", data=data))
 

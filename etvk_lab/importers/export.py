@@ -60,7 +60,7 @@ def trace(
     if needs_functionalizing(program):
         _constants_to_buffers(program)
     examples = list(map(Example, flat.input_names, flat.inputs, dynamic.sizes))
-    return import_program(_functional(program), examples, flat.tensor_name)
+    return import_program(_functional(program), examples, flat.tensor_name, flat.branches)
 
 
 def load_exported(path: Path) -> Graph:
@@ -129,10 +129,13 @@ def _constants_to_buffers(program: ExportedProgram) -> None:
 def _refuse_training(program: ExportedProgram) -> None:
     for node in program.graph.nodes:
         schema = getattr(node.target, "_schema", None)
-        if schema is None or not re.search("dropout|batch_norm|dot_product", schema.name):
+        if schema is None or not re.search(
+            "dropout|batch_norm|dot_product|lstm|gru|rnn_", schema.name
+        ):
             continue
         given = dict(zip((a.name for a in schema.arguments), node.args, strict=False))
-        drops = (given.get("train") and given.get("p")) or given.get("dropout_p")
+        rate = given.get("p") or given.get("dropout")
+        drops = (given.get("train") and rate) or given.get("dropout_p")
         if drops or (given.get("training") and given.get("running_mean") is not None):
             raise LabError(
                 f"{node.name} is in training mode, and the lab runs inference. "
@@ -169,7 +172,7 @@ def _place(error: Exception) -> str:
     """The innermost line that is neither PyTorch's, Python's nor the lab's."""
     ours = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        plumbing = frame.filename.startswith((*ours, "<eval_with_key>"))
+        plumbing = frame.filename.startswith((*ours, "<eval_with_key>", "<string>"))
         if not plumbing and frame.filename != contextlib.__file__:
             code = f": {frame.line}" if frame.line else ""
             return f" ({Path(frame.filename).name}, line {frame.lineno}{code})"
@@ -183,6 +186,9 @@ def _summary(error: Exception) -> str:
 
 def _diagnosis(error: Exception) -> str:
     text = str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    if any(frame.name == "_detect_is_causal_mask" for frame in frames):
+        return "PyTorch's transformer looks at the mask's values. Pass is_causal=True or False."
     if "data-dependent" in text or type(error).__name__ == "DataDependentOutputException":
         return (
             "Python needs a tensor's value there, as for an `if` or a loop, and a graph is fixed "
@@ -198,6 +204,11 @@ def _diagnosis(error: Exception) -> str:
             f"{' '.join(reasons or [_summary(error)])[:_MOST_CHARACTERS]} "
             + (f"PyTorch suggests: {fixes}. " if fixes else "")
             + "Narrow the dim's range, make it static, or use torch.export.Dim.AUTO."
+        )
+    if "expected compiled_fn to be GraphModule" in text:
+        return (
+            "The model writes to a tensor that shares memory with another that it keeps. "
+            "Keep one of them, and take the view inside forward."
         )
     if "numpy()" in text:
         return "NumPy cannot be traced. Use PyTorch's functions on the inputs."

@@ -51,10 +51,11 @@ def import_program(
     program: ExportedProgram,
     examples: Sequence[Example],
     tensor_name: Callable[[str, torch.Tensor], str],
+    branches: Sequence[Any] = (),
 ) -> Graph:
     """`program` must be functional. `examples` has an entry for each of the user's inputs."""
     graph = Graph()
-    inputs = declare_inputs(graph, program, examples, tensor_name)
+    inputs = declare_inputs(graph, program, examples, tensor_name, branches)
     specs = program.graph_signature.output_specs
     by_target = {spec.target or spec.arg.name: value for spec, value in inputs}
     targets = [by_target[s.target] if "MUTATION" in s.kind.name else None for s in specs]

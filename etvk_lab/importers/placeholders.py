@@ -49,6 +49,7 @@ def declare_inputs(
     program: ExportedProgram,
     examples: Sequence[Example],
     tensor_name: Callable[[str, torch.Tensor], str],
+    branches: Sequence[Any],
 ) -> list[tuple[Any, Any]]:
     """For each placeholder, its spec, and its value, its size or the Python object that it is."""
     signature = program.graph_signature
@@ -62,7 +63,7 @@ def declare_inputs(
         node: symbols.declare(node.meta.get("val"), example)
         for node, example in zip(users, examples, strict=True)
     }
-    symbols.require_guards()
+    symbols.require_guards(branches)
 
     tensors = {**program.state_dict, **program.constants}
     mutations = (s for s in signature.output_specs if "MUTATION" in s.kind.name)
@@ -162,13 +163,14 @@ class _Symbols:
             name += "_"
         return sizes.substitute(size.node.expr, self._ours)
 
-    def require_guards(self) -> None:
-        """What export assumed of the sizes, as when the model branched on one."""
-        for guard in (guard.expr for guard in getattr(self._environment, "guards", ())):
+    def require_guards(self, branches: Sequence[Any]) -> None:
+        """What export assumed of the sizes, and the `branches` that the model took on them."""
+        assumed = (guard.expr for guard in getattr(self._environment, "guards", ()))
+        for guard in dict.fromkeys((*branches, *assumed)):
             used = guard.free_symbols
             if isinstance(guard, sympy.Rel) and used & self._unchecked and used <= set(self._ours):
                 condition = guard.func(*(sizes.substitute(x, self._ours) for x in guard.args))
-                if not self._is_incidental(guard):
+                if guard in branches or not self._is_incidental(guard):
                     require(self._graph, "assumption", condition)
 
     def _is_incidental(self, guard: Any) -> bool:

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import LabError
 from ..graph.graph import as_tensor
+from .side_effects import reassignments_as_writes, recording_branches
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ROOT = "_model"
@@ -45,6 +46,8 @@ class FlatModel:
         self._model, self._captured, self._backups = model, _captured(model), _Backups()
         self.arguments, self._by_keyword = _named_arguments(model, example)
         """The example's arguments, by the names of the model's parameters."""
+        self.branches: list[Any] = []
+        """The conditions on sizes that the model's own code relied on."""
         self.inputs: list[Any] = []
         self.input_names: list[str] = []
         for path, leaf in pytree.tree_leaves_with_path(self.arguments):
@@ -80,7 +83,7 @@ class FlatModel:
     def _call(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         given, model = iter(inputs), self._model
         arguments = pytree.tree_map(lambda a: next(given) if is_input(a) else a, self.arguments)
-        with self._backups:
+        with self._backups, recording_branches(self.branches), reassignments_as_writes(self.module):
             result = model(**arguments) if self._by_keyword else model(*arguments.values())
         return tuple(_results(result))
 

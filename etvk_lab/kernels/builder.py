@@ -42,6 +42,8 @@ class Builder:
         self.node = self.op = ""
         self.dispatches: list[Dispatch] = []
         self.ranges: list[ElementRange] = []
+        self.overwritten: set[Tensor] = set()
+        """Tensors that some node writes in place."""
         self.guards: dict[Condition, bool] = {}
 
     def when(self, condition: Condition) -> bool:
@@ -56,8 +58,11 @@ class Builder:
 
         Indices that are computed on the GPU are the shader's to check, with `fault()`.
         """
+        tensor = view.tensor
+        if tensor.role not in ("input", "weight") or tensor in self.overwritten:
+            return
         whole = view.numel == sizes.product(view.format.shape)
-        if not whole or view.tensor.role not in ("input", "weight"):
+        if not whole or view.reshape(*view.format.shape) != tensor.view():
             return
         limit = ElementRange(self.node, message, view.tensor, low, high)
         if view.tensor.data and not sizes.symbols_in(low, high):

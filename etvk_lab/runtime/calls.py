@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import dtypes, sizes
@@ -31,6 +32,8 @@ class Call:
 class Signature:
     def __init__(self, original: Graph, rewritten: Graph) -> None:
         self.inputs = original.inputs
+        mutated = {value for node in rewritten.nodes for value in node.mutated}
+        self.written = [value for value in self.inputs if value in mutated]
         self._dims: dict[Any, dict[str, int]] = {}
         self._readers = [node for node in rewritten.nodes if node.op is SELECT_AS_SYMINT]
         # The user's own nodes hold the conditions, so that a refusal names a node that they know.
@@ -63,6 +66,8 @@ class Signature:
                 )
             tensors[value] = argument
             shapes.append(argument.shape)
+        for value in self.written:
+            _check_writable(value, arguments[self.inputs.index(value)], tensors)
         key = tuple(shapes)
         dims = self._dims.get(key)
         if dims is None:
@@ -88,6 +93,22 @@ class Signature:
                 f"{s} = {known[s.name]}" for s in sorted(sizes.symbols_in(condition), key=str)
             )
             raise LabError(f"{node}: {message} (here {found}).")
+
+
+def _check_writable(value: Value, given: Any, tensors: Mapping[Value, torch.Tensor]) -> None:
+    """The caller must see the graph's write to an input, and nothing else may."""
+    tensor = tensors[value]
+    others = {other.data_ptr() for key, other in tensors.items() if key is not value}
+    steps = zip(tensor.stride(), tensor.shape, strict=True)
+    if isinstance(given, np.ndarray) and given.ctypes.data != tensor.data_ptr():
+        why = "is a read-only or strided array"
+    elif any(step == 0 and length > 1 for step, length in steps):
+        why = "is expanded"
+    elif tensor.numel() and tensor.data_ptr() in others:
+        why = "is also given as another input"
+    else:
+        return
+    raise LabError(f"The graph writes to its input {value.name!r}, which {why}. Pass a copy.")
 
 
 def _scalar(value: Value, argument: Any) -> int:

@@ -53,8 +53,7 @@ class Executor:
         self._arena: list[Memory] = []
         self._staging: HostBuffer | None = None
         self._symbols = list(self.graph.symbols)
-        written = {value for node in self.graph.nodes for value in node.mutated}
-        self._written_inputs = [value for value in self.graph.inputs if value in written]
+        self._written_inputs = self.signature.written
         self._host_state: dict[Value, torch.Tensor] = {}
         self._reset_host_state()
         self.dims = {name: dim.max for name, dim in self.graph.dims.items()}
