@@ -18,7 +18,7 @@ _MOST_OPERANDS = 6  # with the output, within the 8 storage images that small de
 _RMS_NORM = REGISTRY["et_vk.rms_norm.default"]
 
 
-def _pointwise_nodes(graph: Rewriter, node: Node | None) -> Sequence[Node]:
+def pointwise_nodes(graph: Rewriter, node: Node | None) -> Sequence[Node]:
     """The plain nodes of a chain, or the node alone if it could start one."""
     if node is not None and node.op is CHAIN:
         return node.parts
@@ -26,7 +26,9 @@ def _pointwise_nodes(graph: Rewriter, node: Node | None) -> Sequence[Node]:
     return [node] if usable and graph.can_move(node) else []  # type: ignore[arg-type,list-item]
 
 
-def _steps(nodes: Sequence[Node], products: Sequence[Value] = ()) -> tuple[list[Step], list[Value]]:
+def chain_steps(
+    nodes: Sequence[Node], products: Sequence[Value] = ()
+) -> tuple[list[Step], list[Value]]:
     """The nodes as a chain, and the tensors that it reads besides `products`."""
     names = {value: f"product{i}" for i, value in enumerate(products)}
     operands: list[Value] = []
@@ -50,14 +52,14 @@ def _steps(nodes: Sequence[Node], products: Sequence[Value] = ()) -> tuple[list[
 @rule(stage=4)
 def elementwise_chains(graph: Rewriter, node: Node) -> bool:
     """Pointwise nodes whose results only feed each other run as one shader."""
-    nodes = _pointwise_nodes(graph, node)
+    nodes = pointwise_nodes(graph, node)
     for value in node.inputs if nodes else ():
         producer = graph.absorbable(value, node)
-        earlier = _pointwise_nodes(graph, producer)
+        earlier = pointwise_nodes(graph, producer)
         # A broadcast operand would be computed again for every copy of it.
         if producer is None or not earlier or value.shape != node.outputs[0].shape:
             continue
-        steps, operands = _steps([*earlier, *nodes])
+        steps, operands = chain_steps([*earlier, *nodes])
         if len(steps) <= _MOST_STEPS and len(operands) <= _MOST_OPERANDS:
             chain = graph.fuse([producer, node], CHAIN, [steps, operands], node.outputs)
             chain.parts = (*earlier, *nodes)
@@ -117,7 +119,7 @@ def _stacked(graph: Rewriter, nodes: Sequence[Node]) -> _Linear:
 
 def _feeding_linears(graph: Rewriter, node: Node) -> list[Node]:
     """The plain linears that feed a pointwise node, and nothing else."""
-    if not _pointwise_nodes(graph, node) or not node.outputs[0].dtype.is_floating_point:
+    if not pointwise_nodes(graph, node) or not node.outputs[0].dtype.is_floating_point:
         return []
     whole = (value for value in dict.fromkeys(node.inputs) if value.shape == node.outputs[0].shape)
     producers = (graph.absorbable(value, node) for value in whole)
@@ -125,8 +127,8 @@ def _feeding_linears(graph: Rewriter, node: Node) -> list[Node]:
 
 
 def _with_epilogue(graph: Rewriter, linears: Sequence[Node], node: Node) -> Node:
-    steps, operands = _steps(
-        _pointwise_nodes(graph, node), [linear.outputs[0] for linear in linears]
+    steps, operands = chain_steps(
+        pointwise_nodes(graph, node), [linear.outputs[0] for linear in linears]
     )
     fused = _stacked(graph, linears)._replace(steps=steps, operands=operands)
     return graph.fuse([*linears, node], FUSED_LINEAR, fused, node.outputs)

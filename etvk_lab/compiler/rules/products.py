@@ -11,7 +11,7 @@ from ...ops.convolution import CONVOLUTIONS
 from ...ops.norms import BATCH_NORMS
 from ...ops.products import TAKES_TAIL, WITH_TAIL
 from ..rewriter import Rewriter, rule
-from .merging import _pointwise_nodes, _steps
+from .merging import chain_steps, pointwise_nodes
 
 _MOST_OPERANDS = 4  # with the product's own, within the 8 storage images of small devices
 
@@ -58,14 +58,14 @@ def fold_batch_norm(graph: Rewriter, node: Node) -> Node | None:
 @rule(stage=6)
 def product_epilogue(graph: Rewriter, node: Node) -> Node | None:
     """An activation, scale or residual after a convolution or matmul runs before its store."""
-    chain = _pointwise_nodes(graph, node)
+    chain = pointwise_nodes(graph, node)
     if not chain or not node.outputs[0].dtype.is_floating_point:
         return None
     for value in reversed(node.inputs):
         product = graph.absorbable(value, node)
         if product is None or product.op not in TAKES_TAIL or value.shape != node.outputs[0].shape:
             continue
-        steps, operands = _steps(chain, [value])
+        steps, operands = chain_steps(chain, [value])
         if len(operands) <= _MOST_OPERANDS:
             arguments = [product.op, product.arguments, steps, operands]
             return graph.fuse([product, node], WITH_TAIL, arguments, node.outputs)
