@@ -27,7 +27,7 @@ dependencies:
       - pygraphviz>=2
       - flatbuffers
       - safetensors
-      - transformers
+      - transformers>=5
       # Tests and checks.
       - pytest
       - pytest-xdist

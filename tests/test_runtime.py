@@ -219,3 +219,37 @@ def test_a_state_lies_as_every_op_that_writes_it_needs(storage):
     program = on_vulkan(graph, storage=storage, packing="channels")
     program(torch.ones(1, 1, 2, 5), 0)
     assert program(torch.ones(1, 1, 2, 5), 2).mean((0, 2, 3)).tolist() == [0.25, 0, 0.5]
+
+
+def test_profiling_does_not_run_a_counter_past_its_cache():
+    graph = lab.Graph()
+    count, cache = graph.state("count", (1,), torch.int64), graph.state("cache", (2, 3))
+    graph.assign(cache, graph.op("index_copy", cache, 0, count, graph.input("row", (1, 3))))
+    graph.assign(count, graph.op("add", count, 1))
+    program, row = on_vulkan(graph), torch.ones(1, 3)
+    assert program.profile(row).gpu_ms > 0
+    program(row)
+    assert program.read("count", row) == 2
+    program(row)
+    with pytest.raises(lab.LabError, match="may have changed state"):
+        program(row)
+
+
+def test_fp16_spares_positions_and_inputs_that_are_written():
+    def model(x, y):
+        y[0] = 1
+        return torch.sin(torch.arange(3000.0, 3003) * x)
+
+    program = on_vulkan(lab.trace(model, (torch.ones(3), torch.ones(3))), precision="fp16")
+    y = torch.tensor([5, 1.2345678, 1e6])
+    assert_close(program(torch.ones(3), y), torch.arange(3000.0, 3003).sin(), 1e-3)
+    assert y.tolist() == torch.tensor([1, 1.2345678, 1e6]).tolist()
+
+
+def test_select_as_symint_refuses_an_input_that_is_written():
+    graph = lab.Graph()
+    position = graph.input("position", (1,), torch.int64)
+    graph.assign(position, graph.op("add", position, 1))
+    graph.output(graph.op("select_as_symint", position, 0, 0))
+    with pytest.raises(lab.LabError, match="Use item"):
+        lab.compile(graph)

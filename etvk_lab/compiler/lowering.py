@@ -140,7 +140,10 @@ class _Lowering:
                     f"{accepted.packing}-packed, as {writer.name} writes it in place",
                 )
         if value in self.wide:
-            exact, note = True, "kept as float32: it follows from a constant too large for a half"
+            exact, note = (
+                True,
+                "kept as float32: halves would change the values that it follows from",
+            )
         tensor = self.build.tensor(value.name, value.shape, value.dtype, role, layout, exact, note)
         if value in self.writers:
             self.build.overwritten.add(tensor)
@@ -217,7 +220,7 @@ class _Lowering:
         self.segment.dispatches += build.dispatches[first:]
         for dispatch in build.dispatches[first:]:
             self.last_write.update(dict.fromkeys(dispatch.written, dispatch))
-        for value in (*finals, *node.mutated):
+        for value in (*finals, *node.mutated * (len(build.dispatches) > first)):
             view = self.views[value]
             self.results[node.name, value] = view, self.last_write.get(view.tensor)
             self.on_gpu_only.add(value)

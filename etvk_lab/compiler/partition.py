@@ -10,6 +10,7 @@ from ..errors import LabError, suggest
 from ..graph.eager import is_view
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
+from ..ops.scalars import SELECT_AS_SYMINT
 from ..options import Options
 from . import rules  # noqa: F401 (registers the built-in rules)
 from .expansion import expand
@@ -78,9 +79,16 @@ def _snapshot(graph: Graph, expanded: Graph) -> Graph:
 
 
 def _check_writes(graph: Graph) -> None:
-    """In PyTorch, a write to a view reaches its base. Here it would be lost without a word."""
+    """Refuse writes that would be lost without a word, such as one to a view."""
     views: dict[Value, Value] = {}
+    written: set[Value] = set()
     for node in graph.nodes:
+        if node.op is SELECT_AS_SYMINT and node.inputs[0] in written:
+            raise LabError(
+                f"{node.name} reads {node.inputs[0].name!r} as the caller gave it, and an earlier "
+                "node writes to it. Use item."
+            )
+        written.update(node.mutated)
         for value in node.mutated:
             if value in views:
                 raise LabError(

@@ -10,15 +10,19 @@ from .. import dtypes
 from ..graph.nodes import Node, Value
 from .partition import Partition
 
+_LARGEST_EXACT_INTEGER = 2048
+
 
 def beyond_half(partition: Partition) -> frozenset[Value]:
-    """Constants that a half would turn into infinities, and the masks that are made from them.
+    """Constants that a half would make infinite, or other integers, and what follows from them.
 
     Models mask with numbers such as -1e9 because, unlike -inf, those survive a product with zero
     and a row that is all masked. The first op that is more than elementwise ends the exception.
     """
     values = {**partition.original.values, **partition.graph.values}.values()
     wide = {value for value in values if value.kind == "constant" and _overflows(value.data)}
+    # An input that is written goes back to the caller, with its other elements as they were.
+    wide.update(v for node in partition.original.nodes for v in node.mutated if v.kind == "input")
     for node in partition.original.nodes:
         carries = node.op.features.input_dtypes == dtypes.ALL
         if carries and (_makes_mask(node) or not wide.isdisjoint(node.inputs)):
@@ -39,6 +43,10 @@ def _overflows(data: torch.Tensor | None) -> bool:
     if data is None or data.dtype != torch.float32 or not data.numel():
         return False
     low, high = torch.aminmax(data)
-    if max(-low, high) <= dtypes.HALF_MAX:
+    if max(-low, high) <= _LARGEST_EXACT_INTEGER:
         return False
-    return bool((data.isfinite() & (data.abs() > dtypes.HALF_MAX)).any())
+    if (data.isfinite() & (data.abs() > dtypes.HALF_MAX)).any():
+        return True
+    return torch.equal(data, data.round()) and not torch.equal(
+        data, data.half().float()
+    )  # positions

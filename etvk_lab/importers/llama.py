@@ -79,13 +79,19 @@ def llama(model: Any, context: int = 2048, max_prompt: int = 512, weights: str =
 
 
 def _rotary_tables(config: Any, context: int) -> tuple[torch.Tensor, torch.Tensor]:
-    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+    # Importing transformers' own rotary layer would take seconds.
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rotary = LlamaRotaryEmbedding(config)
-    if rotary.rope_type in ("dynamic", "longrope"):
-        raise LabError(f"RoPE of type {rotary.rope_type!r} has no fixed table. Use lab.trace.")
-    angles = rotary_angles(context, rotary.inv_freq).repeat(1, 2)
-    return angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling
+    kind, depth = config.rope_parameters["rope_type"], config.head_dim
+    if kind in ("dynamic", "longrope"):
+        raise LabError(f"RoPE of type {kind!r} has no fixed table. Use lab.trace.")
+    if kind == "default":
+        exponents = torch.arange(0, depth, 2).float() / depth
+        frequencies, scale = 1 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+    angles = rotary_angles(context, frequencies).repeat(1, 2)
+    return angles.cos() * scale, angles.sin() * scale
 
 
 def _open(model: Any) -> tuple[Any, Source]:

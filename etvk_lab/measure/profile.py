@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from .. import sizes
 from ..gpu.commands import Commands
@@ -26,6 +27,9 @@ _last_warm: dict[str, float] = {}
 _SAMPLE_SECONDS = 0.05
 _FEWEST_SAMPLES, _MOST_SAMPLES = 3, 25
 _STACKED_DISPATCHES = 32
+
+Rewind = Callable[[], None] | None
+"""Puts back the state that a run moves on, such as a position, before each sample."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,7 +99,9 @@ def median_and_spread(samples: np.ndarray) -> tuple[float, float]:
     return float(median), float(high - low)
 
 
-def _intervals(commands: Commands) -> list[float]:
+def _intervals(commands: Commands, rewind: Rewind) -> list[float]:
+    if rewind:
+        rewind()
     commands.run()
     return commands.intervals()
 
@@ -109,14 +115,14 @@ def _warm_up(commands: Commands) -> None:
 
 
 def gpu_microseconds(
-    runs: Sequence[tuple[Tier, Call]], fewest: int = _FEWEST_SAMPLES
+    runs: Sequence[tuple[Tier, Call]], fewest: int = _FEWEST_SAMPLES, rewind: Rewind = None
 ) -> np.ndarray:
     """Samples of the mean time of runs played back to back. Each must have just been called."""
     device = runs[0][0].device
     software = device.adapter.kind == "CPU"
     # One short run would mostly measure the timestamps, so short ones are stacked.
     dispatches = sum(len(tier.dispatches) for tier, _ in runs)
-    repeats = 1 if software else max(_STACKED_DISPATCHES // max(dispatches, 1), 1)
+    repeats = 1 if software or rewind else max(_STACKED_DISPATCHES // max(dispatches, 1), 1)
     commands = Commands(device, timestamps=2)
     commands.timestamp()
     for tier, call in [*runs] * repeats:
@@ -127,42 +133,46 @@ def gpu_microseconds(
     commands.finish()
     if not software:
         _warm_up(commands)
-    return sample(lambda: _intervals(commands)[0], fewest) / (repeats * len(runs))
+    return sample(lambda: _intervals(commands, rewind)[0], fewest) / (repeats * len(runs))
 
 
-def _each_dispatch(tier: Tier, call: Call) -> np.ndarray:
+def _each_dispatch(tier: Tier, call: Call, rewind: Rewind) -> np.ndarray:
     commands = Commands(tier.device, timestamps=len(tier.dispatches) + 1)
     commands.timestamp()
     for dispatch in tier.dispatches:
         tier.record_wave(commands, [dispatch], call.dims)
         commands.timestamp()
     commands.finish()
-    return np.median(sample(lambda: _intervals(commands)), axis=0)
+    return np.median(sample(lambda: _intervals(commands, rewind)), axis=0)
 
 
-def wall_milliseconds(
-    executor: Executor, inputs: Sequence[Any], fewest: int = _FEWEST_SAMPLES
+def _wall_milliseconds(
+    executor: Executor, inputs: Sequence[Any], rewind: Callable[[], None]
 ) -> np.ndarray:
     def timed() -> float:
+        rewind()
+        own = [
+            torch.as_tensor(given).clone() if value in executor.signature.written else given
+            for value, given in zip(executor.graph.inputs, inputs, strict=True)
+        ]
         start = time.perf_counter()
-        executor(inputs)
+        executor(own)
         return (time.perf_counter() - start) * 1000
 
-    return sample(timed, fewest)
+    timed()  # records the commands
+    return sample(timed)
 
 
 def profile(executor: Executor, inputs: Sequence[Any]) -> Profile:
     with executor.trial(inputs) as (call, tier):
-        inputs = [
-            call.tensors.get(value, given)
-            for value, given in zip(executor.graph.inputs, inputs, strict=True)
-        ]
+        # Integer state counts positions, which repeated runs would take past the end of a cache.
+        counters = [t for t in executor.residents.states if not t.format.dtype.is_floating_point]
+        rewind = executor.snapshot(counters)
         executor.run(call, tier, executor.replays(tier, call.dims))
-        gpu = gpu_microseconds([(tier, call)]) / 1000
-        microseconds = _each_dispatch(tier, call)
-        tier.fault[0] = 0  # replays may have moved on from the state that the call was valid for
-        executor(inputs)
-        wall = wall_milliseconds(executor, inputs)
+        gpu = gpu_microseconds([(tier, call)], rewind=rewind if counters else None) / 1000
+        microseconds = _each_dispatch(tier, call, rewind)
+        tier.fault[0] = 0  # warming up is not rewound
+        wall = _wall_milliseconds(executor, inputs, rewind)
     rows = [
         (
             d.node,

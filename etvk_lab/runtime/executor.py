@@ -233,12 +233,23 @@ class Executor:
         call.tensors.update({value: call.tensors[value].clone() for value in self._written_inputs})
         with self.lock:
             tier = self.tier(call.dims)
-            host_state = {state: data.clone() for state, data in self._host_state.items()}
+            restore = self.snapshot(self.residents.states)
             try:
-                with self.residents.preserved():
-                    yield call, tier
+                yield call, tier
             finally:
-                self._host_state = host_state
+                restore()
+
+    def snapshot(self, states: Sequence[Tensor]) -> Callable[[], None]:
+        """A function that puts back these states, and those on the host."""
+        on_device = self.residents.snapshot(states)
+        on_host = [tensor.clone() for tensor in self._host_state.values()]
+
+        def restore() -> None:
+            on_device()
+            for tensor, saved in zip(self._host_state.values(), on_host, strict=True):
+                tensor.copy_(saved)
+
+        return restore
 
     def close(self) -> None:
         with self.lock:

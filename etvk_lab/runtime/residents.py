@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -93,16 +92,13 @@ class Residents:
         staging.writer(tensor.view(), {})(data, {})
         self._copy(staging, [tensor], upload=True)
 
-    @contextlib.contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Put the state back afterwards, bit for bit."""
-        states = self.states
+    def snapshot(self, states: Sequence[Tensor]) -> Callable[[], None]:
+        """A function that puts these states back as they are now, bit for bit."""
+        if not states:
+            return lambda: None
         staging = Staging(self.device, states, {})
         self._copy(staging, states, upload=False)
-        try:
-            yield
-        finally:
-            self._copy(staging, states, upload=True)
+        return lambda: self._copy(staging, states, upload=True)
 
     def close(self) -> None:
         for storage in self.storages:

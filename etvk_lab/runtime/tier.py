@@ -91,7 +91,8 @@ class Tier:
 
     def raise_fault(self) -> None:
         dispatch, self.fault[0] = self.dispatches[self.fault[0] - 1], 0
-        raise LabError(f"{dispatch.node}: {dispatch.fault}.")
+        advice = " The rest of the call ran, and may have changed state; see program.reset()."
+        raise LabError(f"{dispatch.node}: {dispatch.fault}.{advice * bool(self.residents.states)}")
 
     # Recording
 
