@@ -1,5 +1,7 @@
 """Every test runs under the validation layer, with synchronisation checks, and leaves it silent."""
 
+import signal
+
 import pytest
 
 from etvk_lab.gpu import instance
@@ -12,6 +14,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A job that a shell puts in the background ignores interrupts, and some tests send them.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("--no-validation"):
         instance.enable_validation()
 
