@@ -60,6 +60,11 @@ class Capabilities:
     keeps_nan: bool
     """Shaders can forbid the driver to assume that floats are finite."""
 
+    @property
+    def narrow_subgroups(self) -> bool:
+        """Subgroups this narrow are a CPU's vector lanes."""
+        return self.subgroup_size < 16
+
     def within(self, limits: Limits) -> Capabilities:
         without = set(limits.without)
         if without & {"fp16", "subgroups", "cooperative_matrix"}:

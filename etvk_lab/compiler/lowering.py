@@ -19,7 +19,6 @@ from ..ops.scalars import on_host
 from ..options import PACKINGS, STORAGES, Layout
 from ..sizes import Condition
 from .partition import Partition, pinned
-from .precision import beyond_half
 
 
 @dataclass(eq=False)
@@ -80,7 +79,6 @@ class _Lowering:
         for node in self.graph.nodes:
             for value in node.mutated:
                 self.writers.setdefault(value, []).append(node)
-        self.wide = beyond_half(partition) if self.options.precision else frozenset()
         self.read = {
             *self.graph.outputs,
             *(value for node in self.graph.nodes for value in node.inputs),
@@ -129,7 +127,7 @@ class _Lowering:
         )
 
     def _tensor(self, value: Value, role: str) -> Tensor:
-        layout, note, exact = self._layout(value), "", False
+        layout, note = self._layout(value), ""
         for writer in self.writers.get(value, ()):
             # What is written in place cannot be converted on the way.
             features = writer.op.features
@@ -139,11 +137,8 @@ class _Lowering:
                     accepted,
                     f"{accepted.packing}-packed, as {writer.name} writes it in place",
                 )
-        if value in self.wide:
-            exact, note = (
-                True,
-                "kept as float32: halves would change the values that it follows from",
-            )
+        if exact := value in self.partition.wide:
+            note = "kept as float32: halves would change the values that it follows from"
         tensor = self.build.tensor(value.name, value.shape, value.dtype, role, layout, exact, note)
         if value in self.writers:
             self.build.overwritten.add(tensor)
@@ -220,7 +215,8 @@ class _Lowering:
         self.segment.dispatches += build.dispatches[first:]
         for dispatch in build.dispatches[first:]:
             self.last_write.update(dict.fromkeys(dispatch.written, dispatch))
-        for value in (*finals, *node.mutated * (len(build.dispatches) > first)):
+        mutated = node.mutated if len(build.dispatches) > first else ()  # assign(s, s) has none
+        for value in (*finals, *mutated):
             view = self.views[value]
             self.results[node.name, value] = view, self.last_write.get(view.tensor)
             self.on_gpu_only.add(value)

@@ -14,6 +14,7 @@ from ..ops.scalars import SELECT_AS_SYMINT
 from ..options import Options
 from . import rules  # noqa: F401 (registers the built-in rules)
 from .expansion import expand
+from .precision import beyond_half
 from .rewriter import apply_rules, chosen_rules
 from .support import refusal
 
@@ -28,6 +29,11 @@ class Partition:
     refusals: dict[Node, str]
     """The nodes of `graph` that run on the CPU, with the reason."""
     applied: dict[str, int]
+
+    @functools.cached_property
+    def wide(self) -> frozenset[Value]:
+        """What keeps fp32 under `precision=`. Finding it reads every weight, so tiers share it."""
+        return beyond_half(self.original, self.graph) if self.options.precision else frozenset()
 
     @functools.cached_property
     def reasons(self) -> dict[str, str]:

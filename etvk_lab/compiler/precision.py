@@ -7,23 +7,23 @@ import math
 import torch
 
 from .. import dtypes
+from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
-from .partition import Partition
 
 _LARGEST_EXACT_INTEGER = 2048
 
 
-def beyond_half(partition: Partition) -> frozenset[Value]:
+def beyond_half(original: Graph, rewritten: Graph) -> frozenset[Value]:
     """Constants that a half would make infinite, or other integers, and what follows from them.
 
     Models mask with numbers such as -1e9 because, unlike -inf, those survive a product with zero
     and a row that is all masked. The first op that is more than elementwise ends the exception.
     """
-    values = {**partition.original.values, **partition.graph.values}.values()
-    wide = {value for value in values if value.kind == "constant" and _overflows(value.data)}
+    values = {**original.values, **rewritten.values}.values()
+    wide = {value for value in values if value.kind == "constant" and _needs_fp32(value.data)}
     # An input that is written goes back to the caller, with its other elements as they were.
-    wide.update(v for node in partition.original.nodes for v in node.mutated if v.kind == "input")
-    for node in partition.original.nodes:
+    wide.update(value for value in original.written if value.kind == "input")
+    for node in original.nodes:
         carries = node.op.features.input_dtypes == dtypes.ALL
         if carries and (_makes_mask(node) or not wide.isdisjoint(node.inputs)):
             wide.update(value for value in node.outputs if value.dtype == torch.float32)
@@ -39,7 +39,7 @@ def _makes_mask(node: Node) -> bool:
     return huge or node.op.short_name == "nan_to_num"  # whose defaults are float32's extremes
 
 
-def _overflows(data: torch.Tensor | None) -> bool:
+def _needs_fp32(data: torch.Tensor | None) -> bool:
     if data is None or data.dtype != torch.float32 or not data.numel():
         return False
     low, high = torch.aminmax(data)
@@ -47,6 +47,5 @@ def _overflows(data: torch.Tensor | None) -> bool:
         return False
     if (data.isfinite() & (data.abs() > dtypes.HALF_MAX)).any():
         return True
-    return torch.equal(data, data.round()) and not torch.equal(
-        data, data.half().float()
-    )  # positions
+    are_positions = torch.equal(data, data.round())
+    return are_positions and not torch.equal(data, data.half().float())

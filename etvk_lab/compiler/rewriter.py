@@ -21,7 +21,7 @@ class Rewriter:
     ) -> None:
         self._graph, self.supported = graph, supported
         self.outputs = list(graph.outputs)
-        self.mutable = {value for node in graph.nodes for value in node.mutated}
+        self.mutable = graph.written
         self.keep = keep
         """Names of values that must stay real tensors."""
         self.position: dict[Node, int] = {}
@@ -134,6 +134,11 @@ class Rewriter:
         self.at = dict(enumerate(order))
         self.position = {node: position for position, node in self.at.items()}
         return True
+
+    def bypass(self, node: Node, new: Value) -> None:
+        """Remove a node of one output, and make every user of that read `new`."""
+        self.remove(node)
+        self.forward(node.outputs[0], new)
 
     def forward(self, old: Value, new: Value) -> None:
         """Make every user of `old` read `new`."""

@@ -236,7 +236,7 @@ class _Draft:
 
     def sort(self) -> None:
         """Put each node after what it reads. Nodes that share a written tensor keep their order."""
-        written = {value.name for node in self.graph.nodes for value in node.mutated}
+        written = {value.name for value in self.graph.written}
         latest = {name: n for n, node in enumerate(self.nodes) for name in node["results"]}
         waits: list[set[int]] = []
         followers = defaultdict(list)

@@ -78,7 +78,7 @@ def _is_pure(node: Node) -> bool:
 def _allowances(graph: Graph) -> dict[Node, float]:
     """The nodes that could be folded, each with its share of the constants' bytes behind it."""
     readers = Counter(value for node in graph.nodes for value in set(node.inputs))
-    written = {value for node in graph.nodes for value in node.mutated}
+    written = graph.written
     shares: dict[Value, float] = {
         value: _bytes([value]) for value in readers if value.kind == "constant"
     }

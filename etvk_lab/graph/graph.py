@@ -50,6 +50,11 @@ class Graph:
     def states(self) -> list[Value]:
         return [value for value in self.values.values() if value.kind == "state"]
 
+    @property
+    def written(self) -> set[Value]:
+        """The values that some node writes in place."""
+        return {value for node in self.nodes for value in node.mutated}
+
     def __getitem__(self, name: str) -> Value:
         if name not in self.values:
             raise LabError(f"The graph has no value named {name!r}.{suggest(name, self.values)}")

@@ -15,6 +15,7 @@ from ..graph.graph import Graph
 from ..graph.nodes import leaves
 from ..sizes import INT_MAX, Dim, Size
 from .dynamic import default_bound, linear_form
+from .side_effects import only_excludes_one
 from .wrapper import tensor_key
 
 _COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
@@ -177,5 +178,4 @@ class _Symbols:
         """Export asks whether a length is 1, or equals another, only to work out strides."""
         if not guard.free_symbols & self._lengths or guard.atoms(sympy.Function):
             return False
-        bound = guard.canonical
-        return guard.rel_op == "!=" or (bound.rel_op, bound.rhs) in ((">=", 2), (">", 1))
+        return guard.rel_op == "!=" or only_excludes_one(guard)

@@ -56,7 +56,7 @@ def recording_branches(taken: list[Any]) -> Iterator[None]:
         answer, caller = decide(condition), traceback.extract_stack(limit=2)[0]
         relied_on = condition.node.expr if answer else sympy.Not(condition.node.expr)
         if isinstance(relied_on, sympy.Rel) and not caller.filename.startswith(_TORCH):
-            if not _only_excludes_one(relied_on):
+            if not only_excludes_one(relied_on):
                 taken.append(relied_on)
             # Libraries test for a single token to skip a mask, and both ways agree there.
             elif not caller.filename.startswith(_LIBRARIES):
@@ -72,6 +72,6 @@ def recording_branches(taken: list[Any]) -> Iterator[None]:
         yield
 
 
-def _only_excludes_one(condition: Any) -> bool:
+def only_excludes_one(condition: Any) -> bool:
     bound = condition.canonical
     return (bound.rel_op, bound.rhs) in (("!=", 1), (">=", 2), (">", 1))

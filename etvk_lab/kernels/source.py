@@ -78,7 +78,7 @@ def render_body(recipe: Recipe) -> str:
     context |= {port.name: port for port in recipe.ports}
     # A GPU needs these loops unrolled to keep arrays in registers. A CPU driver, whose subgroups
     # are narrow, would run no faster, and takes several times as long to compile them.
-    context["gpu_unroll"] = "[[unroll]]" if recipe.device.subgroup_size >= 16 else "[[dont_unroll]]"
+    context["gpu_unroll"] = "[[dont_unroll]]" if recipe.device.narrow_subgroups else "[[unroll]]"
     return _templates.get_template(f"{recipe.shader}.glsl").render(
         context, ports=recipe.ports, device=recipe.device, THREADS=math.prod(recipe.threads)
     )

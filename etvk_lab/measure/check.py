@@ -15,7 +15,6 @@ import torch
 
 from .. import sizes
 from ..compiler.partition import partition
-from ..compiler.precision import beyond_half
 from ..dtypes import HALF_MAX
 from ..graph.decomposition import split
 from ..graph.graph import Graph
@@ -121,7 +120,7 @@ class _Run:
                 hosts[node.name].append(host)
         tensors, steps = dict(self.start), []
         hidden: dict[Value, Step] = {}
-        wide = beyond_half(self.partition) if self.half else ()
+        wide = self.partition.wide if self.half else ()
         for node in self.nodes:
             on_cpu = node.name in self.partition.reasons
             fused = (host for host in reversed(hosts[node.name]) if len({*host.originals}) > 1)

@@ -133,8 +133,7 @@ def _matvec_shape(
 ) -> tuple[int, int, int]:
     """Threads to a team, columns to a team, and threads to a workgroup."""
     device = build.device
-    if device.subgroup_size < 16:
-        # Such narrow subgroups are a CPU's vector lanes, where barriers and loads cost the most.
+    if device.narrow_subgroups:  # barriers and loads cost the most there
         return device.subgroup_size, 4, min(128, device.max_threads)
     # A load or two to a thread put the most in flight.
     wanted = sizes.largest(chunks) if w.scales else sizes.largest(chunks) // 4 + 1

@@ -182,7 +182,7 @@ VIEW = view_op(
     shape=_view_shape,
     aliases=["aten.reshape", "aten._unsafe_view"],
 )
-SLICE = view_op(
+view_op(
     "aten.slice.Tensor",
     _slice,
     Case(_X, -1, 1, 100, 2),

@@ -32,7 +32,7 @@ class Call:
 class Signature:
     def __init__(self, original: Graph, rewritten: Graph) -> None:
         self.inputs = original.inputs
-        mutated = {value for node in rewritten.nodes for value in node.mutated}
+        mutated = rewritten.written
         self.written = [value for value in self.inputs if value in mutated]
         self._dims: dict[Any, dict[str, int]] = {}
         self._readers = [node for node in rewritten.nodes if node.op is SELECT_AS_SYMINT]

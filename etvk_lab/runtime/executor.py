@@ -53,7 +53,6 @@ class Executor:
         self._arena: list[Memory] = []
         self._staging: HostBuffer | None = None
         self._symbols = list(self.graph.symbols)
-        self._written_inputs = self.signature.written
         self._host_state: dict[Value, torch.Tensor] = {}
         self._reset_host_state()
         self.dims = {name: dim.max for name, dim in self.graph.dims.items()}
@@ -139,9 +138,9 @@ class Executor:
                 if len(self._recordings) >= _MOST_RECORDINGS:
                     del self._recordings[next(iter(self._recordings))]
             self._recordings[call.key] = recording  # the most recent comes last
-            given = [call.tensors[value] for value in self._written_inputs]
+            given = [call.tensors[value] for value in self.signature.written]
             self.run(call, *recording)
-            for value, tensor in zip(self._written_inputs, given, strict=True):
+            for value, tensor in zip(self.signature.written, given, strict=True):
                 tensor.copy_(call.tensors[value])
             return self.outputs(call)
 
@@ -230,7 +229,9 @@ class Executor:
     def trial(self, arguments: Sequence[Any]) -> Iterator[tuple[Call, Tier]]:
         """A call after which the state, and the caller's tensors, are as they were."""
         call = self.signature.bind(arguments)
-        call.tensors.update({value: call.tensors[value].clone() for value in self._written_inputs})
+        call.tensors.update(
+            {value: call.tensors[value].clone() for value in self.signature.written}
+        )
         with self.lock:
             tier = self.tier(call.dims)
             restore = self.snapshot(self.residents.states)

@@ -15,7 +15,6 @@ from ..kernels import host
 from ..kernels.views import Index, Tensor, View
 
 Numbers = Mapping[str, int]
-Resources = Callable[[Tensor], Sequence[Resource]]
 _ALIGNMENT = 64
 # PyTorch shares a copy among its threads above the first size. Waking them can take 300 µs, which
 # pays only above the second.

@@ -17,8 +17,7 @@ def remove_copies(graph: Rewriter, node: Node) -> bool:
     source, copy = node.inputs[0], node.outputs[0]
     if (source.shape, source.dtype) != (copy.shape, copy.dtype) or copy.name in graph.keep:
         return False
-    graph.remove(node)
-    graph.forward(copy, source)
+    graph.bypass(node, source)
     return True
 
 

@@ -41,8 +41,7 @@ def remove_views(graph: Rewriter, node: Node) -> bool:
     same = next((value for value in (source, *earlier) if value.shape == view.shape), None)
     if same is None:
         return False
-    graph.remove(node)
-    graph.forward(view, same)
+    graph.bypass(node, same)
     return True
 
 
@@ -61,8 +60,7 @@ def remove_index_casts(graph: Rewriter, node: Node) -> bool:
         return False
     if not graph.only_feeds(narrow, readers):
         return False
-    graph.remove(node)
-    graph.forward(narrow, wide)
+    graph.bypass(node, wide)
     return True
 
 

@@ -20,8 +20,7 @@ def forward_copies(graph: Rewriter, node: Node) -> bool:
         return False
     if copy.name in graph.keep or not graph.mutable.isdisjoint((source, copy)):
         return False
-    graph.remove(node)
-    graph.forward(copy, source)
+    graph.bypass(node, source)
     return True
 
 
