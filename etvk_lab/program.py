@@ -9,7 +9,7 @@ from typing import Any, Self
 import pandas as pd
 
 from .compiler.partition import Partition, partition
-from .compiler.rewriter import RULES
+from .compiler.passes import all_rules
 from .errors import FallbackWarning, LabError
 from .gpu.adapter import adapters
 from .gpu.device import open_device
@@ -194,8 +194,7 @@ def rewrite(graph: Graph, fuse: Any = None, **options: Any) -> Rewrite:
 
 def rules() -> pd.DataFrame:
     """The rewrite rules that `fuse=` can name, in the order in which they run."""
-    ordered = sorted(RULES.values(), key=lambda rule: (rule.stage, rule.builtin))
-    rows = [(rule.name, rule.builtin, rule.description) for rule in ordered]
+    rows = [(rule.name, rule.builtin, rule.description) for rule in all_rules()]
     return pd.DataFrame(rows, columns=["name", "builtin", "description"])
 
 

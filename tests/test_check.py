@@ -7,7 +7,7 @@ import torch
 from support import STORAGES, assert_close, on_vulkan
 
 import etvk_lab as lab
-from etvk_lab.compiler.rewriter import RULES, Rule
+from etvk_lab.compiler.passes import CUSTOM_RULES, Rule
 from etvk_lab.ops.formulas import pointwise
 from etvk_lab.ops.registry import REGISTRY
 
@@ -67,8 +67,8 @@ def test_a_wrong_fusion_of_right_members_is_named_as_a_group(monkeypatch):
             sine = graph.producer[node.inputs[0]]
             return graph.fuse([sine, node], node.op, sine.inputs, node.outputs)
 
-    rule = Rule("wrong", forget_the_sine, 1, "Drops a node.", builtin=False)
-    monkeypatch.setitem(RULES, "wrong", rule)
+    rule = Rule("wrong", forget_the_sine, "Drops a node.", builtin=False, backwards=True)
+    monkeypatch.setitem(CUSTOM_RULES, "wrong", rule)
     report = on_vulkan(chain("sin", "exp"), fuse={"wrong"}).check()
     assert report.first_bad == "sin+exp"
     assert rows(report).ok.tolist() == [False, False, True]

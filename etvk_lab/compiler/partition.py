@@ -12,10 +12,9 @@ from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
 from ..ops.scalars import SELECT_AS_SYMINT
 from ..options import Options
-from . import rules  # noqa: F401 (registers the built-in rules)
 from .expansion import expand
+from .passes import apply_rules, chosen_rules
 from .precision import beyond_half
-from .rewriter import apply_rules, chosen_rules
 from .support import refusal
 
 

@@ -1,13 +1,12 @@
-"""Named rules, and the editable graph that they work on."""
+"""The editable graph that rewrite rules work on."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from ..errors import LabError, suggest
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value, map_arguments
 from ..ops.registry import Op
@@ -149,57 +148,3 @@ class Rewriter:
             self._insert(replace(user, arguments=arguments), position)
         if old in self.outputs:
             self.outputs = [new if value is old else value for value in self.outputs]
-
-
-@dataclass(frozen=True)
-class Rule:
-    name: str
-    apply: Callable[[Rewriter, Node], Any]
-    """Tries the rule at one node, and gives a true value if it changed the graph."""
-    stage: int
-    """Stage 0 cleans, 1 matches patterns of plain ops, and later ones merge dispatches."""
-    description: str
-    builtin: bool = True
-
-
-RULES: dict[str, Rule] = {}
-PATTERN_STAGE = 1
-
-
-def rule(stage: int) -> Callable[[Any], Any]:
-    """Register a built-in rule under its function's name. Its docstring describes it."""
-
-    def decorate(apply: Any) -> Any:
-        RULES[apply.__name__] = Rule(apply.__name__, apply, stage, apply.__doc__.partition("\n")[0])
-        return apply
-
-    return decorate
-
-
-def chosen_rules(fuse: bool | Collection[str]) -> list[Rule]:
-    names = ({"builtin"} if fuse else set()) if isinstance(fuse, bool) else set(fuse)
-    for name in names - {"builtin", *RULES}:
-        raise LabError(f"fuse= names no rule {name!r}.{suggest(name, ['builtin', *RULES])}")
-    chosen = (r for r in RULES.values() if r.name in names or (r.builtin and "builtin" in names))
-    return sorted(chosen, key=lambda r: (r.stage, r.builtin))
-
-
-def apply_rules(
-    graph: Graph, rules: Sequence[Rule], keep: Collection[str], supported: Callable[[Node], bool]
-) -> tuple[Graph, dict[str, int]]:
-    """The rewritten graph, and how often each rule applied."""
-    rewriter = Rewriter(graph.pruned(), keep, supported)
-    counts: dict[str, int] = {}
-    for chosen in rules:
-        for node in _walk(rewriter, chosen.stage):
-            if chosen.apply(rewriter, node):
-                counts[chosen.name] = counts.get(chosen.name, 0) + 1
-    return rewriter.graph(), counts
-
-
-def _walk(graph: Rewriter, stage: int) -> Iterator[Node]:
-    if stage == PATTERN_STAGE:
-        # Backwards, so that a pattern is met before any smaller one within it.
-        return (node for node in reversed(graph.nodes) if node in graph.position)
-    # An edit may replace nodes further on, so the walk goes by position.
-    return (graph.at[position] for position in sorted(graph.at) if position in graph.at)

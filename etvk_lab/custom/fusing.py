@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from .. import sizes
+from ..compiler.passes import Rule
 from ..compiler.patterns import Pattern, Term, outline, replace_match
-from ..compiler.rewriter import PATTERN_STAGE, Rewriter, Rule
+from ..compiler.rewriter import Rewriter
 from ..errors import LabError
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value, with_sizes
@@ -93,4 +94,4 @@ def fusion_rule(reference: Reference, op: Op) -> Rule:
 
     summary = (reference.function.__doc__ or "").strip().partition("\n")[0]
     description = summary or f"The nodes that compute {reference} become the custom op."
-    return Rule(reference.name, apply, PATTERN_STAGE, description, builtin=False)
+    return Rule(reference.name, apply, description, builtin=False, backwards=True)

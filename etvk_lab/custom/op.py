@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from ..compiler import rules  # noqa: F401 (a custom op may not take a built-in rule's name)
-from ..compiler.rewriter import RULES
+from ..compiler.passes import CUSTOM_RULES, chosen_rules
 from ..errors import LabError, suggest
 from ..gpu.device import open_device
 from ..ops.registry import REGISTRY, Op
@@ -55,7 +54,7 @@ class CustomOp:
         self._register()
 
     def _register(self) -> None:
-        if self.name == "builtin" or (self.name in RULES and RULES[self.name].builtin):
+        if self.name == "builtin" or self.name in (rule.name for rule in chosen_rules(True)):
             raise LabError(f"{self.name!r} already means something to fuse=. Rename the function.")
         if old := _DEFINED.get(self.name):
             old.remove()
@@ -67,12 +66,12 @@ class CustomOp:
                 old.definition = old._kernel.op()
         _DEFINED[self.name] = self
         REGISTRY[self.definition.name] = self.definition
-        RULES[self.name] = fusion_rule(self._reference, self.definition)
+        CUSTOM_RULES[self.name] = fusion_rule(self._reference, self.definition)
 
     def remove(self) -> None:
         """Forget the op's name and its rule. Graphs and programs that hold it still work."""
         if _DEFINED.get(self.name) is self:
-            del _DEFINED[self.name], REGISTRY[self.definition.name], RULES[self.name]
+            del _DEFINED[self.name], REGISTRY[self.definition.name], CUSTOM_RULES[self.name]
         if self._library:
             self._library._destroy()
             self._library = None

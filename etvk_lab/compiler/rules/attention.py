@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...graph.nodes import Node, Value, with_sizes
 from ...ops.attention import ROTARY_ATTENTION
 from ...ops.registry import REGISTRY
-from ..rewriter import Rewriter, rule
+from ..rewriter import Rewriter
 
 _UPDATE, _SDPA, _CACHED = (
     REGISTRY[f"llama.{name}.default"]
@@ -28,7 +28,6 @@ def _last_update(graph: Rewriter, cache: Value, reader: Node) -> Node | None:
     return update if fits and graph.supported(update) else None
 
 
-@rule(stage=2)
 def sdpa_with_kv_cache(graph: Rewriter, node: Node) -> Node | None:
     """Two update_cache nodes and the custom_sdpa after them, all at one position, become one op."""
     if node.op is not _SDPA or not graph.supported(node):
@@ -42,7 +41,6 @@ def sdpa_with_kv_cache(graph: Rewriter, node: Node) -> Node | None:
     return graph.fuse([k_update, v_update, node], _CACHED, arguments, node.outputs)
 
 
-@rule(stage=3)
 def rotary_into_cache(graph: Rewriter, node: Node) -> Node | None:
     """The rotary embedding writes K straight to its cache, and carries V along."""
     if node.op is not _CACHED or not graph.supported(node):

@@ -6,10 +6,9 @@ from ...graph.nodes import Node
 from ...ops.scalars import ITEM, SELECT_AS_SYMINT
 from ...ops.views import SELECT
 from ..patterns.unfolding import is_copy
-from ..rewriter import Rewriter, rule
+from ..rewriter import Rewriter
 
 
-@rule(stage=0)
 def remove_copies(graph: Rewriter, node: Node) -> bool:
     """A copy that changes neither dtype nor shape is dropped."""
     if not is_copy(node) or not graph.can_move(node):
@@ -21,7 +20,6 @@ def remove_copies(graph: Rewriter, node: Node) -> bool:
     return True
 
 
-@rule(stage=0)
 def select_as_symint(graph: Rewriter, node: Node) -> Node | None:
     """select + item on an integer input is read by the host, and nothing waits for the GPU."""
     if node.op is not ITEM:

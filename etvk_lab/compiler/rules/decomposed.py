@@ -14,7 +14,7 @@ from ...ops.registry import REGISTRY, Op
 from ...ops.views import VIEW
 from ...sizes import Size
 from ..patterns import Pattern, Term, outline, replace_match, terms
-from ..rewriter import PATTERN_STAGE, Rewriter, rule
+from ..rewriter import Rewriter
 
 _RMS_NORM, _ROTARY, _ROTARY_HF = (
     REGISTRY[f"et_vk.{name}.default"]
@@ -55,7 +55,6 @@ _NORMS = [
 ]
 
 
-@rule(stage=PATTERN_STAGE)
 def decomposed_rms_norm(graph: Rewriter, node: Node) -> Node | None:
     """x * rsqrt(mean(x²) + eps), with any weight and fp32 casts, becomes rms_norm."""
     return _first(graph, _NORMS, node)
@@ -98,13 +97,11 @@ _META = [_rope(_ROTARY, terms.turn_neighbours, 4)]
 _HUGGING_FACE = [_rope(_ROTARY_HF, terms.turn_halves, width) for width in (4, 8)]
 
 
-@rule(stage=PATTERN_STAGE)
 def decomposed_rope(graph: Rewriter, node: Node) -> Node | None:
     """Meta's rotation of neighbouring pairs in Q and K becomes apply_rotary_emb."""
     return _first(graph, _META, node)
 
 
-@rule(stage=PATTERN_STAGE)
 def decomposed_rope_hf(graph: Rewriter, node: Node) -> Node | None:
     """Hugging Face's x * cos + rotate_half(x) * sin in Q and K becomes apply_rotary_emb_hf."""
     return _first(graph, _HUGGING_FACE, node)

@@ -16,7 +16,7 @@ from ...ops.quantized_activations import BYTE_LIMITS, CHOOSE_QPARAMS, DYNAMIC_LI
 from ...ops.registry import REGISTRY
 from ...ops.scalars import on_host
 from ...ops.views import VIEW
-from ..rewriter import Rewriter, rule
+from ..rewriter import Rewriter
 
 _RMS_NORM = REGISTRY["et_vk.rms_norm.default"]
 
@@ -27,7 +27,6 @@ def _is_plain_view(graph: Rewriter, node: Node | None) -> bool:
     return node.outputs[0].name not in graph.keep
 
 
-@rule(stage=0)
 def remove_views(graph: Rewriter, node: Node) -> bool:
     """A view that changes nothing, or that repeats an earlier one, is dropped."""
     if not _is_plain_view(graph, node):
@@ -45,7 +44,6 @@ def remove_views(graph: Rewriter, node: Node) -> bool:
     return True
 
 
-@rule(stage=0)
 def remove_index_casts(graph: Rewriter, node: Node) -> bool:
     """Embeddings take int64 indices as they are, where ET-VK first narrows them to int32."""
     if node.op not in COPIES or not graph.supported(node) or not graph.can_move(node):
@@ -64,7 +62,6 @@ def remove_index_casts(graph: Rewriter, node: Node) -> bool:
     return True
 
 
-@rule(stage=2)
 def quantize_once(graph: Rewriter, node: Node) -> bool:
     """Linears with 8-bit activations share one dispatch that rounds their input, row by row."""
     if node.op is not CHOOSE_QPARAMS or not graph.supported(node) or not graph.can_move(node):
@@ -119,7 +116,6 @@ def _view_first(graph: Rewriter, node: Node, view: Node) -> bool:
     return True
 
 
-@rule(stage=3)
 def view_before_linear(graph: Rewriter, node: Node) -> bool:
     """A view between a linear and a pointwise op moves ahead, so that those two can merge."""
     if node.op not in (LINEAR, LINEAR_Q4) or len(node.inputs[1].shape) != 2:
@@ -131,7 +127,6 @@ def view_before_linear(graph: Rewriter, node: Node) -> bool:
     return feeds_pointwise and _view_first(graph, node, view)
 
 
-@rule(stage=3)
 def view_before_norm(graph: Rewriter, node: Node) -> bool:
     """A view after an RMS norm moves ahead, so that the norm can merge with a linear."""
     view = _view_of_rows(graph, node) if node.op is _RMS_NORM else None

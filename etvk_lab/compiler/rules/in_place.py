@@ -5,12 +5,11 @@ from __future__ import annotations
 from ...graph.nodes import Node
 from ...ops.copies import IN_PLACE
 from ...ops.registry import REGISTRY
-from ..rewriter import Rewriter, rule
+from ..rewriter import Rewriter
 
 _ASSIGN, _COPY = REGISTRY["lab.assign.default"], REGISTRY["aten.copy.default"]
 
 
-@rule(stage=0)
 def forward_copies(graph: Rewriter, node: Node) -> bool:
     """copy(target, source) is the source itself, if that has the target's shape and dtype."""
     if node.op is not _COPY:
@@ -24,7 +23,6 @@ def forward_copies(graph: Rewriter, node: Node) -> bool:
     return True
 
 
-@rule(stage=0)
 def update_in_place(graph: Rewriter, node: Node) -> Node | None:
     """A changed copy of a state that is assigned back, as in a KV cache, is written in place."""
     if node.op is not _ASSIGN:

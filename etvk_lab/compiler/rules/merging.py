@@ -11,7 +11,7 @@ from ...ops.formulas import CHAIN, Slot, Step
 from ...ops.linear import FUSED_LINEAR, LINEAR, LINEAR_Q4
 from ...ops.matmul import MATVEC_ROWS
 from ...ops.registry import REGISTRY
-from ..rewriter import Rewriter, rule
+from ..rewriter import Rewriter
 
 _MOST_STEPS = 32
 _MOST_OPERANDS = 6  # with the output, within the 8 storage images that small devices can bind
@@ -49,7 +49,6 @@ def chain_steps(
     return steps, operands
 
 
-@rule(stage=4)
 def elementwise_chains(graph: Rewriter, node: Node) -> bool:
     """Pointwise nodes whose results only feed each other run as one shader."""
     nodes = pointwise_nodes(graph, node)
@@ -134,7 +133,6 @@ def _with_epilogue(graph: Rewriter, linears: Sequence[Node], node: Node) -> Node
     return graph.fuse([*linears, node], FUSED_LINEAR, fused, node.outputs)
 
 
-@rule(stage=5)
 def gated_linears(graph: Rewriter, node: Node) -> Node | None:
     """Linears of one input that meet in one pointwise chain, as in SwiGLU, run with it as one."""
     linears = _feeding_linears(graph, node)
@@ -144,14 +142,12 @@ def gated_linears(graph: Rewriter, node: Node) -> Node | None:
     return _with_epilogue(graph, linears, node)
 
 
-@rule(stage=6)
 def linear_epilogue(graph: Rewriter, node: Node) -> Node | None:
     """An activation, scale or residual after a linear is applied before its result is stored."""
     linears = _feeding_linears(graph, node)
     return _with_epilogue(graph, linears[-1:], node) if linears else None
 
 
-@rule(stage=7)
 def sibling_linears(graph: Rewriter, node: Node) -> Node | None:
     """Linears of one input, such as Q, K and V, run as one wide product."""
 
@@ -174,7 +170,6 @@ def sibling_linears(graph: Rewriter, node: Node) -> Node | None:
     return graph.fuse(siblings, FUSED_LINEAR, _stacked(graph, siblings), outputs, at=siblings[0])
 
 
-@rule(stage=8)
 def norm_into_linear(graph: Rewriter, node: Node) -> Node | None:
     """For a few rows, an RMS norm is computed by the mat-vec that reads it."""
     linear = _as_linear(graph, node)

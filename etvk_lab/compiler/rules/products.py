@@ -10,7 +10,7 @@ from ...graph.nodes import Node, Value
 from ...ops.convolution import CONVOLUTIONS
 from ...ops.norms import BATCH_NORMS
 from ...ops.products import TAKES_TAIL, WITH_TAIL
-from ..rewriter import Rewriter, rule
+from ..rewriter import Rewriter
 from .merging import chain_steps, pointwise_nodes
 
 _MOST_OPERANDS = 4  # with the product's own, within the 8 storage images of small devices
@@ -20,7 +20,6 @@ def _wide(value: Value | None, default: float) -> Any:
     return default if value is None or value.data is None else value.data.double()
 
 
-@rule(stage=2)
 def fold_batch_norm(graph: Rewriter, node: Node) -> Node | None:
     """A batch norm after a convolution becomes part of its weights and bias."""
     if node.op not in BATCH_NORMS or not graph.supported(node) or not graph.can_move(node):
@@ -55,7 +54,6 @@ def fold_batch_norm(graph: Rewriter, node: Node) -> Node | None:
     return graph.fuse([convolution, node], convolution.op, list(arguments.values()), [result])
 
 
-@rule(stage=6)
 def product_epilogue(graph: Rewriter, node: Node) -> Node | None:
     """An activation, scale or residual after a convolution or matmul runs before its store."""
     chain = pointwise_nodes(graph, node)

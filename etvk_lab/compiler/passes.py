@@ -1,0 +1,121 @@
+"""Every rewrite rule, in the order in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..errors import LabError, suggest
+from ..graph.graph import Graph
+from ..graph.nodes import Node
+from .rewriter import Rewriter
+from .rules import attention, cleanup, decomposed, exported, in_place, merging, products
+
+Apply = Callable[[Rewriter, Node], object]
+"""Tries a rule at one node, and returns a true value if it changed the graph."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    apply: Apply
+    description: str
+    builtin: bool = True
+    backwards: bool = False
+    """Visit the last node first, so that a pattern is met before any smaller one within it."""
+
+
+CUSTOM_RULES: dict[str, Rule] = {}
+"""One for each custom op, by name. They run only when `fuse=` names them."""
+
+
+def _builtin(apply: Apply, backwards: bool = False) -> Rule:
+    """A rule takes its function's name, and the first line of its docstring."""
+    return Rule(apply.__name__, apply, str(apply.__doc__).partition("\n")[0], True, backwards)
+
+
+def all_rules() -> list[Rule]:
+    return [
+        # 1. Remove work, so that it cannot hide a pattern.
+        # clone(x) -> x
+        _builtin(cleanup.remove_copies),
+        # item(select(input, dim, i)) -> select_as_symint(input, dim, i)
+        _builtin(cleanup.select_as_symint),
+        # view(x, x.shape) -> x
+        _builtin(exported.remove_views),
+        # embedding(table, int32(indices)) -> embedding(table, indices)
+        _builtin(exported.remove_index_casts),
+        # copy(target, source) -> source
+        _builtin(in_place.forward_copies),
+        # assign(state, index_put(state, ...)) -> index_put_(state, ...)
+        _builtin(in_place.update_in_place),
+        #
+        # 2. Find fused ops among plain ones. A user's own op has the first pick.
+        # the nodes of a custom op's function -> the custom op
+        *CUSTOM_RULES.values(),
+        # x * rsqrt(mean(x * x) + eps) * weight -> rms_norm(x, weight, eps)
+        _builtin(decomposed.decomposed_rms_norm, backwards=True),
+        # stack(a * cos - b * sin, a * sin + b * cos) -> apply_rotary_emb(q, k, cos, sin)
+        _builtin(decomposed.decomposed_rope, backwards=True),
+        # x * cos + rotate_half(x) * sin -> apply_rotary_emb_hf(q, k, cos, sin)
+        _builtin(decomposed.decomposed_rope_hf, backwards=True),
+        #
+        # 3. Join ops that belong together, and move views out of the way of step 4.
+        # update_cache(k), update_cache(v), custom_sdpa(q) -> sdpa_with_kv_cache(q, k, v)
+        _builtin(attention.sdpa_with_kv_cache),
+        # linear_dq8ca_q4gsw(x, choose_qparams(x)) -> linear_q4gsw(round_rows(x))
+        _builtin(exported.quantize_once),
+        # batch_norm(conv(x, weight, bias)) -> conv(x, scaled weight, shifted bias)
+        _builtin(products.fold_batch_norm),
+        # sdpa_with_kv_cache(rotary(q, k), v) -> rotary_attention(q, k, v)
+        _builtin(attention.rotary_into_cache),
+        # relu(view(linear(x))) -> relu(linear(view(x)))
+        _builtin(exported.view_before_linear),
+        # view(rms_norm(x)) -> rms_norm(view(x))
+        _builtin(exported.view_before_norm),
+        #
+        # 4. Merge dispatches. Brackets enclose what runs as one shader.
+        # silu(x) * y -> [silu(x) * y]
+        _builtin(merging.elementwise_chains),
+        # [silu(a) * b] of linear(x, w1), linear(x, w2) -> [silu(linear(x, w1)) * linear(x, w2)]
+        _builtin(merging.gated_linears),
+        # linear(x, w) + residual -> [linear(x, w) + residual]
+        _builtin(merging.linear_epilogue),
+        # relu(conv(x, w)) -> [relu(conv(x, w))]
+        _builtin(products.product_epilogue),
+        # linear(x, wq), linear(x, wk) -> slices of linear(x, cat(wq, wk))
+        _builtin(merging.sibling_linears),
+        # linear(rms_norm(x), w) -> [linear(rms_norm(x), w)]
+        _builtin(merging.norm_into_linear),
+    ]
+
+
+def chosen_rules(fuse: bool | Collection[str]) -> list[Rule]:
+    """The rules that the option `fuse=` asks for."""
+    names = ({"builtin"} if fuse else set()) if isinstance(fuse, bool) else set(fuse)
+    rules = all_rules()
+    known = ["builtin", *(rule.name for rule in rules)]
+    if unknown := names.difference(known):
+        name = unknown.pop()
+        raise LabError(f"fuse= names no rule {name!r}.{suggest(name, known)}")
+    return [rule for rule in rules if rule.name in names or (rule.builtin and "builtin" in names)]
+
+
+def apply_rules(
+    graph: Graph, rules: Sequence[Rule], keep: Collection[str], supported: Callable[[Node], bool]
+) -> tuple[Graph, dict[str, int]]:
+    """The rewritten graph, and how often each rule applied."""
+    rewriter = Rewriter(graph.pruned(), keep, supported)
+    counts: dict[str, int] = {}
+    for rule in rules:
+        for node in _visit(rewriter, rule.backwards):
+            if rule.apply(rewriter, node):
+                counts[rule.name] = counts.get(rule.name, 0) + 1
+    return rewriter.graph(), counts
+
+
+def _visit(graph: Rewriter, backwards: bool) -> Iterator[Node]:
+    if backwards:
+        return (node for node in reversed(graph.nodes) if node in graph.position)
+    # An edit may replace nodes further on, so the walk goes by position.
+    return (graph.at[position] for position in sorted(graph.at) if position in graph.at)
