@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from etvk_lab import dtypes
+from etvk_lab.base import dtypes
 from etvk_lab.ops.registry import REGISTRY, Op
 from etvk_lab.ops.scalars import on_host
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any
 
-from .capabilities import Limits
-from .errors import FallbackWarning, LabError
+from .base import sizes as sizes
+from .base.capabilities import Limits
+from .base.errors import FallbackWarning, LabError
+from .base.options import Layout
+from .base.sizes import Dim
 from .graph.graph import Graph
 from .ops.registry import OpFeatures
-from .options import Layout
-from .sizes import Dim
 
 __version__ = "0.1.0"
 
@@ -19,24 +21,35 @@ _LAZY = {
     "Program": "program",
     "compile": "program",
     "devices": "program",
-    "llama_block": "importers.decoder",
+    "llama_block": "models.decoder",
     "rewrite": "program",
     "rules": "program",
-    "trace": "importers.export",
+    "trace": "importers.export.trace",
     "load": "importers.load",
-    "explain": "explaining",
-    "llama": "importers.llama",
-    "generate": "generation",
+    "explain": "tools.explain",
+    "llama": "models.llama",
+    "generate": "tools.generate",
     "custom_op": "custom",
-    "sweep": "sweeps",
-    "data_file": "shipped",
-    "plot_sweep": "measure.plots",
+    "sweep": "tools.sweep",
+    "data_file": "base.files",
+    "plot_sweep": "display.sweep_plot",
     "Workbench": "widgets.workbench",
     "LayoutView": "widgets.layout_view",
     "AttentionView": "widgets.attention_view",
 }
 
 __all__ = ["Dim", "FallbackWarning", "Graph", "LabError", "Layout", "Limits", "OpFeatures", *_LAZY]
+
+
+# A pickle names the module of each class in it, so those of released pickles must still be found.
+_MOVED = {
+    "capabilities": "base.capabilities",
+    "errors": "base.errors",
+    "options": "base.options",
+    "sizes": "base.sizes",
+    "graph.description": "graph.graph",
+}
+sys.modules.update({f"{__name__}.{a}": sys.modules[f"{__name__}.{b}"] for a, b in _MOVED.items()})
 
 
 def __getattr__(name: str) -> Any:

@@ -8,20 +8,23 @@ from typing import Any, Self
 
 import pandas as pd
 
+from .base.errors import FallbackWarning, LabError
+from .base.options import Options
+from .base.text import counted
 from .compiler.partition import Partition, partition
 from .compiler.passes import all_rules
-from .errors import FallbackWarning, LabError
+from .display import cards
+from .display.drawing import draw
+from .display.style import BLUE, ORANGE
 from .gpu.adapter import adapters
 from .gpu.device import open_device
 from .graph.graph import Graph
-from .measure import display, tables
+from .measure import tables
 from .measure.check import Check, check
 from .measure.inputs import seeded_inputs
 from .measure.memory import MemoryReport, memory_report
 from .measure.profile import Profile, profile
 from .measure.read import read
-from .measure.style import BLUE, ORANGE, counted
-from .options import Options
 from .runtime.executor import Executor
 
 _REASONS_SHOWN = 5
@@ -47,7 +50,7 @@ class Program:
 
     def _repr_html_(self) -> str:
         if self._executor.closed:
-            return display.card_html("Program, closed", self._summary())
+            return cards.card_html("Program, closed", self._summary())
         split, defaults = self._executor.partition, vars(Options())
         chosen = (f"{k}={v!r}" for k, v in vars(self.options).items() if v != defaults[k])
         facts = {
@@ -55,13 +58,13 @@ class Program:
             "outputs": ", ".join(f"{value.name}: {value.type}" for value in self.graph.outputs),
             "options": ", ".join(chosen),
             "rewrites": _show_rules(split.applied),
-            "memory": display.memory_summary(self.memory),
+            "memory": cards.memory_summary(self.memory),
         }
-        body = display.table_html((), (fact for fact in facts.items() if fact[1]))
+        body = cards.table_html((), (fact for fact in facts.items() if fact[1]))
         if split.reasons:
-            body += display.table_html(("runs on the CPU", "because"), split.reasons.items())
+            body += cards.table_html(("runs on the CPU", "because"), split.reasons.items())
         title = f"Program of {counted(len(self.dispatches), 'dispatch')}"
-        return display.card_html(title, self._summary(), body, ORANGE if split.reasons else BLUE)
+        return cards.card_html(title, self._summary(), body, ORANGE if split.reasons else BLUE)
 
     @property
     def graph(self) -> Graph:
@@ -175,13 +178,11 @@ class Rewrite:
         return f"Before: {self.before!r}\n\nAfter {self.applied}: {self.after!r}"
 
     def _repr_html_(self) -> str:
-        from .graph.drawing import draw
-
         graphs = {"Before": self.before, "After": self.after}
-        return display.card_html(
+        return cards.card_html(
             f"{counted(len(self.before.nodes), 'node')} became {len(self.after.nodes):,}",
             _show_rules(self.applied) or "No rule applied",
-            display.pictures_html({caption: draw(graph) for caption, graph in graphs.items()}),
+            cards.pictures_html({caption: draw(graph) for caption, graph in graphs.items()}),
         )
 
 

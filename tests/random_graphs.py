@@ -7,7 +7,7 @@ import torch
 from support import LAYOUTS
 
 import etvk_lab as lab
-from etvk_lab import sizes
+from etvk_lab.base import sizes
 
 S = lab.Dim("S", max=9)
 LENGTHS = (1, 2, 3, 4, 5, 7, 8, 12)

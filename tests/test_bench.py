@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import etvk_lab as lab
-from etvk_lab.bench import main
-from etvk_lab.bench.timing import checked_error
+from etvk_lab.cli.bench import main
+from etvk_lab.cli.bench.timing import checked_error
 
 
 @pytest.mark.slow

@@ -10,8 +10,8 @@ import torch
 from support import STORAGES, assert_close, on_vulkan
 
 import etvk_lab as lab
+from etvk_lab.custom import autotune_cache
 from etvk_lab.custom import op as op_module
-from etvk_lab.custom import winners
 from etvk_lab.gpu.device import open_device
 from etvk_lab.gpu.shaderc import compile_glsl
 
@@ -21,7 +21,7 @@ DOUBLE = "if (GLOBAL.x < x_numel) out_store(GLOBAL.x, 2.0 * x_load(GLOBAL.x));"
 
 @pytest.fixture(autouse=True)
 def no_op_or_winner_outlives_its_test(tmp_path, monkeypatch):
-    monkeypatch.setattr(winners, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(autotune_cache, "cache_folder", lambda: tmp_path / "cache")
     yield
     for op in list(op_module._DEFINED.values()):
         op.remove()
@@ -424,7 +424,7 @@ def test_the_tuner_drops_bad_variants_and_remembers_the_winner(tmp_path, capsys)
     assert "variant" in capsys.readouterr().err
     assert tuning.best == best and sorted(tuning.table.status) == ["illegal"] * 2 + ["ok", "wrong"]
     assert tuning.table.us.count() == 1 and "<img" in tuning._repr_html_()
-    winners._this_process.clear()
+    autotune_cache._this_process.clear()
     assert "local_size_x = 64" in double_op(body, tune=space).source()
     assert double_op(body + " // edited", tune=space).constants != best
     (file,) = (tmp_path / "cache").rglob("*.json")
@@ -437,9 +437,9 @@ def test_the_tuner_drops_bad_variants_and_remembers_the_winner(tmp_path, capsys)
 
 def test_a_cache_that_cannot_be_written_is_harmless(tmp_path):
     (tmp_path / "cache").write_text("a file where the folder should be")
-    winners.remember("kernel", "device", {"TILE": 4})
-    assert winners.recall("kernel", "device") == {"TILE": 4}
-    assert winners.recall("kernel", "another device") is None
+    autotune_cache.remember("kernel", "device", {"TILE": 4})
+    assert autotune_cache.recall("kernel", "device") == {"TILE": 4}
+    assert autotune_cache.recall("kernel", "another device") is None
 
 
 @pytest.mark.parametrize("storage", STORAGES)

@@ -8,7 +8,7 @@ import torch
 from support import LAYOUTS, STORAGES, as_list, assert_close, layout_id, on_vulkan
 
 import etvk_lab as lab
-from etvk_lab import dtypes
+from etvk_lab.base import dtypes
 from etvk_lab.graph.nodes import leaves
 from etvk_lab.ops.registry import candidates
 

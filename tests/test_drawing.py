@@ -1,8 +1,8 @@
 from xml.etree import ElementTree
 
 import etvk_lab as lab
-from etvk_lab.graph.drawing import draw
-from etvk_lab.graph.repeats import repeated_layers
+from etvk_lab.display.drawing import draw
+from etvk_lab.display.repeats import repeated_layers
 
 
 def drawn(svg, kind):

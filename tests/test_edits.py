@@ -3,10 +3,10 @@ import torch
 from support import assert_close, run_eagerly
 
 import etvk_lab as lab
-from etvk_lab.graph import edits
-from etvk_lab.graph.description import describe
-from etvk_lab.graph.edits import Declaration
-from etvk_lab.graph.notation import parse_argument, show_argument
+from etvk_lab.graph.serialize.description import describe
+from etvk_lab.widgets.workbench import edits
+from etvk_lab.widgets.workbench.edits import Declaration
+from etvk_lab.widgets.workbench.notation import parse_argument, show_argument
 
 X = torch.linspace(-2, 2, 6).reshape(2, 3)
 

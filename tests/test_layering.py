@@ -1,6 +1,7 @@
 """Imports run one way, and the core needs none of the heavy packages."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -12,27 +13,43 @@ import pytest
 import etvk_lab
 
 PACKAGE = Path(etvk_lab.__file__).parent
-BASE = {"capabilities", "dtypes", "errors", "files", "options", "sizes"}
-# Names on one level may not import each other. The facades are all the other top-level names.
-LEVELS = [
-    {"base"},
-    {"kernels", "gpu"},
-    {"ops"},
-    {"graph"},
-    {"importers", "compiler"},
-    {"runtime"},
-    {"measure"},
-    {"facades"},
-    {"widgets"},
+# Each imports only from those before it.
+ORDER = [
+    "base",
+    "gpu",
+    "codegen",
+    "ops",
+    "graph",
+    "importers",
+    "models",
+    "compiler",
+    "runtime",
+    "measure",
+    "display",
+    "program",
+    "etvk",
+    "custom",
+    "tools",
+    "widgets",
+    "__init__",
+    "cli",
+    "__main__",
 ]
-LEVEL = {name: index for index, names in enumerate(LEVELS) for name in names}
-ONLY_IN = {"vulkan": "gpu", "executorch": "importers", "anywidget": "widgets"}
+PURE = {"codegen", "ops", "graph", "importers", "models", "compiler"}
+ONLY_IN = {"vulkan": "gpu", "executorch": "etvk", "anywidget": "widgets"}
 HEAVY = ("executorch", "ipywidgets", "anywidget", "pygraphviz", "matplotlib", "transformers")
 
 
 def layer(module):
-    name = [*module.split("."), ""][1]
-    return "base" if name in BASE else name if name in LEVEL else "facades"
+    return [*module.split("."), "__init__"][1]
+
+
+def module_of(name):
+    """The file that an imported name comes from, as a dotted name."""
+    path = PACKAGE.parent.joinpath(*name.split("."))
+    if path.is_dir():
+        return f"{name}.__init__"
+    return name if path.with_suffix(".py").is_file() else module_of(name.rpartition(".")[0])
 
 
 def imports():
@@ -47,14 +64,32 @@ def imports():
                 yield from ((".".join(parts), ".".join([*origin, a.name])) for a in node.names)
 
 
-def test_imports_go_downwards():
-    own = [pair for pair in imports() if pair[1].partition(".")[0] == "etvk_lab"]
-    assert len(own) > 100
+def own_imports():
+    own = {(user, module_of(used)) for user, used in imports() if used.startswith("etvk_lab")}
+    assert len(own) > 500
+    return own
+
+
+def test_every_module_has_a_known_place():
+    found = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
+    assert {name.removesuffix(".py") for name in found} == set(ORDER)
+
+
+def test_imports_go_one_way():
     assert not [
         f"{user} imports {used}"
-        for user, used in own
-        if layer(user) != layer(used) and LEVEL[layer(used)] >= LEVEL[layer(user)]
+        for user, used in own_imports()
+        if ORDER.index(layer(used)) > ORDER.index(layer(user))
+        or (layer(user) in PURE and layer(used) == "gpu")
+        or (layer(user) == "compiler" and layer(used) in ("importers", "models"))
     ]
+
+
+def test_no_modules_import_each_other():
+    sorter = graphlib.TopologicalSorter()
+    for user, used in own_imports():
+        sorter.add(user, used)
+    assert len(list(sorter.static_order())) > 100  # it raises for a cycle, and names the members
 
 
 def test_each_outside_system_has_one_folder():

@@ -5,7 +5,7 @@ import torch
 from support import STORAGES, assert_close, layout_id, on_vulkan
 
 import etvk_lab as lab
-from etvk_lab.measure.check import relative_error
+from etvk_lab.measure.comparison import relative_error
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {

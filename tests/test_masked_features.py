@@ -7,7 +7,7 @@ import torch
 from support import STORAGES, as_list, assert_close, on_vulkan, run_eagerly
 
 import etvk_lab as lab
-from etvk_lab.capabilities import FEATURES
+from etvk_lab.base.capabilities import FEATURES
 from etvk_lab.graph.examples import example_graph
 from etvk_lab.ops.registry import REGISTRY
 

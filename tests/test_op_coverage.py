@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import etvk_lab as lab
-from etvk_lab import dtypes
+from etvk_lab.base import dtypes
 from etvk_lab.ops.registry import REGISTRY, candidates
 from etvk_lab.ops.scalars import on_host
 

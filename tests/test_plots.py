@@ -10,8 +10,8 @@ import torch
 from matplotlib import pyplot
 
 import etvk_lab as lab
-from etvk_lab.measure.plots import to_svg
-from etvk_lab.measure.style import short_name
+from etvk_lab.base.text import short_name
+from etvk_lab.display.figures import to_svg
 
 NAME = r"$\nope$<img onerror=x>"
 

@@ -8,7 +8,7 @@ import torch
 from support import STORAGES, as_list, assert_close, on_vulkan
 
 import etvk_lab as lab
-from etvk_lab import dtypes
+from etvk_lab.base import dtypes
 from etvk_lab.ops.cases import Example
 from etvk_lab.ops.registry import REGISTRY, from_torch
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import STORAGES, assert_close, on_vulkan
 
 import etvk_lab as lab
-from etvk_lab import sizes
+from etvk_lab.base import sizes
 from etvk_lab.compiler.schedule import Request, place
 from etvk_lab.gpu.device import created_objects
 

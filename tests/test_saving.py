@@ -13,10 +13,11 @@ import torch
 from support import assert_close, on_vulkan
 
 import etvk_lab as lab
-from etvk_lab.files import bundled
-from etvk_lab.graph import saving
-from etvk_lab.graph.description import describe, rebuild
+from etvk_lab.base.files import bundled
 from etvk_lab.graph.examples import example_graph
+from etvk_lab.graph.graph import rebuild
+from etvk_lab.graph.serialize import saving
+from etvk_lab.graph.serialize.description import describe
 from etvk_lab.ops.registry import REGISTRY
 
 VERSION_1 = Path(__file__).with_name("data") / "version_1.etvk"

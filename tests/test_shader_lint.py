@@ -14,14 +14,14 @@ from unittest import mock
 import pytest
 from support import LAYOUTS
 
-from etvk_lab.capabilities import FEATURES, Capabilities, Limits
+from etvk_lab.base.capabilities import FEATURES, Capabilities, Limits
+from etvk_lab.base.options import Options
+from etvk_lab.codegen import source
 from etvk_lab.compiler.lowering import lower
 from etvk_lab.compiler.partition import partition
 from etvk_lab.gpu.shaderc import compile_glsl
 from etvk_lab.graph.examples import example_graph
-from etvk_lab.kernels import source
 from etvk_lab.ops.registry import REGISTRY
-from etvk_lab.options import Options
 
 DESKTOP = Capabilities(
     max_buffer_bytes=2**31,

@@ -9,7 +9,7 @@ import torch
 from browser import jupyterlab, jupyterlab_session  # noqa: F401
 
 import etvk_lab as lab
-from etvk_lab.options import PACKINGS
+from etvk_lab.base.options import PACKINGS
 
 
 @pytest.mark.parametrize("packing", PACKINGS)

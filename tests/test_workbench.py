@@ -15,15 +15,14 @@ import pytest
 import torch
 
 import etvk_lab as lab
-from etvk_lab import experiment
 from etvk_lab.gpu.device import live_objects
-from etvk_lab.graph import edits
 from etvk_lab.ops.registry import REGISTRY
-from etvk_lab.runs import difference
+from etvk_lab.widgets.workbench import edits, experiment
+from etvk_lab.widgets.workbench.runs import difference
 
 pytest.importorskip("anywidget", reason="a bare GPU host has no widgets")
+from etvk_lab.models.presets import PRESETS
 from etvk_lab.widgets.workbench import palette
-from etvk_lab.widgets.workbench.presets import PRESETS
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from .. import sizes
-from ..errors import LabError
+from ..base import sizes
+from ..base.errors import LabError
 from ..graph.decomposition import add_pieces, can_decompose
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value, leaves, map_arguments

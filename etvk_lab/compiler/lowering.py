@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from .. import dtypes, sizes
-from ..errors import LabError
+from ..base import dtypes, sizes
+from ..base.errors import LabError
+from ..base.options import PACKINGS, STORAGES, Layout
+from ..base.sizes import Condition
+from ..codegen.builder import Builder, has_aligned_rows
+from ..codegen.dispatch import Dispatch, ElementRange, holds
+from ..codegen.formats import padding_multiples
+from ..codegen.views import Tensor, View
 from ..graph.nodes import Node, Value, map_arguments, with_sizes
-from ..kernels.builder import Builder, has_aligned_rows
-from ..kernels.dispatch import Dispatch, ElementRange, holds
-from ..kernels.formats import padding_multiples
-from ..kernels.views import Tensor, View
 from ..ops.scalars import on_host
-from ..options import PACKINGS, STORAGES, Layout
-from ..sizes import Condition
 from .partition import Partition, pinned
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, replace
 
-from ..capabilities import Capabilities
-from ..errors import LabError, suggest
+from ..base.capabilities import Capabilities
+from ..base.errors import LabError, suggest
+from ..base.options import Options
 from ..graph.eager import is_view
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
 from ..ops.scalars import SELECT_AS_SYMINT
-from ..options import Options
 from .expansion import expand
 from .passes import apply_rules, chosen_rules
 from .precision import beyond_half

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..errors import LabError, suggest
+from ..base.errors import LabError, suggest
 from ..graph.graph import Graph
 from ..graph.nodes import Node
 from .rewriter import Rewriter

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from .. import dtypes
+from ..base import dtypes
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
 

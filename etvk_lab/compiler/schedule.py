@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from ..kernels.dispatch import Dispatch
-from ..kernels.views import Tensor
-from ..sizes import round_up
+from ..base.sizes import round_up
+from ..codegen.dispatch import Dispatch
+from ..codegen.views import Tensor
 from .lowering import Plan, Segment
 
 Key = TypeVar("Key", bound=Hashable)

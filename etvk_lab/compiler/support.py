@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .. import dtypes, sizes
-from ..capabilities import Capabilities
+from ..base import dtypes, sizes
+from ..base.capabilities import Capabilities
 from ..graph.nodes import Node, Value, with_sizes
 from ..ops.registry import DtypeSets
 from ..ops.scalars import on_host

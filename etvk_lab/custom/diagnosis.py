@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..capabilities import Capabilities
-from ..errors import LabError
+from ..base.capabilities import Capabilities
+from ..base.errors import LabError
 from ..gpu.shaderc import ShaderError, compile_glsl
 from .language import SOURCE_NUMBER, VARIABLE, Body
 

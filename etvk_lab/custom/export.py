@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
+from ..base import dtypes
+from ..base.errors import LabError
+from ..base.files import replacing
+from ..base.options import Options
+from ..codegen.dispatch import Dispatch
+from ..codegen.glsl import STORED
 from ..compiler.lowering import lower
 from ..compiler.partition import partition
-from ..errors import LabError
-from ..files import replacing
 from ..gpu.device import open_device
 from ..gpu.shaderc import compile_glsl
-from ..kernels.dispatch import Dispatch
-from ..kernels.glsl import STORED
-from ..options import Options
-from ..runtime.tier import group_counts
-from .kernel import Constants, Kernel
+from ..measure.op_reports import Constants
+from ..runtime.specialization import group_counts
+from .kernel import Kernel
 from .reference import Arguments
 from .trials import one_node
 

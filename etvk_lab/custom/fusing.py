@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from .. import sizes
+from ..base import sizes
+from ..base.errors import LabError
 from ..compiler.passes import Rule
 from ..compiler.patterns import Pattern, Term, outline, replace_match
 from ..compiler.rewriter import Rewriter
-from ..errors import LabError
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value, with_sizes
 from ..ops.registry import Op, Spec
@@ -24,7 +24,7 @@ _MOST_PATHS = 4096
 
 def traced(reference: Reference, arguments: Arguments) -> Graph:
     """The function as plain nodes. Its inputs are the tensors, and its numbers are fixed."""
-    from ..importers.export import trace
+    from ..importers.export.trace import trace
 
     def function(*tensors: torch.Tensor) -> Any:
         return reference.function(**arguments | dict(zip(reference.tensors, tensors, strict=True)))

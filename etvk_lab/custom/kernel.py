@@ -14,20 +14,20 @@ from typing import Any
 import sympy
 import torch
 
-from .. import dtypes, sizes
-from ..errors import LabError
+from ..base import dtypes, sizes
+from ..base.errors import LabError
+from ..base.sizes import Shape, Size
+from ..codegen import glsl, source
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from ..gpu.device import open_device
 from ..graph.nodes import Value
-from ..kernels import glsl, source
-from ..kernels.builder import Builder
-from ..kernels.views import View
+from ..measure.op_reports import Constants
 from ..ops.registry import Op, OpFeatures
-from ..sizes import Shape, Size
-from . import diagnosis, language, winners
+from . import autotune_cache, diagnosis, language
 from .language import Body
 from .reference import Reference, common_shape, folded
 
-Constants = dict[str, Any]
 NAMESPACE, OVERLOAD = "custom", "glsl"
 STRAY = "an index lies outside a tensor that the shader stores to, or outside one of its own arrays"
 _WORKGROUP_SIZES = (256, 32, 64, 128, 512, 1024)
@@ -132,7 +132,7 @@ class Kernel:
 
     def constants(self, device: str) -> Constants:
         """The winner of a tuning on the device, or else the first of each constant's values."""
-        winner, variants = winners.recall(self.identity, device), self.variants
+        winner, variants = autotune_cache.recall(self.identity, device), self.variants
         return variants[variants.index(winner) if winner in variants else 0]
 
     # The op

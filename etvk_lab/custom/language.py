@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import sizes
-from ..errors import LabError
-from ..kernels import glsl
-from ..sizes import Shape
+from ..base import sizes
+from ..base.errors import LabError
+from ..base.sizes import Shape
+from ..codegen import glsl
 
 SOURCE_NUMBER = 2
 """Tells the user's lines from generated ones in the compiler's report."""

@@ -6,10 +6,10 @@ import re
 import sys
 from typing import Any
 
-from ..errors import LabError, suggest
+from ..base.errors import LabError, suggest
+from ..measure.op_reports import Verification
 from .language import Body
 from .op import CustomOp, define
-from .verify import Verification
 
 _KEYWORDS = ("threads", "workgroup", "tune", "example", "outputs")
 

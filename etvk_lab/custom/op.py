@@ -10,20 +10,21 @@ from typing import Any
 
 import torch
 
+from ..base.errors import LabError, suggest
+from ..base.options import OPTION_NAMES, Options
 from ..compiler.passes import CUSTOM_RULES, chosen_rules
-from ..errors import LabError, suggest
 from ..gpu.device import open_device
+from ..measure.op_reports import Comparison, Constants, Tuning, Verification
 from ..ops.registry import REGISTRY, Op
-from ..options import OPTION_NAMES, Options
-from .compare import Comparison, compare
+from .compare import compare
 from .export import dispatches, export
 from .fusing import fusion_rule
-from .kernel import NAMESPACE, OVERLOAD, Constants, Kernel
+from .kernel import NAMESPACE, OVERLOAD, Kernel
 from .language import Body
 from .reference import Arguments, Reference
 from .trials import Trial, awkward_trials
-from .tuner import Tuning, tune
-from .verify import Verification, verify
+from .tuner import tune
+from .verify import verify
 
 _DEFINED: dict[str, CustomOp] = {}
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import sizes
-from ..errors import LabError
-from ..graph.graph import as_tensor
-from ..sizes import Shape
+from ..base import sizes
+from ..base.errors import LabError
+from ..base.sizes import Shape
+from ..graph.arguments import as_tensor
 
 Arguments = dict[str, Any]
 Framing = dict[str, tuple[Shape, Shape, Shape]]

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
+from ..base.errors import LabError
+from ..base.options import PACKINGS, STORAGES, Options
 from ..compiler.partition import partition
-from ..errors import LabError
 from ..gpu.device import open_device
 from ..graph.graph import Graph
+from ..measure.op_reports import Constants
 from ..ops.registry import Spec
-from ..options import PACKINGS, STORAGES, Options
 from ..runtime.executor import Executor
-from .kernel import Constants, Kernel
+from .kernel import Kernel
 from .reference import Arguments, Reference
 
 # The length of rows, and then of other axes: one of everything, ragged texels and workgroups,

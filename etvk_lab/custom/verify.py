@@ -3,99 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 import pandas as pd
 import torch
 
-from ..errors import LabError
+from ..base.errors import LabError
+from ..base.text import counted
 from ..gpu.device import open_device
-from ..measure.check import TOLERANCES
-from ..measure.display import card_html, image_html, table_html
-from ..measure.style import GREEN, RED, counted
+from ..measure.comparison import TOLERANCES
+from ..measure.op_reports import Constants, Finding, Verification
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
-from .kernel import STRAY, Constants, Kernel
+from .kernel import STRAY, Kernel
 from .reference import Arguments
 from .trials import Trial, one_node, running
 
 KINDS = ("stray write", "unwritten", "wrong", "varies")
 _REPEATS = 2
 _PICTURE_LENGTH = 64
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One kind of fault, in one case."""
-
-    kind: str
-    """One of "stray write", "unwritten", "wrong" and "varies"."""
-    message: str
-    case: str
-    output: str = ""
-    where: torch.Tensor | None = field(default=None, repr=False)
-    """True at each element of the output that has the fault."""
-    only_nan: bool = field(default=False, repr=False)
-    """Whether every wrong element is NaN."""
-
-
-@dataclass(frozen=True, repr=False)
-class Verification:
-    """True if the op passed every case."""
-
-    name: str
-    device: str
-    table: pd.DataFrame
-    """A row for each case. `error` is the worst element's, as a share of what is allowed."""
-    findings: tuple[Finding, ...]
-    """The clearest case of each kind of fault."""
-
-    @property
-    def ok(self) -> bool:
-        return not self.findings
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    @property
-    def headline(self) -> str:
-        cases, failed = counted(len(self.table), "case"), int((~self.table["ok"]).sum())
-        if self.ok:
-            return f"{self.name} matches PyTorch in all {cases}"
-        return f"{self.name} fails {failed} of {cases}"
-
-    def __repr__(self) -> str:
-        lines = [f"  {f.kind}: {f.message} Case: {f.case}." for f in self.findings]
-        return "\n".join([f"{self.headline} on {self.device}", *lines, *self._pattern()])
-
-    def _pattern(self) -> list[str]:
-        """What the failing cases have in common, when that is a clue."""
-        failed = self.table[~self.table["ok"]]
-        return [
-            f"Only cases with {text.format(failed[column].iloc[0])} fail."
-            for column, text in (("values", "{} values"), ("shapes", "the shapes {}"))
-            if failed[column].nunique() == 1 < self.table[column].nunique() and len(failed) > 1
-        ]
-
-    def plot(self) -> Any:
-        """Where the faulty elements lie."""
-        from .plots import plot_findings
-
-        return plot_findings(self)
-
-    def _repr_html_(self) -> str:
-        shapes, layouts = (self.table[column].nunique() for column in ("shapes", "layout"))
-        detail = f"{counted(shapes, 'shape')} and {counted(layouts, 'layout')} on {self.device}."
-        if self.ok:
-            return card_html(self.headline, detail, colour=GREEN)
-        rows = [(finding.kind, finding.message, finding.case) for finding in self.findings]
-        body = table_html(("fault", "what happens", "case"), rows)
-        if any(finding.where is not None for finding in self.findings):
-            from ..measure.figures import to_png
-
-            body += image_html(to_png(self.plot()), "png", "The faulty elements", 760)
-        return card_html(self.headline, " ".join([detail, *self._pattern()]), body, RED)
 
 
 def _is_poison(found: torch.Tensor) -> torch.Tensor:

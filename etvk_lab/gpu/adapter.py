@@ -7,8 +7,8 @@ from typing import Any
 
 import cffi
 
-from ..capabilities import Capabilities
-from ..errors import LabError
+from ..base.capabilities import Capabilities
+from ..base.errors import LabError
 from .api import NULL, chain, enumerate_all, ffi, lib, struct, text, vk
 from .instance import NO_DRIVER, function, instance
 

@@ -11,7 +11,7 @@ import re
 import weakref
 from typing import Any
 
-from ..errors import LabError
+from ..base.errors import LabError
 
 try:
     import vulkan as vk

@@ -11,7 +11,7 @@ from typing import Any
 
 import platformdirs
 
-from ..files import replacing
+from ..base.files import replacing
 from .api import NULL, VulkanError, check, create, ffi, lib, struct
 from .device import Device, Owner
 

@@ -9,7 +9,7 @@ import weakref
 from collections import Counter, deque
 from typing import Any
 
-from ..errors import LabError
+from ..base.errors import LabError
 from .adapter import Adapter, choose
 from .api import NULL, VulkanError, array, check, create, enumerate_all, ffi, lib, struct, vk
 from .instance import FORKED, check_process

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..errors import LabError
+from ..base.errors import LabError
 from .api import NULL, chain, check, enumerate_all, ffi, lib, struct, text, vk
 
 NO_DRIVER = (

@@ -12,7 +12,7 @@ from typing import Any
 
 import cffi
 
-from ..errors import LabError
+from ..base.errors import LabError
 
 _ffi = cffi.FFI()
 _ffi.cdef("""

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import sizes
-from ..errors import LabError
+from ..base import sizes
+from ..base.errors import LabError
+from ..base.sizes import Shape
 from ..ops import registry
 from ..ops.registry import Op
-from ..sizes import Shape
 from .nodes import map_arguments
 
 

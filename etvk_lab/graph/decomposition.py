@@ -14,7 +14,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..errors import LabError
+from ..base.errors import LabError
 from ..ops import registry
 from ..ops.registry import Op, Spec, Unknown
 from .fakes import Bridge, Conditions, Frozen, freeze, on_fakes

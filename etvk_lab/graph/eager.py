@@ -8,8 +8,8 @@ from typing import Any
 import sympy
 import torch
 
-from .. import sizes
-from ..errors import LabError
+from ..base import sizes
+from ..base.errors import LabError
 from ..ops.registry import torch_op
 from .nodes import Node, Value, map_arguments
 

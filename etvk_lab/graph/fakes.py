@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import sympy
 import torch
 
-from .. import sizes
+from ..base import sizes
+from ..base.sizes import Condition, Dim, Size
 from ..ops.registry import Spec, Unknown
-from ..sizes import Condition, Dim, Size
 from .nodes import Value, leaves
 
 Conditions = list[tuple[Condition, str]]

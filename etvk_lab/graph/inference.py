@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 
-from .. import sizes
-from ..errors import LabError
+from ..base import sizes
+from ..base.errors import LabError
+from ..base.sizes import Condition
 from ..ops.registry import Op, Spec
-from ..sizes import Condition
 from .fakes import Bridge, Conditions, Frozen, freeze, on_fakes
 from .nodes import Value, leaves, map_arguments, with_sizes
 

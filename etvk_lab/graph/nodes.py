@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from .. import dtypes, sizes
+from ..base import dtypes, sizes
+from ..base.sizes import Condition, Shape, Size
 from ..ops.registry import Op
-from ..sizes import Condition, Shape, Size
 
 
 @dataclass(eq=False, repr=False)

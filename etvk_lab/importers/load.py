@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ..errors import LabError
+from ..base.errors import LabError
 from ..graph.graph import Graph
+from ..graph.serialize.saving import load_into
 
 _KINDS = ".pte (ExecuTorch), .pt2 (torch.export) and .etvk (Graph.save)"
 
@@ -44,9 +45,9 @@ def load(
     if data is not None or method != "forward":
         raise LabError(f"data= and method= are for .pte files, and {file.name} is not one.")
     if kind == ".pt2":
-        from .export import load_exported
+        from .export.trace import load_exported
 
         return load_exported(file)
-    from ..graph.saving import load_saved
-
-    return load_saved(file)
+    graph = Graph()
+    load_into(graph, file)
+    return graph

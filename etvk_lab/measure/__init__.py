@@ -1,1 +1,1 @@
-"""Profiles, checks, sweeps and their plots."""
+"""Profiles, checks and memory reports, as data. `display` draws them."""

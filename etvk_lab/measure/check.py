@@ -13,9 +13,10 @@ import pandas as pd
 import sympy
 import torch
 
-from .. import sizes
+from ..base import sizes
+from ..base.display_hook import display
+from ..base.dtypes import HALF_MAX
 from ..compiler.partition import partition
-from ..dtypes import HALF_MAX
 from ..graph.decomposition import split
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value, leaves, map_arguments, with_sizes
@@ -23,8 +24,6 @@ from ..runtime.capture import capture
 from ..runtime.executor import Executor
 from .comparison import TOLERANCES, largest_magnitude, relative_error, same_kind, verdict
 from .reference import Step, all_in_pytorch, has_tensors, reference, rounding_slack
-
-__all__ = ["TOLERANCES", "Check", "check", "relative_error"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,14 +46,10 @@ class Check:
         return self.first_bad is None
 
     def plot(self, ax: Any = None) -> Any:
-        from .plots import plot_check
-
-        return plot_check(self, ax)
+        return display("plots").plot_check(self, ax)
 
     def _repr_html_(self) -> str:
-        from .display import check_html
-
-        return check_html(self)
+        return display("cards").check_html(self)
 
     def __repr__(self) -> str:
         table = self.table

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from ..dtypes import HALF_MAX
+from ..base.dtypes import HALF_MAX
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3}
 HALF_TINY = torch.finfo(torch.float16).tiny

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .. import sizes
-from ..errors import LabError, suggest
+from ..base import sizes
+from ..base.errors import LabError, suggest
 from ..graph.nodes import Value
 from ..runtime.executor import Executor
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..base.display_hook import display
 from ..runtime.executor import Executor
 from .tables import allocations, logical_bytes
 
@@ -32,14 +33,10 @@ class MemoryReport:
         return max(int(apart - self.by_kind["activations"]), 0)
 
     def plot(self, ax: Any = None) -> Any:
-        from .plots import plot_memory
-
-        return plot_memory(self, ax)
+        return display("plots").plot_memory(self, ax)
 
     def _repr_html_(self) -> str:
-        from .display import memory_html
-
-        return memory_html(self)
+        return display("cards").memory_html(self)
 
     def __repr__(self) -> str:
         kinds = ", ".join(f"{kind} {size:,}" for kind, size in self.by_kind.items())

@@ -15,11 +15,12 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .. import sizes
+from ..base import sizes
+from ..base.display_hook import display
 from ..gpu.commands import Commands
 from ..runtime.calls import Call
 from ..runtime.executor import Executor
-from ..runtime.tier import Tier
+from ..runtime.specialization import Tier
 
 # An idle H100 runs at a fifth of its speed, and needs up to 0.3 s of work before its clocks rise.
 _COLD_WARM_UP, _WARM_UP, _COOLING_SECONDS = 0.4, 0.02, 0.5
@@ -48,14 +49,10 @@ class Profile:
     sizes: dict[str, int]
 
     def plot(self, ax: Any = None) -> Any:
-        from .plots import plot_profile
-
-        return plot_profile(self, ax)
+        return display("plots").plot_profile(self, ax)
 
     def _repr_html_(self) -> str:
-        from .display import profile_html
-
-        return profile_html(self)
+        return display("cards").profile_html(self)
 
     def __repr__(self) -> str:
         return (

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from .. import sizes
+from ..base import sizes
+from ..base.errors import LabError, suggest
+from ..codegen.dispatch import Dispatch
+from ..codegen.views import View
 from ..compiler.partition import partition
-from ..errors import LabError, suggest
-from ..kernels.dispatch import Dispatch
-from ..kernels.views import View
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
-from ..runtime.tier import Tier
+from ..runtime.specialization import Tier
 
 
 def _locate(tier: Tier, name: str) -> tuple[View, Dispatch | None] | None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..dtypes import HALF_MAX
-from ..errors import LabError
+from ..base.dtypes import HALF_MAX
+from ..base.errors import LabError
 from ..graph.eager import is_random, run_node
 from ..graph.nodes import Node, Value
 from .comparison import as_half, same_kind

@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from .. import dtypes, sizes
+from ..base import dtypes, sizes
+from ..codegen.views import Tensor
 from ..compiler.partition import Partition
-from ..kernels.views import Tensor
+from ..runtime.specialization import Tier, group_counts
 from ..runtime.storage import Allocation
-from ..runtime.tier import Tier, group_counts
 
 
 def support_table(partition: Partition) -> pd.DataFrame:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from .. import dtypes, sizes
-from ..kernels.builder import Builder
-from ..kernels.views import View
-from ..options import Layout
-from ..sizes import Size
+from ..base import dtypes, sizes
+from ..base.options import Layout
+from ..base.sizes import Size
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from .attention_kernels import Attention, attend, scores_layout, write_scores
 from .cases import Case, tensor
 from .registry import FLOAT_ROWS, Need, Op, OpFeatures, Spec, lowers

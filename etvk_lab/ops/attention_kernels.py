@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from .. import sizes
-from ..kernels.builder import Builder
-from ..kernels.views import View
-from ..options import Layout
-from ..sizes import Size
-from .rows import power_of_two, softmax
+from ..base import sizes
+from ..base.options import Layout
+from ..base.sizes import Size
+from ..codegen.builder import Builder
+from ..codegen.views import View
+from .row_kernels import power_of_two
+from .softmax import softmax
 
 _DEFAULT_ALIGN = 4
 _BUSY_WORKGROUPS = 256

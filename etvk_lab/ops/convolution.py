@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import sizes
-from ..kernels import glsl
-from ..kernels.builder import Builder, is_constant
-from ..kernels.views import View
-from ..options import Layout
-from ..sizes import Shape, Size
+from ..base import sizes
+from ..base.options import Layout
+from ..base.sizes import Shape, Size
+from ..codegen import glsl
+from ..codegen.builder import Builder, is_constant
+from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .matmul import Epilogue
-from .products import NO_TAIL, before, contract, product_op
+from .matmul import NO_TAIL, before, contract, product_op
+from .matmul_kernels import Epilogue
 from .registry import Need, Op, OpFeatures, Spec
 from .windows import Window, per_axis
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from .. import dtypes, sizes
-from ..kernels import glsl
-from ..kernels.builder import Builder
-from ..kernels.views import View
+from ..base import dtypes, sizes
+from ..codegen import glsl
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from .cases import Case, tensor
 from .formulas import pointwise
 from .registry import ANY_TENSOR, Need, Op, lowers, register, torch_op

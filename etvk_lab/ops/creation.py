@@ -8,10 +8,10 @@ from typing import Any
 import sympy
 import torch
 
-from .. import dtypes, sizes
-from ..kernels import glsl
-from ..kernels.builder import Builder
-from ..kernels.views import View
+from ..base import dtypes, sizes
+from ..codegen import glsl
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from .cases import Case, tensor
 from .copies import amended
 from .formulas import pointwise, typed

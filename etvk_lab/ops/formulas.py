@@ -12,11 +12,11 @@ from typing import Any
 import sympy
 import torch
 
-from .. import sizes
-from ..kernels import glsl
-from ..kernels.builder import Builder
-from ..kernels.views import View
-from ..sizes import Shape
+from ..base import sizes
+from ..base.sizes import Shape
+from ..codegen import glsl
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from .registry import ANY_TENSOR, Need, Op, Spec, register
 
 # `{0}`, `{1}`, ... are the op's arguments, converted to the dtype that it computes in: its

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from .. import sizes
-from ..kernels.builder import ELEMENTWISE_THREADS, Builder
-from ..kernels.views import View, indices
-from ..sizes import Shape
+from ..base import sizes
+from ..base.sizes import Shape
+from ..codegen.builder import ELEMENTWISE_THREADS, Builder
+from ..codegen.views import View, indices
 from .cases import Case, tensor, weight
 from .registry import ANY_TENSOR, Need, Spec, Unknown, lowers
 from .shapes import axis_of, need_broadcast, need_shape, with_length

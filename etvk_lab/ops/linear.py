@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from .. import dtypes, sizes
-from ..kernels.builder import Builder, is_constant
-from ..kernels.views import View
-from ..options import Layout
-from ..sizes import Shape, Size
+from ..base import dtypes, sizes
+from ..base.options import Layout
+from ..base.sizes import Shape, Size
+from ..codegen.builder import Builder, is_constant
+from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .formulas import Step, chain_code, chain_reference
-from .matmul import Epilogue, Weights, is_matvec, matvec, multiply
+from .matmul_kernels import Epilogue, Weights, is_matvec, matvec, multiply
 from .registry import FLOAT_ROWS, Need, Op, Spec, register
-from .rows import lower_rms_norm, rms_norm
+from .rms_norm import lower_rms_norm, rms_norm
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

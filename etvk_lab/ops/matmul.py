@@ -1,268 +1,216 @@
-"""The matrix product, in tiers. Linears, batched products and convolutions all come here."""
+"""Matrix products other than `linear`, and the pointwise tails that products can absorb."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from .. import sizes
-from ..kernels.builder import Builder, has_aligned_rows
-from ..kernels.views import View
-from ..options import Layout
-from ..sizes import Size
-from .rows import power_of_two
+from ..base import dtypes, sizes
+from ..base.sizes import Size
+from ..codegen import glsl
+from ..codegen.builder import Builder, is_constant
+from ..codegen.views import View, lanes
+from .cases import Case, tensor, weight
+from .formulas import Step, chain_code, chain_reference
+from .linear import linear, lower_linear
+from .matmul_kernels import MATVEC_ROWS, Epilogue, Weights, multiply
+from .registry import ANY_TENSOR, FLOAT_ROWS, Need, Op, Spec, register
 
-MATVEC_ROWS = 4
-"""Up to this many rows, reading the weights once a row (from cache) beats filling a tile."""
-_BUSY_WORKGROUPS = 128  # about as many as keep a large GPU busy
-_HALF = torch.float16
-
-
-@dataclass(frozen=True)
-class Weights:
-    """The right operand, as [batch, N, K]."""
-
-    values: View
-    """With `scales`, int32 words [batch, N, K / 8] of eight 4-bit values each, offset by 8."""
-    scales: View | None = None
-    """[N, K / group]"""
-    group: int = 0
-
-    @property
-    def reads(self) -> dict[str, View | None]:
-        return {"w": self.values, "scales": self.scales}
+NO_TAIL = Epilogue()
+TAKES_TAIL: set[Op] = set()
+"""Ops whose `lower` takes `tail=`, an Epilogue whose operands broadcast to the output."""
 
 
-@dataclass(frozen=True)
-class Epilogue:
-    """GLSL that sets `result` from `product0` and the operands, which have the output's shape."""
-
-    statement: str = "result = product0;"
-    operands: Mapping[str, View] = field(default_factory=dict)
-
-    @property
-    def constants(self) -> dict[str, Any]:
-        return {"epilogue": self.statement, "operands": tuple(self.operands)}
+def product_op(name: str, lower: Callable[..., None], *cases: Case, **fields: Any) -> Op:
+    op = register(name, lower=lower, cases=cases, **{"features": FLOAT_ROWS, **fields})
+    TAKES_TAIL.add(op)
+    return op
 
 
-def is_matvec(build: Builder, rows: Size) -> bool:
-    return build.when(rows <= MATVEC_ROWS)
+def before(tail: Epilogue, statement: str, **operands: View | None) -> Epilogue:
+    """`tail`, after a statement that updates `product0`. Without its operands it is left out."""
+    given = {name: view for name, view in operands.items() if view is not None}
+    if len(given) < len(operands):
+        return tail
+    return Epilogue(f"{statement}\n{tail.statement}", {**given, **tail.operands})
 
 
-def multiply(
-    build: Builder, out: View, x: View, w: Weights, epilogue: Epilogue = Epilogue()
-) -> None:
-    """out[b, m, n] = epilogue(sum over k of x[b, m, k] * w[b, n, k])."""
-    device = build.device
-    if 0 in out.shape:
-        return
-    halves = x.format.stored == _HALF and (w.scales or w.values).format.stored == _HALF
-    if is_matvec(build, x.shape[1]) or x.shape[2] == 0:
-        matvec(build, out, x, w, epilogue)
-    elif halves and device.cooperative_matrix2 and _fit_buffers(build, out, x, w):
-        _workgroup_matrices(build, out, x, w, epilogue)
-    elif halves and device.cooperative_matrix:
-        _subgroup_matrices(build, out, x, w, epilogue)
-    else:
-        _tiles(build, out, x, w, epilogue)
+def contract(build: Builder, out: View, left: View, right: View, tail: Epilogue) -> None:
+    """out[b, m, n] = tail(sum over k of left[b, m, k] * right[b, n, k]), with `out` in any shape.
 
-
-def _run(
-    build: Builder, shader: str, out: View, x: View, w: Weights, epilogue: Epilogue, **how: Any
-) -> None:
-    batches, rows, columns = out.shape
-    build.dispatch(
-        shader,
-        {"x": x, **w.reads, **epilogue.operands, **how.pop("reads", {})},
-        {"out": out},
-        flops=2 * x.numel * w.values.shape[1],
-        M=rows,
-        N=columns,
-        K=x.shape[2],
-        GROUP_SIZE=w.group or None,
-        **epilogue.constants,
-        **how,
-    )
-
-
-def matvec(
-    build: Builder,
-    out: View,
-    x: View,
-    w: Weights,
-    epilogue: Epilogue,
-    norm: tuple[View | None, float] | None = None,
-) -> None:
-    """For few rows. `norm` is the weight and epsilon of an RMS norm to apply to `x` first.
-
-    `w` may stack several matrices of the output's width: the epilogue then gets a product of each.
+    The kernels suit few rows and write along n, so the operands change places where that helps.
     """
-    batches, rows, columns = out.shape
-    depth, values = x.shape[2], w.values
-    parts = sizes.divide(values.shape[1], columns)
-    # A thread reads its weights 16 bytes at a time where the layout allows.
-    if w.scales is not None:
-        chunk = 32 if w.group % 32 == 0 else 4
-    else:
-        wide = values.format.stored == _HALF and sizes.divisible(depth, 8)
-        chunk = 8 if wide and has_aligned_rows(values, 8) else 4
-    lanes, each, threads = _matvec_shape(build, sizes.divide_up(depth, chunk), columns, w, out)
-    _run(
-        build,
-        "linear_matvec",
-        out,
-        x,
-        w,
-        epilogue,
-        groups=[sizes.divide_up(columns, threads // lanes * each), rows, batches],
-        threads=[threads],
-        reads={"norm_weight": norm and norm[0]},
-        EPSILON=norm and float(norm[1]),
-        LANES=lanes,
-        COLUMNS=each,
-        CHUNK=chunk,
-        PARTS=parts,
+    shape = (*left.shape[:2], right.shape[1])
+    views = {name: view.broadcast(*out.shape) for name, view in tail.operands.items()}
+    views = {name: view.reshape(*shape) for name, view in {**views, "out": out}.items()}
+    turned = {name: view.permute(0, 2, 1) for name, view in views.items()}
+    rows, columns = (sizes.largest(size) > MATVEC_ROWS for size in shape[1:])
+    if rows and (not columns or _in_texels(turned["out"]) > _in_texels(views["out"])):
+        left, right, views = right, left, turned
+    multiply(build, views.pop("out"), left, Weights(right), Epilogue(tail.statement, views))
+
+
+def _in_texels(view: View) -> bool:
+    return lanes(view.format, view.shape, view.address) != "apart"
+
+
+def _prepacked(build: Builder, view: View) -> View:
+    """A constant with K along its aligned rows. Any other operand is read as it lies."""
+    if not is_constant(view) or 0 in view.shape:
+        return view
+    return build.aligned(view, 8 if view.format.stored == torch.float16 else 4)
+
+
+def _matmul(build: Builder, out: View, a: View, b: View, tail: Epilogue = NO_TAIL) -> None:
+    a = a if a.rank > 1 else a.reshape(1, *a.shape)
+    b = _prepacked(build, b.move_last(-2) if b.rank > 1 else b.reshape(1, *b.shape))
+    if b.rank == 2:  # one matrix serves every batch, so the batches are simply more rows
+        a = a.rows()
+    rank = max(a.rank, b.rank)
+    leading = (((1,) * rank + view.shape)[-rank:-2] for view in (a, b))
+    batch = [ours if theirs == 1 else theirs for ours, theirs in zip(*leading, strict=True)]
+    a, b = (
+        view.broadcast(*batch, *view.shape[-2:]).reshape(sizes.product(batch), *view.shape[-2:])
+        for view in (a, b)
     )
+    contract(build, out, a, b, tail)
 
 
-def _matvec_shape(
-    build: Builder, chunks: Size, columns: Size, w: Weights, out: View
-) -> tuple[int, int, int]:
-    """Threads to a team, columns to a team, and threads to a workgroup."""
-    device = build.device
-    if device.narrow_subgroups:  # barriers and loads cost the most there
-        return device.subgroup_size, 4, min(128, device.max_threads)
-    # A load or two to a thread put the most in flight.
-    wanted = sizes.largest(chunks) if w.scales else sizes.largest(chunks) // 4 + 1
-    lanes = power_of_two(wanted, 4, min(device.max_threads, 256))
-    # With threads to spare, a team takes four 4-bit rows, and so converts x a quarter as often.
-    shares_x = w.scales is not None and sizes.largest(columns) * lanes >= 2**18
-    each = 4 if shares_x or out.format.is_texture else 1  # a texel must be written whole
-    return lanes, each, max(lanes, min(256 if shares_x else 128, device.max_threads))
-
-
-def _tile_counts(out: View, rows: int, columns: int) -> list[Size]:
-    return [
-        sizes.divide_up(out.shape[1], rows),
-        sizes.divide_up(out.shape[2], columns),
-        out.shape[0],
-    ]
-
-
-def _fills(build: Builder, out: View, rows: int, columns: int) -> bool:
-    """Whether tiles of this size are numerous enough, and not mostly empty."""
-    count = sizes.product(_tile_counts(out, rows, columns))
-    if sizes.largest(out.shape[2]) <= columns // 2:
-        return False
-    return build.when(out.shape[1] > rows // 2) and build.when(count >= _BUSY_WORKGROUPS)
-
-
-def _split(build: Builder, out: View, x: View, w: Weights, tile: tuple[int, int], step: int) -> int:
-    """Into how many runs to cut K, when the tiles alone would leave most of a GPU idle."""
-    depth = x.shape[2]
-    if out.shape[0] != 1 or w.scales is not None or not isinstance(depth, int):
-        return 1
-    count = sizes.product(_tile_counts(out, *tile))
-    for splits in (8, 4, 2):
-        worthwhile = depth % (splits * step) == 0 and depth // splits >= 512
-        if worthwhile and build.when(count * splits <= _BUSY_WORKGROUPS):
-            return splits
-    return 1
-
-
-def _in_tiles(
+def _addmm(
     build: Builder,
-    shader: str,
     out: View,
-    x: View,
-    w: Weights,
-    epilogue: Epilogue,
-    tile: tuple[int, int, int],
-    **how: Any,
+    bias: View,
+    a: View,
+    b: View,
+    beta: Size,
+    alpha: Size,
+    tail: Epilogue = NO_TAIL,
 ) -> None:
-    how |= dict(zip(("TILE_M", "TILE_N", "TILE_K"), tile, strict=True))
-    splits = _split(build, out, x, w, tile[:2], tile[2])
-    if splits == 1:
-        _run(build, shader, out, x, w, epilogue, groups=_tile_counts(out, *tile[:2]), **how)
-        return
-
-    # Runs of K are batches to the same shader, and a second dispatch adds them up.
-    def runs(view: View) -> View:
-        return view.reshape(view.shape[1], splits, view.shape[2] // splits).permute(1, 0, 2)
-
-    shape = (
-        splits,
-        sizes.minimum(out.shape[1], tile[0] * _BUSY_WORKGROUPS // splits),
-        out.shape[2],
-    )
-    layout = Layout(pad={-1: 8})
-    partial = build.scratch("partial", shape, torch.float32, layout=layout, exact=True)
-    how |= {"groups": _tile_counts(partial, *tile[:2]), "note": f"K is split in {splits}"}
-    _run(build, shader, partial, runs(x), replace(w, values=runs(w.values)), Epilogue(), **how)
-    partial = partial.narrow(1, 0, out.shape[1])
-    pieces = {f"run{i}": partial.narrow(0, i, 1) for i in range(splits)}
-    statement = f"float product0 = {' + '.join(pieces)};\n{epilogue.statement}"
-    build.pointwise(out, statement, {**pieces, **epilogue.operands}, kernel=f"{build.op}:sum_runs")
+    scale, factor = (glsl.constant(number, torch.float32) for number in (alpha, beta))
+    # With beta = 0 the bias is not read, so its NaNs do not spread.
+    tail = before(tail, f"product0 += {factor} * bias;", bias=None if beta == 0 else bias)
+    _matmul(build, out, a, b, tail if alpha == 1 else before(tail, f"product0 *= {scale};"))
 
 
-def _tiles(build: Builder, out: View, x: View, w: Weights, epilogue: Epilogue) -> None:
-    side = 128 if build.device.max_threads >= 256 and _fills(build, out, 128, 128) else 64
-    _in_tiles(
-        build, "linear_tiled", out, x, w, epilogue, (side, side, 16), threads=[(side // 8) ** 2]
-    )
+product_op("aten.mm", _matmul, Case(tensor(9, 37), weight(37, 13)))
+product_op("aten.bmm", _matmul, Case(tensor(3, 9, 7), tensor(3, 7, 13)))
+product_op(
+    "aten.matmul",
+    _matmul,
+    Case(tensor(2, 1, 3, 5), tensor(3, 5, 7)),
+    Case(tensor(2, 9, 5), tensor(5)),
+)
+product_op("aten.addmm", _addmm, Case(weight(13), tensor(3, 24), weight(24, 13)))
+product_op(
+    "aten.baddbmm", _addmm, Case(tensor(5, 1), tensor(2, 5, 7), tensor(2, 7, 6), beta=-2, alpha=0.5)
+)
 
 
-def _subgroup_matrices(build: Builder, out: View, x: View, w: Weights, epilogue: Epilogue) -> None:
-    assert build.device.cooperative_matrix
-    rows, columns, depth = build.device.cooperative_matrix
-    # Sixteen matrices to a subgroup pay only if they are large; small ones just bloat the code.
-    large = min(rows, columns) >= 16 and _fills(build, out, 128, 128)
-    side = 128 if large else 4 * max(rows, columns)
-    _in_tiles(
-        build,
-        "linear_subgroup_matrix",
-        out,
-        x,
-        w,
-        epilogue,
-        (side, side, 32),
-        threads=[4 * build.device.subgroup_size],
-        FRAGMENT_M=rows,
-        FRAGMENT_N=columns,
-        FRAGMENT_K=depth,
-    )
+# Weights quantised with one scale for each output channel
 
 
-def _fit_buffers(build: Builder, out: View, x: View, w: Weights) -> bool:
-    """Workgroup matrices load straight from memory, so each operand must be one binding."""
-    weights = sizes.product((*w.values.shape[:2], x.shape[2]))
-    largest = max(map(sizes.largest, (out.numel, x.numel, weights)))
-    # A gathered operand, such as a convolution's patches, would have to be written out whole.
-    if any(not view.strided and sizes.largest(view.numel) > 2**26 for view in (x, w.values)):
-        return False
-    return 4 * largest <= build.device.max_buffer_bytes
+def _per_channel_shape(per_byte: int) -> Callable[..., Spec]:
+    def shape(need: Need, x: Any, weights: Any, scales: Any) -> Spec:
+        need(len(weights.shape) == 2 and len(x.shape) > 0, "it takes x [..., K] and a matrix")
+        columns, depth = weights.shape[0], per_byte * weights.shape[1]
+        message = f"the input {sizes.show_shape(x.shape)} must end in the weight's K, {depth}"
+        need(sizes.equal(sizes.round_up(x.shape[-1], per_byte), depth), message)
+        need(scales.shape == (columns,), f"the scales must be [{columns}]")
+        return Spec((*x.shape[:-1], columns), x.dtype)
+
+    return shape
 
 
-def _workgroup_tile(build: Builder, out: View) -> tuple[tuple[int, int, int], int]:
-    for rows, columns, threads in ((128, 128, 256), (128, 64, 128)):
-        if _fills(build, out, rows, columns):
-            return (rows, columns, 64), threads
-    return (64, 64, 64), 128
+def _int8_reference(self: torch.Tensor, mat2: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """PyTorch's own CPU kernel assumes that K is a multiple of its vector width."""
+    return (linear(self.float(), mat2) * scales).to(self.dtype)
 
 
-def _workgroup_matrices(build: Builder, out: View, x: View, w: Weights, epilogue: Epilogue) -> None:
-    values = w.values
-    if w.scales is not None:
-        shape = (*values.shape[:2], x.shape[2])
-        values = build.scratch("weights", shape, _HALF, layout=Layout(pad={-1: 8}))
-        groups = sizes.divide_up(values.numel, 4 * 256)
-        how = {"N": shape[1], "K": shape[2], "GROUP_SIZE": w.group}
-        build.dispatch("dequantize", w.reads, {"out": values}, [groups], [256], **how)
-    x, values = build.aligned(x, 8), build.aligned(values, 8)
-    tile, threads = _workgroup_tile(build, out)
-    with build.aligned_output(out, 8) as target:
-        shader = "linear_workgroup_matrix"
-        _in_tiles(build, shader, target, x, Weights(values), epilogue, tile, threads=[threads])
+def _int8(
+    build: Builder, out: View, x: View, weights: View, scales: View, tail: Epilogue = NO_TAIL
+) -> None:
+    tail = before(tail, "product0 *= scale;", scale=scales)
+    _matmul(build, out, x, weights.permute(1, 0), tail)
+
+
+def linear_qcs4w(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Bytes [N, K / 2] hold two weights each, offset by 8, the high half first."""
+    packed = weight.view(torch.uint8)
+    values = torch.stack((packed >> 4, packed & 15), -1).flatten(-2).float() - 8
+    return (linear(x.float(), values[:, : x.shape[-1]]) * scales).to(x.dtype)
+
+
+def _int4(build: Builder, out: View, x: View, weights: View, scales: View) -> None:
+    columns, length = weights.shape
+    words = sizes.round_up(sizes.divide_up(length, 4), 4)
+
+    def pack(data: torch.Tensor) -> torch.Tensor:
+        data = data.view(torch.uint8)
+        padding = (0, 4 * words - length)
+        return torch.nn.functional.pad(data >> 4 | data << 4, padding, value=0x88).view(torch.int32)
+
+    values = build.prepack("swapped_words", [weights], (1, columns, words), torch.int32, pack)
+    one_group = Weights(values, scales.reshape(columns, 1), sizes.round_up(2 * length, 4))
+    lower_linear(build, out, x, one_group, [None])
+
+
+product_op(
+    "aten._weight_int8pack_mm",
+    _int8,
+    Case(tensor(2, 37), weight(13, 37, dtype=torch.int8, low=-128, high=128), weight(13)),
+    Case(tensor(9, 32), weight(7, 32, dtype=torch.int8, low=-128, high=128), weight(7)),
+    reference=_int8_reference,
+    shape=_per_channel_shape(1),
+    features=replace(
+        FLOAT_ROWS, input_dtypes=(dtypes.FLOATS, frozenset({torch.int8}), dtypes.FLOATS)
+    ),
+)
+register(
+    "et_vk.linear_qcs4w",
+    linear_qcs4w,
+    lower=_int4,
+    shape=_per_channel_shape(2),
+    features=replace(
+        FLOAT_ROWS,
+        input_dtypes=(dtypes.FLOATS, frozenset({torch.int8, torch.uint8}), dtypes.FLOATS),
+        check=lambda x, w, _: None if w.kind == "constant" else "its weights must be a constant",
+    ),
+    cases=[
+        Case(tensor(1, 64), weight(13, 32, dtype=torch.uint8, low=0, high=256), weight(13)),
+        Case(tensor(9, 29), weight(7, 15, dtype=torch.uint8, low=0, high=256), weight(7)),
+    ],
+)
+
+
+# A product and the pointwise chain after it
+
+
+def _with_tail_reference(
+    op: Op, arguments: dict[str, Any], steps: Sequence[Step], operands: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    named = {f"x{i}": operand for i, operand in enumerate(operands)}
+    return chain_reference(steps, {"product0": op.call(arguments), **named})
+
+
+def _lower_with_tail(
+    build: Builder,
+    out: View,
+    op: Op,
+    arguments: dict[str, Any],
+    steps: Sequence[Step],
+    operands: Sequence[View],
+) -> None:
+    assert op.lower
+    tail = Epilogue(chain_code(steps), {f"x{i}": view for i, view in enumerate(operands)})
+    op.lower(build, out, *arguments.values(), tail=tail)
+
+
+WITH_TAIL = Op(
+    "fused.product.default",
+    _with_tail_reference,
+    replace(ANY_TENSOR, supports_prepacking=True),
+    _lower_with_tail,
+)

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from .. import sizes
-from ..kernels import glsl
-from ..kernels.builder import Builder
-from ..kernels.views import View
+from ..base import sizes
+from ..codegen import glsl
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .folds import as_rows, average, count_runs, spread
+from .reduction_kernels import as_rows, average, count_runs, spread
 from .registry import FLOAT_ROWS, OpFeatures, register
-from .rows import each_row
+from .row_kernels import each_row
 
 _ANY_LAYOUT = OpFeatures(supports_highdim=True, supports_prepacking=True)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import sizes
-from ..errors import check_choice
-from ..kernels.builder import Builder
-from ..kernels.views import View
-from ..sizes import Size
+from ..base import sizes
+from ..base.errors import check_choice
+from ..base.sizes import Size
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from .cases import Case, tensor
-from .joining import Piece, assemble
+from .concatenation import Piece, assemble
 from .registry import ANY_TENSOR, Need, Spec, lowers, register
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from .. import dtypes, sizes
-from ..kernels.builder import Builder
-from ..kernels.views import View
+from ..base import dtypes, sizes
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from .cases import Case, tensor
-from .folds import Fold, as_rows, average, reduce
+from .reduction_kernels import Fold, as_rows, average, reduce
 from .registry import Need, OpFeatures, Spec, register
 from .windows import Window, per_axis
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import dtypes, sizes
-from ..kernels import glsl
-from ..kernels.builder import Builder
-from ..kernels.views import View
-from ..sizes import Shape, Size
+from ..base import dtypes, sizes
+from ..base.sizes import Shape, Size
+from ..codegen import glsl
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .registry import ANY_TENSOR, Need, Spec, register
 

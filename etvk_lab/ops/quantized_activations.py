@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from .. import dtypes, sizes
-from ..kernels.builder import Builder, Views
-from ..kernels.views import View
-from ..options import Layout
-from ..sizes import Shape, Size
+from ..base import dtypes, sizes
+from ..base.options import Layout
+from ..base.sizes import Shape, Size
+from ..codegen.builder import Builder, Views
+from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .linear import LINEAR_Q4, linear_q4gsw
 from .quantization import (
@@ -25,7 +25,7 @@ from .quantization import (
     need_blocks,
 )
 from .registry import FLOAT_ROWS, Need, Op, OpFeatures, Spec, register
-from .rows import each_row
+from .row_kernels import each_row
 
 _MAPPINGS = ("ASYMMETRIC", "SYMMETRIC", "SYMMETRIC_NO_CLIPPING_ERR")
 _CHOOSER = OpFeatures(output_dtypes=dtypes.NUMBERS, supports_highdim=True)

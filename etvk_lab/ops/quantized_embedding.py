@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .. import dtypes, sizes
-from ..kernels.builder import Builder
-from ..kernels.views import View
+from ..base import dtypes, sizes
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from .cases import Case, Example, tensor, weight
 from .linear import packed_weights
 from .registry import ANY_TENSOR, Need, Spec, lowers, register

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from .. import sizes
-from ..kernels.views import View
-from ..sizes import Size
+from ..base import sizes
+from ..base.sizes import Size
+from ..codegen.views import View
 from .cases import Case, tensor
 from .registry import Need, Spec
 from .shapes import axis_of

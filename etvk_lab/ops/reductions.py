@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..kernels.builder import Builder
-from ..kernels.views import View
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from .cases import Case, tensor
-from .folds import Fold, as_rows, average, reduce, scan, spread
+from .reduction_kernels import Fold, as_rows, average, reduce, scan, spread
 from .registry import ANY_TENSOR, OpFeatures, register
 
 _FLOATS = OpFeatures(supports_highdim=True)

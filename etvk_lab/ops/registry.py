@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from .. import dtypes
-from ..errors import LabError, suggest
-from ..options import PACKINGS, STORAGES
-from ..sizes import Condition, Shape
+from ..base import dtypes
+from ..base.errors import LabError, suggest
+from ..base.options import PACKINGS, STORAGES
+from ..base.sizes import Condition, Shape
 from .cases import Case
 
 DtypeSets = frozenset[torch.dtype] | tuple[frozenset[torch.dtype], ...]

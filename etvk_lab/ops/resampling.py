@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import sizes
-from ..kernels import glsl
-from ..kernels.builder import Builder
-from ..kernels.views import View
-from ..sizes import Size
+from ..base import sizes
+from ..base.sizes import Size
+from ..codegen import glsl
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from .cases import Case, tensor
 from .registry import Need, OpFeatures, Spec, lowers, register
 

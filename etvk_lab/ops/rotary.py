@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from .. import dtypes, sizes
-from ..kernels.builder import Builder
-from ..kernels.views import View
-from ..sizes import Size
+from ..base import dtypes, sizes
+from ..base.sizes import Size
+from ..codegen.builder import Builder
+from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .registry import FLOAT_ROWS, Need, Spec, lowers
 

@@ -9,9 +9,9 @@ from typing import Any
 import sympy
 import torch
 
-from .. import dtypes, sizes
-from ..errors import LabError
-from ..sizes import INT_MAX, Size
+from ..base import dtypes, sizes
+from ..base.errors import LabError
+from ..base.sizes import INT_MAX, Size
 from .registry import Need, OpFeatures, Unknown, register
 
 _HOST = OpFeatures(dtypes.ALL, dtypes.ALL, supports_highdim=True)

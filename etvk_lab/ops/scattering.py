@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import sizes
-from ..kernels import glsl
-from ..kernels.builder import Builder
-from ..kernels.views import IndexMap, View, indices
+from ..base import sizes
+from ..codegen import glsl
+from ..codegen.builder import Builder
+from ..codegen.views import IndexMap, View, indices
 from .cases import Case, Example, tensor
 from .copies import IN_PLACE, amended
 from .indexing import (

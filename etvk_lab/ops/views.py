@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .. import sizes
-from ..kernels.views import View
-from ..sizes import Dim, Size
+from ..base import sizes
+from ..base.sizes import Dim, Size
+from ..codegen.views import View
 from .cases import Case, tensor
 from .registry import ANY_TENSOR, Need, Op, Spec, register
 from .shapes import axis_of, with_length

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .. import sizes
-from ..errors import LabError
-from ..sizes import Shape, Size
+from ..base import sizes
+from ..base.errors import LabError
+from ..base.sizes import Shape, Size
 from .registry import Need
 
 

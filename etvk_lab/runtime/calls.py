@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import dtypes, sizes
-from ..errors import LabError
+from ..base import dtypes, sizes
+from ..base.errors import LabError
+from ..graph.arguments import as_tensor
 from ..graph.eager import run_node
-from ..graph.graph import Graph, as_tensor
+from ..graph.graph import Graph
 from ..graph.nodes import Value
 from ..ops.scalars import SELECT_AS_SYMINT
 

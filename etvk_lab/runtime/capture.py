@@ -8,14 +8,14 @@ from typing import TypeVar
 
 import torch
 
+from ..codegen.dispatch import Dispatch
+from ..codegen.views import View
 from ..compiler.lowering import Segment
 from ..gpu.commands import EVERYTHING, Commands
-from ..kernels.dispatch import Dispatch
-from ..kernels.views import View
 from .calls import Call
 from .executor import Executor
+from .specialization import Tier
 from .staging import Staging
-from .tier import Tier
 
 Key = TypeVar("Key")
 

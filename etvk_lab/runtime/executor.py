@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
-from .. import sizes
+from ..base import sizes
+from ..base.errors import LabError
+from ..codegen.views import Tensor
 from ..compiler.lowering import Plan, Segment, fits_device, lower
 from ..compiler.partition import Partition
-from ..errors import LabError
 from ..gpu.commands import Commands
 from ..gpu.device import Device
 from ..gpu.memory import HostBuffer, Memory
 from ..graph.eager import run_node
 from ..graph.nodes import Value
-from ..kernels.views import Tensor
 from .calls import Call, Signature
-from .residents import Residents
+from .persistent import Residents
+from .specialization import Tier
 from .staging import Numbers
 from .storage import Storage, check_room
-from .tier import Tier
 
 _MOST_RECORDINGS = 64
 

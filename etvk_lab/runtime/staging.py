@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import torch
 
-from .. import sizes
+from ..base import sizes
+from ..codegen import host
+from ..codegen.views import Index, Tensor, View
 from ..gpu.commands import Commands
 from ..gpu.device import Device
 from ..gpu.memory import Buffer, HostBuffer, Image, Resource
-from ..kernels import host
-from ..kernels.views import Index, Tensor, View
 
 Numbers = Mapping[str, int]
 _ALIGNMENT = 64

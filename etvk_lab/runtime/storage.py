@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from .. import sizes
+from ..base import sizes
+from ..base.errors import LabError
+from ..codegen.glsl import STORED
+from ..codegen.views import Tensor
 from ..compiler.schedule import Request, place
-from ..errors import LabError
 from ..gpu.device import Device
 from ..gpu.memory import Buffer, Image, Memory, Resource, available
-from ..kernels.glsl import STORED
-from ..kernels.views import Tensor
 
 _BLOCK_BYTES = 1 << 30  # every Vulkan device can allocate this much at once
 

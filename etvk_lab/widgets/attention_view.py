@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ..errors import LabError, check_choice
+from ..base.errors import LabError, check_choice
+from ..base.options import STORAGES
+from ..base.sizes import Dim, show_shape
+from ..display.style import BLUE, GREEN, INK, PURPLE
 from ..graph.graph import Graph
-from ..measure.style import BLUE, GREEN, INK, PURPLE
-from ..options import STORAGES
 from ..program import compile
-from ..sizes import Dim, show_shape
 from .picture import Picture, mixed
 from .picture_view import PictureView, Scene, Setting, choice
 

@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import dtypes
-from ..errors import LabError, check_choice
+from ..base import dtypes
+from ..base.errors import LabError, check_choice
+from ..base.options import PACKINGS, STORAGES, Layout
+from ..base.sizes import show_shape
+from ..base.text import counted
+from ..codegen import host
+from ..codegen.formats import choose_format, padding_multiples, stored_dtype
+from ..display.style import COLOURS, ORANGE
 from ..gpu.device import open_device
-from ..kernels import host
-from ..kernels.formats import choose_format, padding_multiples, stored_dtype
-from ..measure.style import COLOURS, ORANGE, counted
-from ..options import PACKINGS, STORAGES, Layout
-from ..sizes import show_shape
 from .picture import Picture, mixed
 from .picture_view import PictureView, Scene, Setting, choice
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from html import escape
 
-from ..measure.style import INK, ORANGE
+from ..display.style import INK, ORANGE
 
 _INK = f"var(--etvk-ink, {INK})"
 _FAINT = f"var(--etvk-faint, {INK})"

@@ -10,9 +10,9 @@ from typing import Any
 import anywidget
 import traitlets
 
-from ..errors import LabError, suggest
-from ..measure.display import card_html
-from ..measure.style import image_html
+from ..base.errors import LabError, suggest
+from ..display.cards import card_html
+from ..display.style import image_html
 from . import assets
 from .picture import Picture
 

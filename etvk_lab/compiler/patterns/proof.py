@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ... import sizes
+from ...base import sizes
+from ...base.sizes import Shape
+from ...codegen.views import Index, IndexMap, flat_index, indices
 from ...graph.nodes import Value
-from ...kernels.views import Index, IndexMap, flat_index, indices
-from ...sizes import Shape
+from .expressing import as_number
 from .search import COMMUTATIVE
 from .terms import Term
-from .unfolding import as_number
 
 _SINGLE_EPSILON = torch.finfo(torch.float32).eps
 _flat_index = functools.lru_cache(maxsize=4096)(flat_index)

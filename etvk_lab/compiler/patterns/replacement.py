@@ -7,16 +7,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ... import sizes
-from ...errors import LabError
+from ...base import sizes
+from ...base.errors import LabError
 from ...graph.eager import run_node
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value, leaves, map_arguments
 from ..rewriter import Rewriter
+from .expressing import computes, definition
 from .proof import Formulas
 from .search import Guess, Outline, guesses
 from .terms import Term
-from .unfolding import computes, definition
 
 # A pattern that nearly fits in very many ways is given up, so that it cannot stall a compile.
 _MOST_GUESSES, _MOST_TRIALS = 256, 4096

@@ -10,8 +10,8 @@ from typing import Any
 
 from ...graph.nodes import Node, Value, leaves
 from ..rewriter import Rewriter
+from .expressing import as_number, computes, definition
 from .terms import TRANSPARENT, Term
-from .unfolding import as_number, computes, definition
 
 COMMUTATIVE = ("maximum", "minimum")
 _REACH = 256  # how many nodes before its last output a pattern's others may lie

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ... import sizes
+from ...base import sizes
+from ...base.sizes import Shape, Size
+from ...codegen.views import IndexMap
 from ...graph.nodes import Value
-from ...kernels.views import IndexMap
-from ...sizes import Shape, Size
 
 TRANSPARENT = ("view", "cast")
 """Kinds that move or round elements, and compute nothing."""

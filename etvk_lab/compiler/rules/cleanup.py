@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...graph.nodes import Node
 from ...ops.scalars import ITEM, SELECT_AS_SYMINT
 from ...ops.views import SELECT
-from ..patterns.unfolding import is_copy
+from ..patterns.expressing import is_copy
 from ..rewriter import Rewriter
 
 

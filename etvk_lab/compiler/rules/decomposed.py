@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from ... import sizes
+from ...base import sizes
+from ...base.sizes import Size
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value
 from ...ops.registry import REGISTRY, Op
 from ...ops.views import VIEW
-from ...sizes import Size
 from ..patterns import Pattern, Term, outline, replace_match, terms
 from ..rewriter import Rewriter
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ... import sizes
+from ...base import sizes
 from ...graph.nodes import Node, Value, with_sizes
 from ...ops.formulas import CHAIN, Slot, Step
 from ...ops.linear import FUSED_LINEAR, LINEAR, LINEAR_Q4
-from ...ops.matmul import MATVEC_ROWS
+from ...ops.matmul_kernels import MATVEC_ROWS
 from ...ops.registry import REGISTRY
 from ..rewriter import Rewriter
 

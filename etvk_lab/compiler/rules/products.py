@@ -8,8 +8,8 @@ import torch
 
 from ...graph.nodes import Node, Value
 from ...ops.convolution import CONVOLUTIONS
+from ...ops.matmul import TAKES_TAIL, WITH_TAIL
 from ...ops.norms import BATCH_NORMS
-from ...ops.products import TAKES_TAIL, WITH_TAIL
 from ..rewriter import Rewriter
 from .merging import chain_steps, pointwise_nodes
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...errors import LabError
+from ...base.errors import LabError
 from ...graph.graph import Graph
 from .dims import DynamicDims, Revised
 from .files import read_method, reading

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ... import sizes
-from ...errors import LabError
+from ...base import sizes
+from ...base.errors import LabError
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value, leaves, map_arguments
 from ...ops.copies import COPIES

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import dtypes
-from ...errors import LabError
+from ...base import dtypes
+from ...base.errors import LabError
+from ...base.sizes import INT_MAX
 from ...graph.nodes import Value, leaves, map_arguments
 from ...ops import registry
 from ...ops.registry import Op
-from ...sizes import INT_MAX
 from .files import SCALAR_TYPES, Stored
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "dim_order"}

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 import sympy
 
-from ... import sizes
-from ...sizes import Condition, Dim, Shape, Size
+from ...base import sizes
+from ...base.sizes import Condition, Dim, Shape, Size
 from .files import Body, Stored
 
 Revision = Mapping[Dim, Size]

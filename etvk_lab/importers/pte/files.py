@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...errors import LabError
-from ...options import PACKINGS, Layout
+from ...base.errors import LabError
+from ...base.options import PACKINGS, Layout
 from .flat import (
     BOOL,
     BYTE,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ...errors import LabError
+from ...base.errors import LabError
 from ...graph.nodes import Value
 
 COPIED_BYTES = 16 << 20

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from ... import sizes
-from ...errors import LabError
+from ...base import sizes
+from ...base.errors import LabError
 from ...graph.graph import Graph
 from ...graph.nodes import Value
 from ...ops.registry import REGISTRY

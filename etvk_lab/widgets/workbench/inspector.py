@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from ... import dtypes, sizes
+from ...base import dtypes, sizes
+from ...base.options import Layout
+from ...base.text import show_bytes, show_microseconds, show_number
+from ...codegen.formats import padding_multiples
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value
-from ...kernels.formats import padding_multiples
-from ...measure.style import show_bytes, show_microseconds, show_number
-from ...options import Layout
-from ...runs import Run
 from .palette import node_fields
+from .runs import Run
 
 _ROWS_SHOWN, _COLUMNS_SHOWN = 8, 8
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import pandas as pd
 
-from ...graph.boxes import Box
-from ...graph.drawing import Mark
-from ...measure.style import BLUE, GREEN, ORANGE, RED, show_bytes, show_microseconds
-from ...runs import Run
+from ...base.text import show_bytes, show_microseconds
+from ...display.boxes import Box
+from ...display.drawing import Mark
+from ...display.style import BLUE, GREEN, ORANGE, RED
+from .runs import Run
 
 COLOURINGS = ("latency", "memory", "error", "runs on", "plain")
 _ERROR_DECADES = (-8, -2)

@@ -8,14 +8,14 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ... import dtypes, sizes
-from ...errors import LabError
+from ...base import dtypes, sizes
+from ...base.errors import LabError
+from ...base.sizes import Shape
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value, leaves, map_arguments
-from ...graph.notation import show_argument
 from ...ops.cases import Example
 from ...ops.registry import REGISTRY, Op
-from ...sizes import Shape
+from .notation import show_argument
 
 _COMMON = (
     *("linear", "add", "mul", "silu", "gelu", "rms_norm", "softmax", "apply_rotary_emb"),

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ...graph.drawing import FONT, escape
-from ...measure.style import BLUE, GREEN, INK, ORANGE, PURPLE
+from ...display.drawing import FONT, escape
+from ...display.style import BLUE, GREEN, INK, ORANGE, PURPLE
 
 _COLOURS = {"conversion": ORANGE, "weights": PURPLE, "caches": GREEN}
 _PANEL, _LABELS, _BARS, _LINE = 430, 210, 160, 17

@@ -8,18 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...errors import LabError, check_choice
-from ...graph import edits
-from ...graph.description import find_op
-from ...graph.edits import Declaration
+from ...base.errors import LabError, check_choice
+from ...base.options import Layout
 from ...graph.graph import Graph
+from ...graph.serialize.description import find_op
 from ...importers.load import load
-from ...options import Layout
-from ...runs import Run, Step
-from . import palette
+from ...models.presets import PRESETS
+from . import edits, palette
+from .edits import Declaration
 from .inspector import preview, selection
 from .marks import COLOURINGS
-from .presets import PRESETS
+from .runs import Run, Step
 
 if TYPE_CHECKING:
     from .widget import Workbench

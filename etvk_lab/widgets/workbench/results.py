@@ -10,10 +10,10 @@ from typing import Any
 
 import pandas as pd
 
-from ...measure.style import counted, show_bytes, show_microseconds, show_number
-from ...options import Layout
-from ...runs import Run, difference, differing_settings
+from ...base.options import Layout
+from ...base.text import counted, show_bytes, show_microseconds, show_number
 from .marks import is_conversion
+from .runs import Run, difference, differing_settings
 
 _MOST_BARS = 60
 _MOST_COMPARED_KERNELS = 12

@@ -11,24 +11,24 @@ from typing import Any
 import anywidget
 import traitlets
 
-from ... import dtypes
-from ...errors import LabError
-from ...experiment import Experiment
-from ...graph.boxes import can_fold
-from ...graph.drawing import draw
-from ...graph.edits import FILLS
+from ...base import dtypes
+from ...base.errors import LabError
+from ...base.options import Options
+from ...display.boxes import can_fold
+from ...display.drawing import draw
+from ...display.style import image_html
 from ...graph.graph import Graph
-from ...graph.ranges import size_ranges
-from ...measure.style import image_html
+from ...models.presets import PRESETS
 from ...ops.registry import REGISTRY
-from ...options import Options
 from ..assets import script, styles
 from . import results
+from .edits import FILLS
+from .experiment import Experiment
 from .inspector import inspected
 from .marks import COLOURINGS, Marker, fused_groups
 from .palette import catalogue
 from .picture import picture
-from .presets import PRESETS
+from .ranges import size_ranges
 from .requests import Requests
 
 _STATIC = Path(__file__).with_name("static")

@@ -1,0 +1,219 @@
+"""Generates the GLSL through which a kernel reaches a tensor, whatever its layout.
+
+For a tensor `x` seen with index (i0, ..., ik), a body may use:
+
+    x_load(i0, ..., ik)             one element
+    x_load4(i0, ..., ik)            four from ik on, where ik is a multiple of 4; zero past the end
+    x_store(i0, ..., ik, value)
+    x_store4(i0, ..., ik, values)   lanes past the end are dropped
+    x_offset(i0, ..., ik)           for tuned kernels: the place in x_data[], the raw buffer
+    x_data4[], x_words[]            the same memory as vectors of four elements, or of 16 bytes
+
+Only what the body mentions is generated.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from ..base import sizes
+from ..base.sizes import Shape
+from . import glsl
+from .formats import Format
+from .glsl import literal
+from .views import View, lanes
+
+_USES = ("load", "load4", "store", "store4", "offset", "data", "data4", "words")
+
+
+@dataclass(frozen=True)
+class Port:
+    """A view under the name that a shader gives it: all that the shader's text depends on."""
+
+    name: str
+    format: Format
+    shape: Shape
+    address: Shape
+    written: bool
+
+    @classmethod
+    def of(cls, name: str, view: View, written: bool) -> Port:
+        return cls(name, view.format, view.shape, view.address, written)
+
+    @property
+    def type(self) -> str:
+        return glsl.value_type(self.format.dtype)
+
+    @property
+    def type4(self) -> str:
+        return glsl.VECTORS[self.type]
+
+    @property
+    def lanes(self) -> str:
+        return lanes(self.format, self.shape, self.address)
+
+    @property
+    def bindings(self) -> tuple[str, ...]:
+        return ("image",) if self.format.is_texture else ("buffer",) * len(self.format.page_bytes)
+
+    def uses(self, body: str) -> set[str]:
+        return set(re.findall(rf"\b{self.name}_({'|'.join(_USES)})\b", body))
+
+    def serves(self, body: str) -> bool:
+        """Whether the body can use this view as it lies. A texture is written in whole texels."""
+        allowed = {"load", "load4"} | ({"store4"} if self.lanes == "texel" else set())
+        return not self.format.is_texture or self.uses(body) <= allowed
+
+
+def generate(port: Port, binding: int, body: str, checked: bool) -> str:
+    """Declarations and functions for one port. `checked` ones guard every index."""
+    return _Accessors(port, binding, port.uses(body), checked).text()
+
+
+class _Accessors:
+    def __init__(self, port: Port, binding: int, uses: set[str], checked: bool) -> None:
+        self.port, self.binding, self.uses, self.checked = port, binding, uses, checked
+        self.name, self.form = port.name, port.format
+        self.index = [f"i{axis}" for axis in range(len(port.shape))]
+        self.scalar, self.vector, self.texel_format = glsl.STORED[self.form.stored]
+        self.width = literal(port.shape[-1]) if port.shape else "1"
+        self.ragged = not port.shape or not sizes.divisible(port.shape[-1], 4)
+
+    def text(self) -> str:
+        form, uses = self.form, self.uses
+        whole = self.port.lanes in ("texel", "shared")
+        functions = {
+            "load": "load" in uses or ("load4" in uses and not whole),
+            "load4": "load4" in uses,
+            "store": "store" in uses or ("store4" in uses and not form.is_texture),
+            "store4": "store4" in uses,
+        }
+        code = "".join(getattr(self, f"_{name}")() for name, used in functions.items() if used)
+        where = self._texture() if form.is_texture else self._buffer(code)
+        shape = ", ".join(map(literal, self.port.shape))
+        return f"// {self.name}[{shape}]: {form.packing}-packed {form.storage}\n{where}{code}"
+
+    def _function(self, result: str, suffix: str, lines: list[str], value: str = "") -> str:
+        parameters = ", ".join([f"int {i}" for i in self.index] + [value] * bool(value))
+        if self.checked and self.index and suffix.startswith(("load", "store")):
+            pairs = zip(self.index, self.port.shape, strict=True)
+            outside = " || ".join(f"uint({i}) >= uint({literal(size)})" for i, size in pairs)
+            if suffix.endswith("4"):
+                outside += f" || ({self.index[-1]} & 3) != 0"
+            escape = "{ fault(); return; }" if value else f"return {result}(0);"
+            lines = [f"if ({outside}) {escape}", *lines]
+        code = "".join(f"  {line}\n" for line in lines)
+        return f"{result} {self.name}_{suffix}({parameters}) {{\n{code}}}\n"
+
+    def _call(self, suffix: str, lane: int = 0, value: str = "") -> str:
+        index = [*self.index[:-1], f"{self.index[-1]} + {lane}"] if lane else self.index
+        return f"{self.name}_{suffix}({', '.join(index + [value] * bool(value))})"
+
+    def _qualifiers(self) -> str:
+        return "" if self.port.written else "readonly "
+
+    def _texture(self) -> str:
+        kind = {"f": "", "i": "i", "ui": "u"}[self.texel_format.lstrip("rgba0123456789")]
+        n, c, h, w = map(literal, self.port.address)
+        packed = self.form.packed_axis
+        c, h, w = (
+            f"({at} >> 2)" if axis == packed else at for axis, at in enumerate((c, h, w), -3)
+        )
+        depth = f"{n} * {literal(self.form.texels[1])} + {c}"
+        return (
+            f"layout(binding = {self.binding}, {self.texel_format}) uniform "
+            f"{self._qualifiers()}{kind}image3D {self.name}_image;\n"
+            + self._function("ivec3", "texel", [f"return ivec3({w}, {h}, {depth});"])
+        )
+
+    def _buffer(self, code: str) -> str:
+        arrays = {"data": self.scalar, "data4": self.vector, "words": "uvec4"}
+        lines = []
+        for page in range(len(self.form.page_bytes)):
+            for suffix, element in arrays.items():
+                name = f"{self.name}_{suffix}{self._page(page)}"
+                if suffix in self.uses or f"{name}[" in code or suffix == "data":
+                    lines.append(
+                        f"layout(binding = {self.binding + page}) {self._qualifiers()}"
+                        f"buffer {name}_block {{ {element} {name}[]; }};\n"
+                    )
+        offset = self._function("int", "offset", [f"return {literal(self.port.address[0])};"])
+        return "".join(lines) + offset
+
+    def _page(self, page: int) -> str:
+        return f"_part{page}" if self.form.page_elements else ""
+
+    def _in_buffer(self, statement: str, wide: bool) -> list[str]:
+        """`statement` on the addressed element or vector, in whichever page holds it."""
+        array, shift = (f"{self.name}_data4", " >> 2") if wide else (f"{self.name}_data", "")
+        length, count = self.form.page_elements, len(self.form.page_bytes)
+        if not length:
+            return [statement.format(f"{array}[{self._call('offset')}{shift}]")]
+        lines = [f"int at = {self._call('offset')};"]
+        for page in range(count):
+            test = f"if (at < {(page + 1) * length}) " if page < count - 1 else ""
+            element = f"{array}{self._page(page)}[(at - {page * length}){shift}]"
+            lines.append(f"{'else ' * bool(page)}{test}{statement.format(element)}")
+        return lines
+
+    def _load(self) -> str:
+        kind = self.port.type
+        if self.form.is_texture:
+            lane = literal(self.port.address[self.form.packed_axis])
+            texel = f"imageLoad({self.name}_image, {self._call('texel')})"
+            return self._function(kind, "load", [f"return {kind}({texel}[{lane} & 3]);"])
+        return self._function(kind, "load", self._in_buffer(f"return {kind}({{}});", False))
+
+    def _load4(self) -> str:
+        kind, placement = self.port.type4, self.port.lanes
+        lines = [f"{kind} values = {kind}(0);"]
+        if placement == "apart":
+            lines.append(f"values[0] = {self._call('load')};")
+            for lane in range(1, 4 * bool(self.index)):
+                guard = f"if ({self.index[-1]} + {lane} < {self.width}) " * self.ragged
+                lines.append(f"{guard}values[{lane}] = {self._call('load', lane)};")
+        elif placement == "same":
+            lines.append(f"values = {kind}({self._call('load')});")
+        elif self.form.is_texture:
+            lines.append(f"values = {kind}(imageLoad({self.name}_image, {self._call('texel')}));")
+        else:
+            lines += self._in_buffer(f"values = {kind}({{}});", True)
+        if self.ragged and placement != "apart":
+            # Padding may hold NaN, so it is replaced, not multiplied away.
+            inside = f"lessThan({self.index[-1]} + ivec4(0, 1, 2, 3), ivec4({self.width}))"
+            lines.append(f"values = mix({kind}(0), values, {inside});")
+        return self._function(kind, "load4", [*lines, "return values;"])
+
+    def _narrowed(self, stored_type: str, value: str) -> str:
+        """Image stores may truncate or saturate a half, so it is rounded beforehand."""
+        half = torch.float16 in (self.form.dtype, self.form.stored)
+        if half and (self.form.is_texture or self.form.stored != torch.float16):
+            value = f"round_half({value})"
+        elif self.form.stored == torch.uint8 and not self.form.is_texture:
+            value = f"{'uint' if stored_type == self.scalar else 'uvec4'}({value})"
+        return f"{stored_type}({value})"
+
+    def _store(self) -> str:
+        lines = self._in_buffer(f"{{}} = {self._narrowed(self.scalar, 'value')};", False)
+        return self._function("void", "store", lines, f"{self.port.type} value")
+
+    def _store4(self) -> str:
+        if self.form.is_texture:
+            kind = "uvec4" if self.form.stored == torch.uint8 else self.port.type4
+            texel = self._narrowed(kind, "values")
+            lines = [f"imageStore({self.name}_image, {self._call('texel')}, {texel});"]
+        else:
+            whole = self._in_buffer(f"{{}} = {self._narrowed(self.vector, 'values')};", True)
+            lines = [f"{self._call('store', 0, 'values[0]')};"]
+            for lane in range(1, 4 * bool(self.index)):
+                guard = f"if ({self.index[-1]} + {lane} < {self.width}) " * self.ragged
+                lines.append(f"{guard}{self._call('store', lane, f'values[{lane}]')};")
+            if self.port.lanes == "texel":
+                lines = whole
+            elif self.port.lanes == "shared":
+                test = f"if ({self.index[-1]} + 3 < {self.width}) {{"
+                lines = [test, *(f"  {line}" for line in [*whole, "return;"]), "}", *lines]
+        return self._function("void", "store4", lines, f"{self.port.type4} values")

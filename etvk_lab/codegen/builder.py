@@ -1,0 +1,349 @@
+"""What an op uses to say how it runs: dispatches, scratch tensors and checks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..base import sizes
+from ..base.capabilities import Capabilities
+from ..base.errors import LabError
+from ..base.options import Layout, Options
+from ..base.sizes import Condition, Size
+from . import source
+from .accessors import Port
+from .dispatch import Dispatch, ElementRange, holds
+from .formats import choose_format, padding_multiples, stored_dtype
+from .host import strided_view
+from .views import Index, IndexMap, Tensor, View, indices
+
+Views = Mapping[str, View | None]
+ELEMENTWISE_THREADS = 256
+PATCH_ROWS = 8
+
+
+class Builder:
+    """Collects the dispatches of one tier: all the dims at which each `when` answers as it did."""
+
+    def __init__(
+        self,
+        device: Capabilities,
+        options: Options,
+        symbols: Sequence[Any],
+        dims: Mapping[str, int],
+        persistent: dict[Hashable, Tensor],
+    ) -> None:
+        self.device, self.options = device, options
+        self._symbols, self._dims, self._persistent = tuple(symbols), dims, persistent
+        self._conversions: dict[Tensor, dict[Hashable, View]] = {}
+        self.node = self.op = ""
+        self.dispatches: list[Dispatch] = []
+        self.ranges: list[ElementRange] = []
+        self.overwritten: set[Tensor] = set()
+        """Tensors that some node writes in place."""
+        self.guards: dict[Condition, bool] = {}
+
+    def when(self, condition: Condition) -> bool:
+        """Choose a kernel by size. A call that would answer otherwise gets a tier of its own."""
+        answer = sizes.decided(condition)
+        if answer is None:
+            answer = self.guards[condition] = holds(condition, self._dims)
+        return answer
+
+    def require_range(self, view: View, low: Size, high: Size, message: str) -> None:
+        """Refuse early if `view` is an input or a constant with an element outside [low, high).
+
+        Indices that are computed on the GPU are the shader's to check, with `fault()`.
+        """
+        tensor = view.tensor
+        if tensor.role not in ("input", "weight") or tensor in self.overwritten:
+            return
+        whole = view.numel == sizes.product(view.format.shape)
+        if not whole or view.reshape(*view.format.shape) != tensor.view():
+            return
+        limit = ElementRange(self.node, message, view.tensor, low, high)
+        if view.tensor.data and not sizes.symbols_in(low, high):
+            if problem := limit.problem(view.tensor.data(), {}):
+                raise LabError(problem)
+        else:
+            self.ranges.append(limit)
+
+    # Tensors
+
+    def tensor(
+        self,
+        name: str,
+        shape: Sequence[Size],
+        dtype: torch.dtype,
+        role: str,
+        layout: Layout = Layout(),
+        exact: bool = False,
+        note: str = "",
+    ) -> Tensor:
+        """`exact` keeps fp32 under `precision="fp16"`."""
+        shape = tuple(map(sizes.tidy, shape))
+        form, obstacle = choose_format(
+            shape,
+            dtype,
+            stored_dtype(dtype, self.device, self.options.precision == "fp16" and not exact),
+            layout.storage,
+            "width" if layout.packing == "auto" else layout.packing,
+            padding_multiples(shape, layout.pad),
+            self.device,
+        )
+        return Tensor(name, form, role, "; ".join(filter(None, (note, obstacle))))
+
+    def scratch(self, name: str, shape: Sequence[Size], dtype: torch.dtype, **how: Any) -> View:
+        """A tensor that lives only within this node. `how` goes to `tensor`."""
+        return self.tensor(f"{self.node}.{name}", shape, dtype, "scratch", **how).view()
+
+    def lasting(self, key: Hashable, make: Callable[[], Tensor]) -> View:
+        """A weight or a state, made once and shared by all tiers."""
+        if key not in self._persistent:
+            self._persistent[key] = make()
+        return self._persistent[key].view()
+
+    def prepack(
+        self,
+        name: str,
+        sources: Sequence[View],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        pack: Callable[..., torch.Tensor],
+        **how: Any,
+    ) -> View:
+        """A weight that the host derives once from constants. Those stay on the host if unused."""
+
+        def make() -> Tensor:
+            tensor = self.tensor(f"{sources[0].tensor.name}.{name}", shape, dtype, "weight", **how)
+            tensor.data = lambda: pack(*map(constant_data, sources))
+            return tensor
+
+        return self.lasting((name, *sources), make)
+
+    def converted(self, view: View, layout: Layout, dtype: torch.dtype | None = None) -> View:
+        """A copy in another layout, shared until the source is next written."""
+        dtype = dtype or view.dtype
+        exact = view.format.stored == torch.float32
+        if is_constant(view):
+            name = (
+                f"{layout.packing}_{layout.storage}{''.join(f'_{m}' for m in layout.pad.values())}"
+            )
+            return self.prepack(
+                name, [view], view.shape, dtype, lambda x: x, layout=layout, exact=exact
+            )
+        known = self._conversions.setdefault(view.tensor, {})
+        key = (view, layout, tuple(layout.pad.items()), dtype)
+        if key not in known:
+            name = f"{view.tensor.name}.for_{self.node}"
+            copy = self.tensor(name, view.shape, dtype, "scratch", layout, exact, "a conversion")
+            self.convert(copy.view(), view)
+            known[key] = copy.view()
+        return known[key]
+
+    def forget_conversions(self, tensor: Tensor) -> None:
+        self._conversions.pop(tensor, None)
+
+    def aligned(self, view: View, multiple: int) -> View:
+        """The view, or a copy, as one buffer with adjacent columns and aligned rows."""
+        if has_aligned_rows(view, multiple):
+            return view
+        return self.converted(view, Layout("buffer", "width", {-1: multiple}))
+
+    @contextlib.contextmanager
+    def aligned_output(self, view: View, multiple: int) -> Iterator[View]:
+        """`aligned` for a view that a kernel writes whole."""
+        if has_aligned_rows(view, multiple):
+            yield view
+            return
+        layout = Layout("buffer", "width", {-1: multiple})
+        exact = view.format.stored == torch.float32
+        target = self.scratch("result", view.shape, view.dtype, layout=layout, exact=exact)
+        yield target
+        self.convert(view, target)
+
+    # Dispatches
+
+    def dispatch(
+        self,
+        shader: str,
+        reads: Views,
+        writes: Views,
+        groups: Sequence[Size],
+        threads: Sequence[int],
+        *,
+        kernel: str | None = None,
+        flops: Size = 0,
+        bytes_moved: Size | None = None,
+        note: str = "",
+        fault: str = "an index is out of range",
+        body: str | None = None,
+        checked: bool = False,
+        **constants: Any,
+    ) -> None:
+        """Run `shaders/<shader>.glsl`, or a user's `body`.
+
+        The template sees each view and constant by name; UPPERCASE constants are also `#define`d.
+        A launch that depends on a scalar is made at its largest, so shaders check their bounds.
+        """
+        views = {name: view for name, view in {**reads, **writes}.items() if view is not None}
+        constants |= {name: None for name in {**reads, **writes} if name not in views}
+        groups = (*map(sizes.tidy, groups), 1, 1)[:3]
+        if 0 in groups:
+            return
+        threads = (*threads, 1, 1)[:3]
+        limits = self.device.max_workgroup_count
+        folded = any(
+            sizes.largest(count) > most for count, most in zip(groups, limits, strict=True)
+        )
+
+        def recipe() -> source.Recipe:
+            return source.Recipe(
+                shader,
+                tuple(Port.of(name, view, name in writes) for name, view in views.items()),
+                tuple((name, type(value), _tidy(value)) for name, value in constants.items()),
+                threads,
+                groups if folded else None,
+                self.device,
+                self._symbols,
+                body,
+                checked,
+            )
+
+        if bytes_moved is None:
+            bytes_moved = sum(map(_bytes_touched, views.values()))
+        # A texture that the body cannot write in whole texels is written through a buffer.
+        twins: dict[Tensor, Tensor] = {}
+        if any(view.format.is_texture for view in views.values()):
+            for name in source.unserved_ports(recipe()):
+                views[name] = self._through_buffer(views[name], name in writes, twins)
+        final = recipe()
+        kernel = kernel or (shader if self.op in shader else f"{self.op}:{shader}")
+        self.dispatches.append(
+            Dispatch(
+                self.node,
+                kernel,
+                source.assemble(final),
+                final.ports,
+                tuple(view.tensor for view in views.values()),
+                groups,
+                threads,
+                folded,
+                flops,
+                bytes_moved,
+                note,
+                fault,
+                robust=checked,
+            )
+        )
+        for tensor in self.dispatches[-1].written:
+            self.forget_conversions(tensor)
+            if original := next((t for t, twin in twins.items() if twin is tensor), None):
+                self.convert(original.view(), tensor.view())
+
+    def _through_buffer(self, view: View, written: bool, twins: dict[Tensor, Tensor]) -> View:
+        tensor, form = view.tensor, view.format
+        if tensor not in twins:
+            exact = form.stored == torch.float32
+            name = f"{tensor.name}.as_buffer"
+            twins[tensor] = self.tensor(name, form.shape, form.dtype, "scratch", exact=exact)
+            if not written or view.numel != sizes.product(form.shape):
+                self.convert(twins[tensor].view(), tensor.view())
+        return view.moved_to(twins[tensor])
+
+    def pointwise(
+        self, out: View, statement: str, operands: Mapping[str, View], **how: Any
+    ) -> None:
+        """Run GLSL that sets `result` from the named operands, which broadcast to `out`."""
+        operands = {name: view.broadcast(*out.shape) for name, view in operands.items()}
+        arrange = _texel_order(out)
+        if all(view.strided for view in (out, *operands.values())):
+            flat = [arrange(view).reshape(1, out.numel) for view in (out, *operands.values())]
+            if all(view.strided for view in flat):  # then ragged rows can still move as vectors
+                out, operands = flat[0], dict(zip(operands, flat[1:], strict=True))
+                arrange = View.rows
+        reads = {name: arrange(view) for name, view in operands.items()}
+        how.setdefault("flops", out.numel)
+        self._each_texel("pointwise", reads, arrange(out), statement=statement, **how)
+
+    def map(
+        self, shader: str, out: View, reads: Views, shape: Sequence[Size] | None = None, **how: Any
+    ) -> None:
+        """Run a shader that gives `element(i0, ...)` of `out`, seen as `shape`, in any layout."""
+        seen = tuple(map(sizes.tidy, out.shape if shape is None else shape))
+        arrange = _texel_order(out)
+        index = arrange(IndexMap(seen, indices(seen)).reshape(*out.shape)).address
+        self._each_texel(shader, reads, arrange(out), element_index=index, **how)
+
+    def _each_texel(
+        self, shader: str, reads: Views, out: View, threads: int | None = None, **how: Any
+    ) -> None:
+        rows, columns = out.shape
+        threads = threads or min(ELEMENTWISE_THREADS, self.device.max_threads)
+        # A texture's neighbours in memory form a patch, so a workgroup covers several rows.
+        patch = PATCH_ROWS if out.format.is_texture and sizes.largest(rows) >= PATCH_ROWS else 1
+        texels = sizes.round_up(rows, patch) * sizes.divide_up(columns, 4)
+        how |= {"OUT_ROWS": rows, "OUT_COLUMNS": columns, "PATCH_ROWS": patch}
+        self.dispatch(
+            shader, reads, {"out": out}, [sizes.divide_up(texels, threads)], [threads], **how
+        )
+
+    def copy(self, out: View, view: View, **how: Any) -> None:
+        self.pointwise(out, "result = x;", {"x": view}, flops=0, **how)
+
+    def convert(self, out: View, view: View) -> None:
+        """A copy that exists only to change layout."""
+        ends = (f"{v.format.packing} {v.format.storage}" for v in (view, out))
+        self.copy(out, view, kernel=f"{self.op}:convert", note="{} to {}".format(*ends))
+
+
+def _tidy(value: Any) -> Any:
+    return sizes.tidy(value) if sizes.symbols_in(value) else value
+
+
+def _texel_order(out: View) -> Callable[[Any], Any]:
+    """Rearranges views of `out`'s shape as matrices whose rows run along its packed dim."""
+    index = indices(out.shape)
+    if out.format.is_texture:
+        packed = sizes.symbols_in(out.address[out.format.packed_axis])
+        axes = [axis for axis, i in enumerate(index) if isinstance(i, Index) and i in packed]
+    else:
+        strides = out.strided[1] if out.strided else ()
+        axes = [axis for axis, stride in enumerate(strides) if stride == 1] or [-1] * bool(index)
+    if not axes:
+        return lambda view: view.reshape(out.numel, 1)
+    return lambda view: view.move_last(axes[-1]).rows()
+
+
+def _bytes_touched(view: View) -> Size:
+    used = sizes.symbols_in(*view.address)
+    spanned = (size for size, i in zip(view.shape, indices(view.shape), strict=True) if i in used)
+    count = sizes.minimum(sizes.product(spanned), sizes.product(view.format.shape))
+    return count * view.format.stored.itemsize
+
+
+def is_constant(view: View | None) -> bool:
+    """Whether the host knows the view's elements at compile time."""
+    if view is None or view.tensor.role != "weight" or not view.strided:
+        return False
+    return not sizes.symbols_in(*view.shape, view.strided[0], *view.strided[1])
+
+
+def constant_data(view: View) -> torch.Tensor:
+    if view.tensor.data is None or not is_constant(view):
+        raise LabError(f"{view.tensor.name!r} must be a constant. Declare it with g.constant.")
+    return strided_view(view, view.tensor.data())
+
+
+def has_aligned_rows(view: View, multiple: int) -> bool:
+    if not view.strided or view.format.page_elements:
+        return False
+    offset, (*outer, last) = view.strided
+    adjacent = last == 1 or view.shape[-1] == 1
+    forwards = all(sizes.largest(step) >= 0 for step in outer)
+    return (
+        adjacent and forwards and all(sizes.divisible(step, multiple) for step in (offset, *outer))
+    )

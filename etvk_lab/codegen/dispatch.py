@@ -1,0 +1,66 @@
+"""What lowering leaves behind: dispatches, and the checks that go with them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from ..base import sizes
+from ..base.sizes import Condition, Shape, Size
+from . import source
+from .accessors import Port
+from .views import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Dispatch:
+    node: str
+    kernel: str
+    shader: source.Shader
+    ports: tuple[Port, ...]
+    tensors: tuple[Tensor, ...]
+    """One for each port."""
+    groups: Shape
+    threads: tuple[int, ...]
+    folded: bool
+    flops: Size
+    bytes_moved: Size
+    note: str
+    fault: str
+    """What it means when the shader calls `fault()`."""
+    robust: bool
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [t for t, port in zip(self.tensors, self.ports, strict=True) if port.written]
+
+
+@dataclass(frozen=True)
+class ElementRange:
+    """Every element of `tensor` must lie in [low, high). The host checks before a call runs."""
+
+    node: str
+    message: str
+    tensor: Tensor
+    low: Size
+    high: Size
+
+    def problem(self, data: torch.Tensor, numbers: Mapping[str, int]) -> str | None:
+        array = data.numpy()
+        ends = array.ravel().tolist() if array.size <= 2 else (array.min(), array.max())
+        for end in ends:
+            if not sizes.evaluate(self.low, numbers) <= end < sizes.evaluate(self.high, numbers):
+                return f"{self.message} ({self.tensor.name!r} holds {end})."
+        return None
+
+
+def holds(condition: Condition, dims: Mapping[str, int]) -> bool:
+    """Whether a condition is true at these dims, whatever the scalars are."""
+    try:
+        return bool(sizes.evaluate(condition, dims))
+    except KeyError:
+        known = {s: dims[s.name] for s in sizes.symbols_in(condition) if s.name in dims}
+        sides = (sizes.substitute(side, known) for side in condition.args)
+        return bool(sizes.decided(condition.func(*sides)))

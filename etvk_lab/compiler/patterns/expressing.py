@@ -1,0 +1,208 @@
+"""A node as terms over its inputs."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from ...base import sizes
+from ...base.sizes import Shape, Size
+from ...graph.nodes import Node, Value, leaves, map_arguments, with_sizes
+from ...ops.copies import COPIES
+from . import terms
+from .terms import Term
+
+# Each function takes the shapes of the node's outputs, and then its arguments. None declines.
+Spellings = dict[str, Callable[..., Any]]
+_TENSOR = "tensor"
+_known: weakref.WeakKeyDictionary[Node, tuple[Term, ...]] = weakref.WeakKeyDictionary()
+
+
+def _start(index: Size | None, length: Size) -> Size:
+    return sizes.maximum(index + length, 0) if sizes.largest(index or 0) < 0 else index or 0
+
+
+def _slice(out: list[Shape], x: Term, dim: int, start: Size, end: Size, step: int) -> Term:
+    return x.narrow(dim, _start(start, x.shape[dim]), out[0][dim], step)
+
+
+def _select(out: list[Shape], x: Term, dim: int, index: Size) -> Term:
+    return x.narrow(dim, _start(index, x.shape[dim]), 1).reshape(*out[0])
+
+
+def _split(out: list[Shape], x: Term, how: Any, dim: int) -> list[Term]:
+    starts = itertools.accumulate((shape[dim] for shape in out), initial=0)
+    return [x.narrow(dim, start, shape[dim]) for start, shape in zip(starts, out, strict=False)]
+
+
+def _transpose(out: list[Shape], x: Term, first: int = 0, second: int = -1) -> Term:
+    order = list(range(len(x.shape)))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return x.permute(*order)
+
+
+def _broadcast(out: list[Shape], x: Term, *rest: Any) -> Term:
+    return x.view(out[0], lambda index: index.broadcast(*out[0]))
+
+
+def _reduction(reduce: Callable[[Term, Sequence[int]], Term]) -> Callable[..., Term | None]:
+    def spell(out: list[Shape], x: Term, dims: Any = None, *rest: Any) -> Term | None:
+        axes = dims if isinstance(dims, list) and dims else range(len(x.shape))
+        return reduce(x, axes).reshape(*out[0]) if x.shape else None
+
+    return spell
+
+
+def _scaled(y: Any, alpha: Any) -> Any:
+    return y if alpha == 1 else Term.of(y) * alpha
+
+
+def _sigmoid(x: Term) -> Term:
+    return (terms.pointwise("map", [-x], ("exp", (_TENSOR,))) + 1) ** -1
+
+
+def _softmax(out: list[Shape], x: Term, dim: int, *rest: Any) -> Term:
+    return Term("call", x.shape, (x,), ("softmax", (_from_end(dim, x),), 0))
+
+
+def _aten_rms_norm(out: list[Shape], x: Term, shape: Shape, weight: Any, eps: Any) -> Term:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return terms.rms_norm(x, weight, eps, range(-len(shape), 0))
+
+
+def _both(turn: Callable[..., Term]) -> Callable[..., list[Term]]:
+    return lambda out, q, k, *tables: [turn(q, *tables), turn(k, *tables)]
+
+
+_MOVES: Spellings = {
+    **dict.fromkeys(
+        ["view", "view_as", "reshape_as", "unsqueeze", "squeeze", "flatten", "unflatten"],
+        lambda out, x, *rest: x.reshape(*out[0]),
+    ),
+    **dict.fromkeys(["split", "split_with_sizes", "chunk"], _split),
+    **dict.fromkeys(["t", "transpose", "swapaxes"], _transpose),
+    "permute": lambda out, x, order: x.permute(*order),
+    **dict.fromkeys(["expand", "expand_as", "broadcast_to"], _broadcast),
+    "slice": _slice,
+    "narrow": lambda out, x, dim, start, length: (
+        None if isinstance(start, Term) else _slice(out, x, dim, start, None, 1)
+    ),
+    "select": _select,
+    "unbind": lambda out, x, dim: [_select(out, x, dim, index) for index in range(len(out))],
+}
+_FLOAT_ARITHMETIC: Spellings = {
+    "add": lambda out, x, y, alpha=1: Term.of(x) + _scaled(y, alpha),
+    "sub": lambda out, x, y, alpha=1: Term.of(x) - _scaled(y, alpha),
+    "rsub": lambda out, x, y, alpha=1: Term.of(y) - _scaled(x, alpha),
+    "mul": lambda out, x, y: Term.of(x) * y,
+    "div": lambda out, x, y, rounding=None: None if rounding else Term.of(x) / y,
+    "neg": lambda out, x: -x,
+    "pow": lambda out, x, y: x**y if isinstance(x, Term) and isinstance(y, int | float) else None,
+    "square": lambda out, x: x * x,
+    "sqrt": lambda out, x: x**0.5,
+    "rsqrt": lambda out, x: x**-0.5,
+    "reciprocal": lambda out, x: x**-1,
+    "sigmoid": lambda out, x: _sigmoid(x),
+    "silu": lambda out, x: x * _sigmoid(x),
+    "sum": _reduction(Term.sum),
+    "mean": _reduction(Term.mean),
+    "cat": lambda out, parts, dim: terms.cat(parts, dim),
+    "stack": lambda out, parts, dim: terms.stack(parts, dim),
+    "softmax": _softmax,
+    "_softmax": _softmax,
+    "rms_norm": _aten_rms_norm,
+    "scalar_tensor": lambda out, number, *rest: Term.of(number),
+    "full": lambda out, shape, number, *rest: _broadcast(out, Term.of(number)),
+}
+FUSED: Spellings = {
+    "et_vk.rms_norm.default": lambda out, x, weight, eps: terms.rms_norm(x, weight, eps),
+    "et_vk.apply_rotary_emb.default": _both(terms.turn_neighbours),
+    "et_vk.apply_rotary_emb_hf.default": _both(terms.turn_halves),
+}
+
+
+def unfold(node: Node, numbers: Mapping[str, int] | None = None) -> tuple[Term, ...]:
+    """A term for each output. `numbers` gives every dim and scalar a value."""
+    if numbers:
+        return _unfold(node, lambda size: sizes.evaluate(size, numbers))
+    if node not in _known:
+        _known[node] = _unfold(node, lambda size: size)
+    return _known[node]
+
+
+def _unfold(node: Node, fixed: Callable[[Size], Size]) -> tuple[Term, ...]:
+    def term(argument: Any) -> Any:
+        if isinstance(argument, Value):
+            return Term("value", tuple(map(fixed, argument.shape)), detail=argument)
+        return fixed(argument) if isinstance(argument, sympy.Basic) else argument
+
+    arguments = map_arguments(term, with_sizes(node.arguments))
+    shapes = [tuple(map(fixed, value.shape)) for value in node.outputs]
+    spell = _spelling(node)
+    found = spell(shapes, *arguments.values()) if spell else None
+    if found is not None:
+        return tuple(leaves(found))
+    operands = tuple(argument for argument in leaves(arguments) if isinstance(argument, Term))
+    for name in {"dim", "dims"} & arguments.keys() if operands else ():
+        arguments[name] = map_arguments(lambda dim: _from_end(dim, operands[0]), arguments[name])
+    name, settings = node.op.name.removesuffix(".default"), _settings(list(arguments.values()))
+    if torch.Tag.pointwise in getattr(node.op.reference, "tags", ()) and len(shapes) == 1:
+        return (Term("map", shapes[0], operands, (name.removeprefix("aten."), settings)),)
+    return tuple(
+        Term("call", shape, operands, (name, settings, index)) for index, shape in enumerate(shapes)
+    )
+
+
+def is_copy(node: Node) -> bool:
+    """Whether the node gives its first input again, perhaps in another dtype."""
+    return node.op in COPIES or node.op.name in ("aten.type_as.default", "aten.to.other")
+
+
+def _spelling(node: Node) -> Callable[..., Any] | None:
+    aten = node.op.short_name.removesuffix("_copy") if node.op.name.startswith("aten.") else ""
+    source, target = (values[0].dtype if values else None for values in (node.inputs, node.outputs))
+    if source == target and (aten in _MOVES or is_copy(node)):
+        return _MOVES.get(aten, _MOVES["view"])
+    if target is None or not target.is_floating_point:
+        return None
+    if is_copy(node) and source is not None and source.is_floating_point:
+        return lambda out, x, *rest: Term("cast", x.shape, (x,), (source, target))
+    return FUSED.get(node.op.name) or _FLOAT_ARITHMETIC.get(aten)
+
+
+def _from_end(dim: Any, x: Term) -> Any:
+    return dim - len(x.shape) if isinstance(dim, int) and dim >= 0 else dim
+
+
+def _settings(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return tuple(map(_settings, argument))
+    return _TENSOR if isinstance(argument, Term) else argument
+
+
+def as_number(value: Value) -> Term | None:
+    """ExecuTorch's edge dialect keeps a scalar argument as a constant of one element."""
+    if value.kind == "constant" and value.data is not None and value.data.numel() == 1:
+        return Term.of(value.data.item()) if not value.dtype.is_complex else None
+    return None
+
+
+def definition(node: Node, value: Value, numbers: Mapping[str, int] | None = None) -> Term:
+    return unfold(node, numbers)[node.outputs.index(value)]
+
+
+def computes(node: Node) -> bool:
+    """Whether the node does more than rearrange, round or repeat what it is given."""
+
+    def works(term: Term) -> bool:
+        if term.kind in terms.TRANSPARENT:
+            return works(term.operands[0])
+        return term.kind not in ("value", "number")
+
+    return bool(node.mutated) or any(map(works, unfold(node)))

@@ -1,0 +1,38 @@
+"""The constants that won a tuning, kept between processes. Losing them costs only speed."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from ..base.files import replacing
+from ..gpu.cache import cache_folder
+
+_VERSION = 1
+_this_process: dict[Path, dict[str, Any]] = {}
+
+
+def _path(kernel: str, device: str) -> Path:
+    """A file for each winner, so that two processes never overwrite each other's."""
+    digest = hashlib.sha256(f"{kernel}\n{device}".encode()).hexdigest()[:32]
+    return cache_folder() / f"tuned-v{_VERSION}" / f"{digest}.json"
+
+
+def remember(kernel: str, device: str, constants: dict[str, Any]) -> None:
+    path = _path(kernel, device)
+    _this_process[path] = dict(constants)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temporary:
+            temporary.write_text(json.dumps({"device": device, "constants": constants}))
+
+
+def recall(kernel: str, device: str) -> Any:
+    """What was stored, which the caller must check, or None."""
+    path = _path(kernel, device)
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return _this_process.get(path) or json.loads(path.read_text())["constants"]
+    return None

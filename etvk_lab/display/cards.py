@@ -1,0 +1,167 @@
+"""Reports as HTML. It sets no text colour or background, so it follows the page's theme."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from ..base.text import counted, short_name, shortened, show_bytes, show_microseconds, show_number
+from ..measure.check import Check
+from ..measure.memory import MemoryReport
+from ..measure.profile import Profile
+from .style import BLUE, GREEN, ORANGE, RED, image_html
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_ROWS = 16
+
+
+class _Markup(str):
+    """Text that is HTML already."""
+
+
+def _cell(content: object, tag: str, right: bool) -> str:
+    if not isinstance(content, _Markup):
+        text, short = str(content), shortened(content, 44 if " " not in str(content) else 200)
+        content = escape(text)
+        if short != text:
+            content = f'<span title="{content}">{escape(short)}</span>'
+    return f'<{tag} style="text-align:{"right" if right else "left"}">{content}</{tag}>'
+
+
+def table_html(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], numbers: Sequence[int] = ()
+) -> str:
+    """The first rows, as text. `numbers` are the columns to align on the right."""
+    head = "".join(_cell(text, "th", i in numbers) for i, text in enumerate(headings))
+    lines = ["".join(_cell(c, "td", i in numbers) for i, c in enumerate(row)) for row in rows]
+    if len(lines) > _MOST_ROWS:
+        more = f"and {len(lines) - _MOST_ROWS:,} more"
+        lines[_MOST_ROWS:] = [f'<td colspan="{len(headings)}" style="text-align:left">{more}</td>']
+    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    return (
+        '<table style="margin-left:0;table-layout:auto">'
+        f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    )
+
+
+def card_html(title: str, detail: str, body: str = "", colour: str = BLUE) -> str:
+    """A heading, a line of detail and a `body`, which alone is HTML."""
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore">'  # a name may hold dollar signs
+        f'<div style="border-left:3px solid {colour};padding:2px 10px;margin:4px 0 8px">'
+        f"<b>{escape(title)}</b><br>{escape(detail)}</div>{body}</div>"
+    )
+
+
+def grouped_dispatches(table: pd.DataFrame, most: int) -> pd.DataFrame:
+    """At most `most` rows of a profile, with a `count` of the dispatches that each stands for.
+
+    If they do not all fit, names that differ only in their numbers merge, the slowest come first,
+    and the last row is all the rest.
+    """
+    rows = table[["node", "kernel", "us", "bytes", "flops"]].assign(count=1)
+    if len(rows) <= most:
+        return rows
+    stem = rows["node"].str.replace(r"_\d+(?=$|[+.])", "", regex=True)
+    stem = stem.str.replace(r"(?<![A-Za-z\d])\d+", "*", regex=True).rename("stem")
+    sums = dict.fromkeys(("us", "bytes", "flops", "count"), "sum")
+    rows = rows.groupby([stem, "kernel"], sort=False).agg({"node": "first", **sums}).reset_index()
+    rows["node"] = rows["node"].where(rows["count"] == 1, rows.pop("stem"))
+    rows = rows.sort_values("us", ascending=False, ignore_index=True)
+    if len(rows) <= most:
+        return rows
+    rest = {"node": "all others", "kernel": "", **rows[list(sums)][most - 1 :].sum()}
+    return pd.concat([rows[: most - 1], pd.DataFrame([rest])], ignore_index=True).astype(
+        {"count": int}
+    )
+
+
+def profile_summary(profile: Profile) -> str:
+    gpu, spread, wall = (
+        show_microseconds(1000 * time)
+        for time in (profile.gpu_ms, profile.gpu_spread_ms, profile.wall_ms)
+    )
+    return f"{gpu} on the GPU (spread {spread}), {wall} a call"
+
+
+def profile_html(profile: Profile) -> str:
+    groups = grouped_dispatches(profile.table, _MOST_ROWS)
+    total, slowest = groups["us"].sum() or 1, groups["us"].max() or 1
+
+    def bar(time: float) -> _Markup:
+        shape = f"display:inline-block;height:9px;width:{max(round(90 * time / slowest), 1)}px"
+        return _Markup(f'<span style="{shape};background-color:{BLUE}"></span> {time / total:.0%}')
+
+    def rate(amount: float, time: float) -> str:
+        return show_number(round(amount / time / 1000, 3)) if amount and time else ""
+
+    rows = (
+        (
+            short_name(row["node"], 60) + f" ×{row['count']}" * (row["count"] > 1),
+            row["kernel"],
+            show_number(row["us"]),
+            bar(row["us"]),
+            rate(row["bytes"], row["us"]),
+            rate(row["flops"], row["us"]),
+        )
+        for row in groups.to_dict("records")
+    )
+    headings = ("node", "kernel", "µs", "share", "GB/s", "GFLOP/s")
+    at = ", ".join(f"{name} = {size}" for name, size in profile.sizes.items())
+    detail = f"{counted(len(profile.table), 'dispatch')}{f' at {at}' * bool(at)}"
+    body = table_html(headings, rows, (2, 4, 5)) if len(groups) else ""
+    return card_html(profile_summary(profile), f"{detail} on {profile.device}", body)
+
+
+def check_html(check: Check) -> str:
+    table = check.table
+    if check.ok:
+        worst = table["own_error"].max()
+        detail = f"The largest relative error is {worst:.1e}, on" if pd.notna(worst) else "On"
+        title = f"Matches PyTorch: {counted(len(table), 'node')} checked"
+        if check.first_non_finite:
+            title += f". In both, NaN or infinity first appears at {check.first_non_finite}"
+        colour = ORANGE if check.first_non_finite else GREEN
+        return card_html(title, f"{detail} {check.device}", colour=colour)
+    bad = table[~table["ok"].astype(bool)]
+    rows = (
+        (row.node, row.op, f"{row.own_error:.1e}", f"{row.total_error:.1e}", row.note)
+        for row in bad.itertuples()
+    )
+    return card_html(
+        f"{shortened(check.first_bad, 80)} is the first node that differs from PyTorch",
+        f"Wrong: {len(bad):,} of {counted(len(table), 'node')}, on {check.device}",
+        table_html(("node", "op", "own error", "with inherited", "what is wrong"), rows, (2, 3)),
+        RED,
+    )
+
+
+def figure_html(figure: Figure, description: str) -> str:
+    from .figures import PIXELS_PER_INCH, WIDTH, to_png  # matplotlib loads with the first figure
+
+    return image_html(to_png(figure), "png", description, round(WIDTH * PIXELS_PER_INCH))
+
+
+def memory_html(report: MemoryReport) -> str:
+    return figure_html(report.plot(), repr(report))
+
+
+def memory_summary(report: MemoryReport) -> str:
+    kinds = ", ".join(f"{kind} {show_bytes(size)}" for kind, size in report.by_kind.items() if size)
+    return f"{show_bytes(report.peak_bytes)} ({kinds})"
+
+
+def pictures_html(pictures: dict[str, str]) -> str:
+    """SVG drawings side by side, each under its caption. Tall ones scroll."""
+    panels = "".join(
+        '<div style="display:inline-block;vertical-align:top;margin-right:24px;max-width:100%">'
+        f'<b>{escape(caption)}</b><div style="max-height:900px;overflow:auto">'
+        f"{image_html(svg.encode(), 'svg+xml', caption)}</div></div>"
+        for caption, svg in pictures.items()
+    )
+    return f"<div>{panels}</div>"

@@ -1,0 +1,43 @@
+"""A custom op's reports as HTML."""
+
+from __future__ import annotations
+
+from ..base.text import counted
+from ..measure.op_reports import Comparison, Tuning, Verification, show_constants
+from .cards import card_html, figure_html, table_html
+from .style import GREEN, ORANGE, RED
+
+
+def verification_html(report: Verification) -> str:
+    shapes, layouts = (report.table[column].nunique() for column in ("shapes", "layout"))
+    detail = f"{counted(shapes, 'shape')} and {counted(layouts, 'layout')} on {report.device}."
+    if report.ok:
+        return card_html(report.headline, detail, colour=GREEN)
+    rows = [(finding.kind, finding.message, finding.case) for finding in report.findings]
+    body = table_html(("fault", "what happens", "case"), rows)
+    if any(finding.where is not None for finding in report.findings):
+        body += figure_html(report.plot(), "The faulty elements")
+    return card_html(report.headline, " ".join([detail, *report.clues()]), body, RED)
+
+
+def comparison_html(report: Comparison) -> str:
+    if not report.ok:
+        return "<p>Not timed: a wrong op has no speed.</p>" + verification_html(report.verification)
+    return card_html(
+        report.headline,
+        f"{report.shapes} on {report.device}. {report.detail}",
+        table_html(*report.cells(), numbers=range(1, 6))
+        + figure_html(report.plot(), "Times and a roofline"),
+        GREEN if (report.speedup_over_builtin or 0) > 1 else ORANGE,
+    )
+
+
+def tuning_html(report: Tuning) -> str:
+    body = figure_html(report.plot(), "The time of each variant")
+    dropped = [
+        (show_constants({name: row[name] for name in report.best}), row["status"], row["reason"])
+        for row in report.table[report.table["status"] != "ok"].to_dict("records")
+    ]
+    if dropped:
+        body += table_html(("dropped", "as", "because"), dropped)
+    return card_html(report.headline, report.detail, body, GREEN)

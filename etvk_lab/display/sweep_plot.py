@@ -1,0 +1,142 @@
+"""The plot of a sweep's table."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
+
+from ..base.errors import LabError, suggest
+from ..base.text import byte_unit, counted
+from .figures import WIDTH, dressed, new_axes, plain, set_legend, set_title
+from .style import COLOURS, INK, RED
+
+_TIMES = {"gpu_ms": "GPU time", "wall_ms": "Time of a call"}
+_MOST_IN_LEGEND = 16
+
+
+def plot_sweep(
+    table: pd.DataFrame | Sequence[pd.DataFrame],
+    x: str | None = None,
+    y: str = "gpu_ms",
+    *,
+    by: str | Sequence[str] | None = None,
+    log: bool = False,
+    ax: Any = None,
+) -> Figure:
+    """Plot one sweep, or a list of them, with a panel for each device.
+
+    `x` is by default the axis with the most values, and each combination of the axes in `by`, by
+    default all the others, is a curve. A band is as wide as the spread. `ax` needs an Axes for each
+    device.
+    """
+    tables: list[Any] = list(table) if isinstance(table, list | tuple) else [table]
+    if not tables or not all(isinstance(t, pd.DataFrame) and "gpu_ms" in t for t in tables):
+        raise LabError("plot_sweep takes the table that lab.sweep returns, or a list of them.")
+    rows = pd.concat(tables, ignore_index=True)
+    if rows.empty:
+        raise LabError("The sweep has no rows to plot.")
+    axes = list(dict.fromkeys(c for t in tables for c in t.columns[: t.columns.get_loc("gpu_ms")]))
+    by = [by] if isinstance(by, str) else by
+    for name in (x, y, *(by or ())):
+        if name is not None and name not in rows:
+            raise LabError(f"The sweep has no column {name!r}.{suggest(name, rows.columns)}")
+    if not pd.api.types.is_numeric_dtype(rows[y]):
+        raise LabError(f"y must name a column of numbers, such as 'gpu_ms'; got {y!r}.")
+    words = rows.map(_word)
+    x = x or max(axes, key=lambda name: words[name].nunique(), default="device")
+    if by is None:
+        by = [name for name in axes if name not in (x, y) and words[name].nunique() > 1]
+    curves = pd.Series([", ".join(f"{n}={words[n][i]}" for n in by) for i in rows.index])
+    if not pd.api.types.is_numeric_dtype(rows[x]) or pd.api.types.is_bool_dtype(rows[x]):
+        rows[x] = words[x]
+    styles = itertools.cycle(itertools.product(("-", "--", ":"), COLOURS))
+    looks: dict[str, Any] = dict(zip(curves.unique(), styles, strict=False))
+
+    # A point whose worker died has no device. It counts as a failure in the first panel.
+    devices = rows["device"].bfill().ffill().fillna("no device")
+    count = devices.nunique()
+    if ax is None:
+        panels = new_axes(3.5, count, max(WIDTH, 3.7 * count + 2.2))
+    else:
+        panels = [dressed(each) for each in (ax if hasattr(ax, "__len__") else [ax])]
+        if len(panels) != count:
+            raise LabError(f"The table has {counted(count, 'device')}; give ax= an Axes for each.")
+    for panel, device in zip(panels, devices.unique(), strict=True):
+        own = rows[devices == device]
+        _draw_panel(panel, own, curves[own.index], looks, x, y, log)
+        set_title(panel, device, most=70 if count == 1 else 42)
+    if by:
+        shown = list(looks.items())[:_MOST_IN_LEGEND]
+        lines = [Line2D([], [], linestyle=dashes, color=colour) for _, (dashes, colour) in shown]
+        set_legend(panels[-1], lines, [label for label, _ in shown])
+    return panels[0].figure
+
+
+def _word(value: Any) -> str:
+    """A table turns None into NaN, and the ints beside it into floats."""
+    if isinstance(value, float):
+        return "None" if pd.isna(value) else f"{value:.10g}"
+    return "None" if value is pd.NA else str(value)
+
+
+def _unit(y: str, largest: float) -> tuple[float, str]:
+    if y in _TIMES:
+        return (0.001, f"{_TIMES[y]} (µs)") if largest < 1 else (1, f"{_TIMES[y]} (ms)")
+    if y.endswith("_bytes"):
+        scale, unit = byte_unit(largest)
+        name = "Peak memory" if y == "peak_bytes" else y.removesuffix("_bytes").replace("_", " ")
+        return scale, f"{name} ({unit})"
+    return 1, y
+
+
+def _draw_panel(
+    ax: Any, rows: pd.DataFrame, curves: pd.Series, looks: Any, x: str, y: str, log: bool
+) -> None:
+    scale, label = _unit(y, rows[y].fillna(0).max())
+    spread = rows.get(y.removesuffix("_ms") + "_spread_ms", 0)
+    numeric = pd.api.types.is_numeric_dtype(rows[x])
+    names = list(rows[x].unique())
+    places = rows[x] if numeric else rows[x].map(names.index)
+    points = pd.DataFrame({"x": places, "y": rows[y] / scale, "half": spread / scale / 2})
+    groups = points.astype(float).groupby(curves, sort=False)
+    for index, (curve, group) in enumerate(groups):
+        dashes, colour = looks[curve]
+        line = group.groupby("x").median()
+        if numeric:
+            marker = "o" if len(line) <= 24 or line["y"].isna().any() else ""
+            ax.plot(line["y"], color=colour, linestyle=dashes, marker=marker, markersize=3.5)
+            low, high = line["y"] - line["half"], line["y"] + line["half"]
+            ax.fill_between(line.index, low, high, color=colour, alpha=0.2, linewidth=0)
+        else:
+            width = 0.8 / len(groups)
+            centres = line.index - 0.4 + width * (index + 0.5)
+            whiskers = line["half"] if line["half"].any() else None
+            ax.bar(centres, line["y"], 0.9 * width, color=colour, yerr=whiskers, ecolor=INK)
+    failed = places[rows["error"].notna()]
+    floor = ax.get_xaxis_transform()
+    ax.plot(failed, [0.03] * len(failed), "x", color=RED, transform=floor)
+    note = f"   (× {counted(len(failed), 'point')} failed)" if len(failed) else ""
+    ax.set(xlabel=plain(x) + note, ylabel=plain(label))
+    ax.grid(axis="y")
+    if not numeric:
+        tilt = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 50 else {}
+        ax.set_xticks(range(len(names)), [plain(name, 24) for name in names], **tilt)
+    elif log and places.min() > 0:
+        ax.set_xscale("log", base=2)
+        ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    elif (places.dropna() % 1 == 0).all():
+        ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 4, 5, 10]))
+    if log and (points["y"] > 0).any():
+        ax.set_yscale("log")
+        narrow = points["y"].max() < 300 * points["y"].min()
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,)))
+        ax.minorticks_off()
+        ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    else:
+        ax.set_ylim(min(0, points["y"].fillna(0).min()), None)

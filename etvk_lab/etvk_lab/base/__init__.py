@@ -1,0 +1,1 @@
+"""What every other folder needs: errors, dtypes, sizes, options, capabilities and files."""

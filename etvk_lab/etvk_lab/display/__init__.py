@@ -1,0 +1,1 @@
+"""Shows results in a notebook: HTML cards, plots and drawings of graphs."""

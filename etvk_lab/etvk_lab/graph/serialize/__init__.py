@@ -1,0 +1,1 @@
+"""A graph as data, as an `.etvk` file and as Python code."""

@@ -1,0 +1,1 @@
+"""Graphs from PyTorch modules and `.pt2` files, through `torch.export`."""

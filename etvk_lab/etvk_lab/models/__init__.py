@@ -1,0 +1,1 @@
+"""Ready-made graphs: decoders, and the Workbench's presets."""

@@ -1,0 +1,1 @@
+"""Functions built on programs: sweep, explain and generate."""

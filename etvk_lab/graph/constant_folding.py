@@ -1,0 +1,112 @@
+"""Computes, once, the parts of a graph that depend on no input and no state."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from ..base import dtypes, sizes
+from ..ops import registry
+from .eager import is_random, is_view, run_node
+from .graph import Graph
+from .nodes import Node, Value, leaves, map_arguments, with_sizes
+
+_MOST_GROWTH = 1 << 20  # bytes that a folded result may take beyond the constants that it replaces
+_MOST_TRANSIENT = 1 << 28  # the same for a result that is dropped again while folding
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """The graph with constants in the place of nodes that read only constants.
+
+    A node stays if its result would take much more memory than what it reads, as with an expand,
+    a dequantisation, or the transpose of a weight that something else reads too.
+    """
+    allowances = _allowances(graph)
+    needed = set(graph.outputs)
+    kept: list[Node] = []
+    folded: set[Value] = set()
+    for node in reversed(graph.nodes):
+        results = [value for value in node.outputs if value in needed]
+        if node in allowances and _is_worth_folding(node, results, allowances[node]):
+            folded.update(results)
+        else:
+            kept.append(node)
+            needed.update(node.inputs)
+    constants = {
+        value: Value(value.name, value.shape, value.dtype, "constant", data=data)
+        for value, data in _evaluate(list(allowances), folded).items()
+    }
+
+    def swap(argument: object) -> object:
+        return constants.get(argument, argument) if isinstance(argument, Value) else argument
+
+    nodes = [
+        node
+        if folded.isdisjoint(node.inputs)
+        else replace(node, arguments=map_arguments(swap, node.arguments))
+        for node in reversed(kept)
+    ]
+    return graph.derive(nodes, map_arguments(swap, graph.outputs))
+
+
+def _bytes(values: Iterable[Value]) -> int:
+    return sum(sizes.product(value.shape) * value.dtype.itemsize for value in values)
+
+
+def _is_worth_folding(node: Node, results: list[Value], allowance: float) -> bool:
+    if node.op.lower is None or any(v.dtype not in dtypes.ALL for v in (*node.inputs, *results)):
+        return True  # or else it would run on the CPU at every call
+    source = node.inputs[:1]
+    if is_view(node) and source[0].kind == "constant" and _bytes(results) >= _bytes(source):
+        return _bytes(results) <= allowance
+    return _bytes(results) <= allowance + _MOST_GROWTH
+
+
+def _is_pure(node: Node) -> bool:
+    """Whether every call gives the same tensors. An op from elsewhere might do anything."""
+    known = node.op.name in registry.REGISTRY or node.op.name.startswith(("aten.", "prims."))
+    if not known or not node.outputs or node.mutated or is_random(node):
+        return False
+    shapes = (size for value in node.outputs for size in value.shape)
+    varies = sizes.symbols_in(*leaves(with_sizes(node.arguments)), *shapes)
+    return not varies and all(value.is_tensor for value in node.outputs)
+
+
+def _allowances(graph: Graph) -> dict[Node, float]:
+    """The nodes that could be folded, each with its share of the constants' bytes behind it."""
+    readers = Counter(value for node in graph.nodes for value in set(node.inputs))
+    written = graph.written
+    shares: dict[Value, float] = {
+        value: _bytes([value]) for value in readers if value.kind == "constant"
+    }
+    allowances = {}
+    for node in graph.nodes:
+        tensors = {value for value in node.inputs if value.is_tensor}
+        if not tensors <= shares.keys() or not _is_pure(node) or written & {*node.outputs}:
+            continue
+        allowance = sum(shares[value] / readers[value] for value in tensors)
+        total = _bytes(node.outputs)
+        if total <= allowance + _MOST_TRANSIENT:
+            allowances[node] = allowance
+            shares |= {v: allowance * _bytes([v]) / max(total, 1) for v in node.outputs}
+    return allowances
+
+
+def _evaluate(nodes: list[Node], wanted: set[Value]) -> dict[Value, torch.Tensor]:
+    last_reader: dict[Value, Node] = {}
+    chosen = []
+    for node in reversed(nodes):
+        if any(value in wanted or value in last_reader for value in node.outputs):
+            chosen.append(node)
+            for value in node.inputs:
+                last_reader.setdefault(value, node)
+    tensors: dict[Value, torch.Tensor] = {}
+    for node in reversed(chosen):
+        tensors |= run_node(node, tensors, {})
+        for value in node.inputs:
+            if last_reader[value] is node and value not in wanted:
+                tensors.pop(value, None)
+    return {value: tensors[value] for value in wanted}

@@ -1,0 +1,60 @@
+"""The most that a device was seen to do: the two edges of a roofline."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..base.options import Options
+from ..compiler.partition import partition
+from ..gpu.device import Device, open_device
+from ..graph.graph import Graph
+from ..runtime.executor import Executor
+from .inputs import seeded_inputs
+from .profile import gpu_microseconds
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    gb_per_s: float
+    """A copy between buffers too large for any cache, counting bytes read and written."""
+    gflop_per_s: float
+    """The lab's own large matrix product: in fp16 on a GPU, and in fp32 on a CPU driver."""
+    device: str
+
+
+def _microseconds(device: Device, graph: Graph) -> float:
+    split = partition(graph, Options(fuse=False, fallback="error"), device.adapter.capabilities)
+    executor = Executor(device, split)
+    try:
+        with executor.trial(seeded_inputs(executor)) as (call, tier):
+            executor.run(call, tier, executor.replays(tier, call.dims))
+            return float(np.median(gpu_microseconds([(tier, call)])))
+    finally:
+        executor.close()
+
+
+@functools.cache
+def _measure(device: Device) -> Ceilings:
+    software = device.adapter.kind == "CPU"
+    elements = min(2 ** (22 if software else 26), device.adapter.capabilities.max_buffer_bytes // 4)
+    copy = Graph()
+    copy.output(copy.op("clone", copy.input("x", (elements,))))
+    side, dtype = (256, torch.float32) if software else (4096, torch.float16)
+    product = Graph()
+    product.output(
+        product.op("linear", *(product.input(name, (side, side), dtype) for name in "xw"))
+    )
+    return Ceilings(
+        8 * elements / _microseconds(device, copy) / 1000,
+        2 * side**3 / _microseconds(device, product) / 1000,
+        device.adapter.label,
+    )
+
+
+def ceilings(device: int | str | None = None) -> Ceilings:
+    """Measured once in a process."""
+    return _measure(open_device(device))

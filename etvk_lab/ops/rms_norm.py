@@ -1,0 +1,70 @@
+"""RMS norm."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..base import sizes
+from ..codegen.builder import Builder
+from ..codegen.views import View
+from .cases import Case, tensor, weight
+from .registry import FLOAT_ROWS, Need, Spec, lowers
+from .row_kernels import each_row
+
+
+def rms_norm(
+    x: torch.Tensor, weight: torch.Tensor | None = None, eps: float = 1e-5
+) -> torch.Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (normed if weight is None else normed * weight).to(x.dtype)
+
+
+def _rms_norm_shape(need: Need, x: Any, weight: Any, eps: float) -> Spec:
+    need(len(x.shape) > 0 and isinstance(eps, float | int), "it takes (x, weight, eps)")
+    if weight is not None:
+        message = f"the weight must be [{x.shape[-1]}], not {sizes.show_shape(weight.shape)}"
+        need(len(weight.shape) == 1 and sizes.equal(weight.shape[0], x.shape[-1]), message)
+    return Spec(x.shape, x.dtype)
+
+
+@lowers(
+    "et_vk.rms_norm",
+    rms_norm,
+    features=FLOAT_ROWS,
+    shape=_rms_norm_shape,
+    cases=[
+        Case(tensor(2, 5, 7), weight(7), 1e-5),
+        Case(tensor(3, 2051, low=-400, high=400), weight(2051), 1e-6),
+        Case(tensor(5, 64)),
+    ],
+)
+def lower_rms_norm(build: Builder, out: View, x: View, weight: View | None, eps: float) -> None:
+    rows = x.rows()
+    reads = {"x": rows, "weight": weight}
+    each_row(
+        build,
+        "rms_norm",
+        reads,
+        {"out": out.rows()},
+        *rows.shape,
+        EPSILON=float(eps),
+        flops=4 * x.numel,
+    )
+
+
+@lowers(
+    "aten.rms_norm",
+    features=FLOAT_ROWS,
+    cases=[Case(tensor(2, 5, 7), [5, 7], weight(5, 7)), Case(tensor(3, 8), [8], None, 1e-3)],
+)
+def _lower_aten_rms_norm(
+    build: Builder, out: View, x: View, shape: list[int], weight: View | None, eps: float | None
+) -> None:
+    matrix = (sizes.product(x.shape[: -len(shape)]), sizes.product(shape))
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    lower_rms_norm(
+        build, out.reshape(*matrix), x.reshape(*matrix), weight and weight.reshape(matrix[1]), eps
+    )

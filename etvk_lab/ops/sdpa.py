@@ -1,0 +1,102 @@
+"""Attention without a cache, in PyTorch's layout: [..., H, S, D]."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..base import sizes
+from ..codegen.builder import Builder
+from ..codegen.views import View
+from .attention import Mask, attention_features
+from .attention_kernels import Attention, attend
+from .cases import Case, tensor
+from .registry import FLOAT_ROWS, Need, Spec, lowers
+
+
+def _heads_first_shape(need: Need, q: Any, k: Any, v: Any, mask: Any, *ignored: Any) -> Spec:
+    shapes = ", ".join(sizes.show_shape(x.shape) for x in (q, k, v))
+    message = (
+        f"q, k and v must be [..., H, S, D], [..., Hkv, L, D] and [..., Hkv, L, Dv]; got {shapes}"
+    )
+    need(len(q.shape) == len(k.shape) == len(v.shape) >= 2, message)
+    need(sizes.equal(q.shape[-1], k.shape[-1]), message)
+    for ours, theirs in zip(k.shape[:-1], v.shape[:-1], strict=True):
+        need(sizes.equal(ours, theirs), message)
+    for ours, theirs in zip(k.shape[:-3], q.shape[:-3], strict=True):
+        need(ours == 1 or sizes.equal(ours, theirs), message)
+    if len(q.shape) > 2:
+        need(sizes.equal(sizes.remainder(q.shape[-3], k.shape[-3]), 0), message)
+    if mask is not None:
+        wanted = (*q.shape[:-1], k.shape[-2])
+        message = (
+            f"the mask {sizes.show_shape(mask.shape)} must broadcast to {sizes.show_shape(wanted)}"
+        )
+        need(len(mask.shape) <= len(wanted), message)
+        for ours, theirs in zip(mask.shape[::-1], wanted[::-1], strict=False):
+            need(ours == 1 or sizes.equal(ours, theirs), message)
+    return Spec((*q.shape[:-1], v.shape[-1]), q.dtype)
+
+
+@lowers(
+    "aten.scaled_dot_product_attention",
+    features=attention_features(3, dropout_at=4),
+    shape=_heads_first_shape,
+    cases=[
+        Case(tensor(2, 3, 37, 16), tensor(2, 3, 70, 16), tensor(2, 3, 70, 10), tensor(2, 1, 1, 70)),
+        Case(
+            tensor(1, 4, 5, 8),
+            tensor(1, 2, 7, 8),
+            tensor(1, 2, 7, 8),
+            is_causal=True,
+            enable_gqa=True,
+        ),
+        Case(tensor(3, 5, 6), tensor(3, 2, 6), tensor(3, 2, 6), tensor(5, 2, dtype=torch.bool)),
+        Case(tensor(2, 2, 2, 1, 4), tensor(2, 2, 2, 99, 4), tensor(2, 2, 2, 99, 4), scale=4.0),
+    ],
+)
+def _lower_heads_first(
+    build: Builder,
+    out: View,
+    q: View,
+    k: View,
+    v: View,
+    mask: View | None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> None:
+    batch = q.shape[:-3]
+
+    def four_axes(view: View) -> View:
+        inner = (1, *view.shape)[-3:]
+        return view.broadcast(*batch, *inner).reshape(sizes.product(batch), *inner)
+
+    mask = mask and four_axes(mask.broadcast(*q.shape[:-1], k.shape[-2]))
+    out, q, k, v = (four_axes(view).permute(0, 2, 1, 3) for view in (out, q, k, v))
+    attend(build, out, Attention(q, k, v, mask, 0 if is_causal else None, scale))
+
+
+def _sdpa(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    attn_mask: Mask = None,
+    scale: float | None = None,
+) -> torch.Tensor:
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask, scale=scale)
+
+
+@lowers(
+    "et_vk.sdpa",
+    _sdpa,
+    features=FLOAT_ROWS,
+    shape=_heads_first_shape,
+    cases=[Case(*[tensor(1, 2, 5, 8)] * 3, tensor(5, 5), 0.5)],
+)
+def _lower_sdpa(
+    build: Builder, out: View, q: View, k: View, v: View, mask: View | None, scale: float
+) -> None:
+    _lower_heads_first(build, out, q, k, v, mask, scale=scale)

@@ -1,0 +1,74 @@
+"""Text from a compiled decoder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..base import sizes
+from ..base.errors import LabError
+from ..program import Program
+
+
+def generate(
+    program: Program,
+    tokenizer: Any,
+    prompt: str | list[dict[str, str]],
+    max_tokens: int = 32,
+    temperature: float = 0.0,
+    seed: int = 0,
+) -> Iterator[str]:
+    """Yield a continuation piece by piece, until `max_tokens`, the end token or a full cache.
+
+    `program` takes (tokens, pos), as those of `lab.llama` and of a Llama `.pte` do. `tokenizer` is
+    a Hugging Face tokenizer or its name. `prompt` is text, or chat messages for the tokenizer's
+    template. A `temperature` of 0 is greedy.
+    """
+    inputs, caches = program.graph.inputs, program.graph.states
+    if len(inputs) != 2 or len(inputs[0].shape) != 2 or not caches:
+        raise LabError("generate needs a program with a KV cache that takes (tokens [1, S], pos).")
+    if isinstance(tokenizer, str):
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+    if isinstance(prompt, str):
+        tokens = tokenizer.encode(prompt)
+    else:
+        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+    context = min(cache.shape[1] for cache in caches if len(cache.shape) == 4)
+    if not 0 < len(tokens) <= context:
+        raise LabError(f"The prompt has {len(tokens)} tokens, and the cache takes 1 to {context}.")
+    return _stream(
+        program, tokenizer, tokens, min(max_tokens, context - len(tokens) + 1), temperature, seed
+    )
+
+
+def _stream(
+    program: Program, tokenizer: Any, pending: list[int], count: int, temperature: float, seed: int
+) -> Iterator[str]:
+    tokens_input, pos_input = program.graph.inputs
+    longest = sizes.largest(tokens_input.shape[1])
+    generator = torch.Generator().manual_seed(seed)
+    pos, made, shown = 0, [], ""
+    for _ in range(count):
+        for chunk in torch.tensor([pending], dtype=tokens_input.dtype).split(longest, 1):
+            place = torch.full(pos_input.shape, pos, dtype=pos_input.dtype)
+            logits = program(chunk, place if pos_input.is_tensor else pos)
+            pos += chunk.shape[1]
+        last = logits.reshape(-1, logits.shape[-1])[-1].float()
+        if temperature:
+            token = int(torch.multinomial((last / temperature).softmax(0), 1, generator=generator))
+        else:
+            token = int(last.argmax())
+        if token == tokenizer.eos_token_id:
+            return
+        made.append(token)
+        pending = [token]
+        # A character may span tokens, so text is held back while it ends in half of one.
+        text = tokenizer.decode(made)
+        if not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            yield text[len(shown) :]
+            shown = text

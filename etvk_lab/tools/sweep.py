@@ -1,0 +1,270 @@
+"""Measures a graph at every combination of sizes and options."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+import pickle
+import threading
+import uuid
+import warnings
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Executor, Future, as_completed
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pandas as pd
+import torch
+from tqdm.auto import tqdm
+
+from ..base.errors import LabError, suggest
+from ..base.options import OPTION_NAMES
+from ..gpu.device import open_device
+from ..graph.graph import Graph
+from ..program import Program, compile
+
+Point = dict[str, Any]
+Row = dict[str, Any]
+
+_TIMES = ("gpu_ms", "gpu_spread_ms", "wall_ms", "wall_spread_ms")
+_COUNTS = ("peak_bytes", "dispatches", "cpu_nodes")
+_RESULTS = (*_TIMES, *_COUNTS, "relative_error", "error", "device")
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What all the points of one sweep share."""
+
+    build: Graph | Callable[..., Graph]
+    arguments: tuple[str, ...]
+    sizes: tuple[str, ...]
+    """The axes that are Dims or scalars, and so need no new program."""
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def graph(self, point: Point) -> Graph:
+        if isinstance(self.build, Graph):
+            return self.build
+        graph = self.build(**{name: point[name] for name in self.arguments})
+        if not isinstance(graph, Graph):
+            raise LabError(f"The builder must return a lab.Graph; got {type(graph).__name__}.")
+        return graph
+
+
+class _Parcel:
+    """Hands a job to a worker. A notebook's builder cannot be imported, so it goes by value."""
+
+    def __init__(self, job: _Job) -> None:
+        self.job = job
+
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        return cloudpickle.dumps(self.job)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Pickled, (self._pickled,)
+
+
+@dataclass(repr=False)
+class _Pickled:
+    """Opens on first use, so that a missing custom op fails a point and not the worker."""
+
+    data: bytes
+
+    @functools.cached_property
+    def job(self) -> _Job:
+        return pickle.loads(self.data)
+
+
+class _Bench(threading.local):
+    """Keeps a thread's last program, for the next point that differs only in its sizes."""
+
+    key: Any = None
+    program: Program | None = None
+
+    def clear(self) -> None:
+        program, self.key, self.program = self.program, None, None
+        if program:
+            program.close()
+
+    def measure(self, job: _Job, group: int, point: Point, row: Row) -> None:
+        options = {name: value for name, value in point.items() if name in OPTION_NAMES}
+        row["device"] = open_device(options.get("device")).adapter.label
+        if self.program is None or self.key != (job.token, group):
+            self.clear()
+            self.program, self.key = compile(job.graph(point), **options), (job.token, group)
+        program = self.program
+        row["device"] = program.device
+        _check_sizes(job.sizes, program.graph)
+        largest = {name: dim.max for name, dim in program.graph.dims.items()}
+        inputs = program.example_inputs(**(largest | {name: point[name] for name in job.sizes}))
+        check = program.check(*inputs)
+        row["relative_error"] = check.table["own_error"].max()
+        if not check.ok:
+            raise LabError(repr(check))
+        profile = program.profile(*inputs)
+        row |= {name: getattr(profile, name) for name in _TIMES}
+        row["peak_bytes"], row["dispatches"] = program.memory.peak_bytes, len(profile.table)
+        row["cpu_nodes"] = int((program.support["runs_on"] == "cpu").sum())
+
+
+_bench = _Bench()
+
+
+def _measure(parcel: _Parcel | _Pickled, group: int, point: Point, keep: bool) -> Row:
+    row: Row = {}
+    try:
+        _bench.measure(parcel.job, group, point, row)
+    except Exception as error:  # a builder may raise anything
+        row["error"], keep = _reason(error), False
+    if not keep:
+        _bench.clear()
+    return row
+
+
+def _reason(error: BaseException) -> str:
+    return str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"
+
+
+def _check_sizes(names: Iterable[str], graph: Graph, others: Iterable[str] = ()) -> None:
+    """A scalar is an int input, or an integer tensor from which the host reads one."""
+    read = {value for node in graph.nodes if node.defines_symbol for value in node.inputs}
+    known = [*graph.dims, *(v.name for v in graph.inputs if not v.is_tensor or v in read)]
+    for name in names:
+        if name not in known:
+            raise LabError(
+                f"The axis {name!r} is not an argument of the builder, a compile option, or a Dim "
+                f"or scalar of the graph.{suggest(name, [*others, *known, *OPTION_NAMES])}"
+            )
+
+
+def _values(name: str, given: Any) -> list[Any]:
+    if name in _RESULTS and name != "device":
+        raise LabError(f"{name!r} is a column of the result, so an axis needs another name.")
+    one = (str, bytes, Mapping, torch.Tensor, *((set, frozenset) if name == "fuse" else ()))
+    if isinstance(given, one) or not np.iterable(given):
+        given = [given]
+    values = [value.item() if isinstance(value, np.generic) else value for value in given]
+    if not values:
+        raise LabError(f"The axis {name!r} has no values.")
+    return values
+
+
+def _plan(build: Any, axes: dict[str, list[Any]]) -> _Job:
+    """Decide what each axis sets, and refuse a misspelt one before anything is measured."""
+    if isinstance(build, torch.nn.Module) or not (isinstance(build, Graph) or callable(build)):
+        raise LabError(
+            f"sweep takes a lab.Graph, or a function that returns one; got {type(build).__name__}. "
+            "lab.trace makes a graph from a module."
+        )
+    signature = inspect.Signature() if isinstance(build, Graph) else inspect.signature(build)
+    parameters = signature.parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+    for name, parameter in named.items():
+        if name not in axes and parameter.default is parameter.empty:
+            given = ", ".join(axes) or "none"
+            raise LabError(f"The builder needs {name!r}; give it as an axis. The axes are {given}.")
+    arguments = tuple(n for n in axes if n in named or (takes_any and n not in OPTION_NAMES))
+    job = _Job(build, arguments, tuple(n for n in axes if n not in (*arguments, *OPTION_NAMES)))
+    if job.sizes:
+        try:
+            first = job.graph({name: values[0] for name, values in axes.items()})
+        except Exception:  # it will be that point's reason
+            return job
+        _check_sizes(job.sizes, first, named)
+    return job
+
+
+def _outcome(future: Future[Row]) -> Row:
+    error = future.exception()
+    return {"error": f"The worker failed. {_reason(error)}"} if error else future.result()
+
+
+def _run_here(tasks: dict[int, tuple[Any, ...]], rows: dict[int, Row]) -> Generator[None]:
+    try:
+        for index, task in tasks.items():
+            rows[index] = _measure(*task)
+            yield
+    finally:
+        _bench.clear()
+
+
+def _run_on(
+    executor: Executor, tasks: dict[int, tuple[Any, ...]], rows: dict[int, Row]
+) -> Generator[None]:
+    """A task is one point, so a worker that dies takes no finished row with it."""
+    futures: dict[Future[Row], int] = {}
+    try:
+        for index, task in tasks.items():
+            try:
+                futures[executor.submit(_measure, *task)] = index
+            except Exception as error:  # the pool is broken or shut down
+                rows[index] = {"error": f"The executor refused the point. {_reason(error)}"}
+        yield from (None for _ in as_completed(futures))
+    finally:
+        for future, index in futures.items():
+            if not future.cancel() and future.done():
+                rows[index] = _outcome(future)
+
+
+def sweep(
+    build: Graph | Callable[..., Graph],
+    /,
+    *,
+    executor: Executor | None = None,
+    progress: bool = True,
+    **axes: Any,
+) -> pd.DataFrame:
+    """Check and time a graph at every combination of the axes, and give a row for each.
+
+    An axis is an argument of `build`, an option of `compile`, or a Dim or scalar of the graph. The
+    last kind is the quickest, since its points share a program. A point that fails has its reason
+    in `error`, and no times. An interrupt ends the sweep, and returns the rows so far.
+    """
+    if not isinstance(executor, Executor | None):
+        raise LabError(
+            f"executor must be a concurrent.futures.Executor; got {type(executor).__name__}. "
+            "A Dask client gives one with client.get_executor()."
+        )
+    values = {name: _values(name, given) for name, given in axes.items()}
+    job = _plan(build, values)
+    points = [dict(zip(values, row, strict=True)) for row in itertools.product(*values.values())]
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for index, point in enumerate(points):
+        key = tuple(id(value) for name, value in point.items() if name not in job.sizes)
+        groups.setdefault(key, []).append(index)
+    parcel = _Parcel(job)
+    tasks = {
+        index: (parcel, group, points[index], index != members[-1])
+        for group, members in enumerate(groups.values())
+        for index in members
+    }
+    rows: dict[int, Row] = {}
+    steps = _run_on(executor, tasks, rows) if executor else _run_here(tasks, rows)
+    bar = tqdm(total=len(points), unit="point", leave=False, delay=1, disable=not progress)
+    try:
+        with bar, contextlib.closing(steps):
+            for _ in steps:
+                bar.update()
+    except KeyboardInterrupt:
+        message = f"The sweep was interrupted after {len(rows)} of {len(points)} points."
+        warnings.warn(message, stacklevel=2)
+    unfinished = {"error": "The sweep was interrupted before this point."}
+    return _table(points, [rows.get(index, unfinished) for index in range(len(points))])
+
+
+def _table(points: list[Point], rows: list[Row]) -> pd.DataFrame:
+    columns = {}
+    for name in (name for name in points[0] if name != "device"):
+        values = [point[name] for point in points]
+        plain = len({*map(type, values)}) == 1 and isinstance(values[0], int | float | str)
+        columns[name] = pd.Series(values, dtype=None if plain else object)  # None stays None
+    for name in _RESULTS:
+        kind = object if name in ("error", "device") else None
+        missing = None if kind else np.nan
+        columns[name] = pd.Series([row.get(name, missing) for row in rows], dtype=kind)
+    return pd.DataFrame(columns)
