@@ -20,10 +20,12 @@ SETS = {
 }
 FAMILIES = {
     "formulas": "Pointwise",
-    "rows": "Softmax and norms",
+    "rms_norm": "Softmax and norms",
+    "softmax": "Softmax and norms",
+    "sdpa": "Attention",
     "norms": "Softmax and norms",
     "linear": "Matrix products",
-    "products": "Matrix products",
+    "matmul": "Matrix products",
     "rotary": "Rotary embeddings",
     "quantized_activations": "Quantization",
     "quantized_embedding": "Quantization",
@@ -33,7 +35,8 @@ FAMILIES = {
 def family(op: Op) -> str:
     if op.lower is on_host:
         return "Integers on the host"
-    module = op.lower.__module__.rpartition(".")[2]
+    function = op.view or op.lower
+    module = getattr(function, "func", function).__module__.rpartition(".")[2]
     return FAMILIES.get(module, module.replace("_", " ").capitalize())
 
 

@@ -8,16 +8,14 @@ from typing import Any, Self
 
 import pandas as pd
 
-from .base.errors import FallbackWarning, LabError
+from .base.errors import FallbackWarning
 from .base.options import Options
 from .base.text import counted
-from .compiler.partition import Partition, partition
 from .compiler.passes import all_rules
 from .display import cards
 from .display.drawing import draw
 from .display.style import BLUE, ORANGE
 from .gpu.adapter import adapters
-from .gpu.device import open_device
 from .graph.graph import Graph
 from .measure import tables
 from .measure.check import Check, check
@@ -26,8 +24,7 @@ from .measure.memory import MemoryReport, memory_report
 from .measure.profile import Profile, profile
 from .measure.read import read
 from .runtime.executor import Executor
-
-_REASONS_SHOWN = 5
+from .runtime.planning import list_cpu_nodes, partition_for_device
 
 
 class Program:
@@ -128,28 +125,12 @@ class Program:
         self.close()
 
 
-def _report_fallback(split: Partition) -> None:
-    lines = [f"  {name}: {reason}" for name, reason in split.reasons.items()]
-    if not lines:
-        return
-    listing = "\n".join(lines[:_REASONS_SHOWN] + ["  ..."] * (len(lines) > _REASONS_SHOWN))
-    count = f"{len(lines)} node{'s' * (len(lines) > 1)}"
-    if split.options.fallback == "error":
-        raise LabError(
-            f'{count} cannot run on Vulkan (fallback="cpu" runs such nodes in PyTorch):\n{listing}'
-        )
-    warnings.warn(
-        f"{count} will run on the CPU; see program.support:\n{listing}",
-        FallbackWarning,
-        stacklevel=3,
-    )
-
-
 def _show_rules(applied: dict[str, int]) -> str:
     return ", ".join(f"{rule} ×{count}" for rule, count in applied.items())
 
 
-def _options(graph: Graph, given: dict[str, Any]) -> Options:
+def graph_options(graph: Graph, given: dict[str, Any]) -> Options:
+    """The options that were given, over those that were saved with the graph."""
     saved = getattr(graph, "options", {})  # `partition` refuses what is not a graph
     return Options.from_keywords({**saved, **given})
 
@@ -159,11 +140,16 @@ def compile(graph: Graph, **options: Any) -> Program:
 
     Those that were saved with the graph, `graph.options`, are the defaults.
     """
-    chosen = _options(graph, options)
-    device = open_device(chosen.device)
-    split = partition(graph, chosen, device.adapter.capabilities)
-    _report_fallback(split)
-    return Program(Executor(device, split))
+    advice = ' (fallback="cpu" runs such nodes in PyTorch)'
+    executor = Executor(graph, graph_options(graph, options), advice)
+    if reasons := executor.partition.reasons:
+        warnings.warn(
+            f"{counted(len(reasons), 'node')} will run on the CPU; see program.support:\n"
+            + list_cpu_nodes(executor.partition),
+            FallbackWarning,
+            stacklevel=2,
+        )
+    return Program(executor)
 
 
 @dataclass(frozen=True, repr=False)
@@ -188,8 +174,8 @@ class Rewrite:
 
 def rewrite(graph: Graph, fuse: Any = None, **options: Any) -> Rewrite:
     """What `compile` would make of the graph with these rules: by default, those it would use."""
-    chosen = _options(graph, options if fuse is None else {"fuse": fuse, **options})
-    split = partition(graph, chosen, open_device(chosen.device).adapter.capabilities)
+    chosen = graph_options(graph, options if fuse is None else {"fuse": fuse, **options})
+    split = partition_for_device(graph, chosen)
     return Rewrite(split.original, split.graph, split.applied)
 
 

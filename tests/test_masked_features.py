@@ -25,9 +25,7 @@ SPELLINGS = {
     "cooperative_matrix": "coopmat",
 }
 # One op for each file of the registry and each way of lowering in it.
-OPS = {
-    op.lower.__code__: op for op in REGISTRY.values() if op.cases and hasattr(op.lower, "__code__")
-}
+OPS = {getattr(op.lower, "func", op.lower).__code__: op for op in REGISTRY.values() if op.cases}
 
 
 def uses(program, feature):

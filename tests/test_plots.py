@@ -78,7 +78,7 @@ def test_a_thousand_dispatches_stay_readable(program):
     assert len(labels) == 20 and max(map(len, labels)) < 48
     assert labels[0].startswith("layers.*.") and labels[0].endswith("×40")
     assert sum(bar.get_width() for bar in ax.patches) == 1000
-    assert replace(profile, table=table)._repr_html_().count("<tr>") == 17
+    assert replace(profile, table=table)._repr_html_().count("<tr ") == 16
 
 
 def test_a_long_fused_name_says_its_layer_once():

@@ -275,7 +275,7 @@ def test_damage_anywhere_is_caught(tmp_path):
     for contents in (*spoilt, whole + b"\0", draw.randbytes(5000), safetensors.torch.save({})):
         path.write_bytes(contents)
         with pytest.raises(lab.LabError, match="g.etvk"):
-            saving.load_saved(path)
+            saving.load_into(lab.Graph(), path)
 
 
 @pytest.mark.slow

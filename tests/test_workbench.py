@@ -198,7 +198,8 @@ def test_the_static_picture_has_the_plots_and_the_device(bench):
     device = bench.profile.device
     html = bench._repr_mimebundle_()[0]["text/html"]
     svg = ElementTree.fromstring(base64.b64decode(re.search('base64,([^"]+)', html)[1]))
-    text = " ".join(svg.itertext())
+    assert "sigmoid" in " ".join(svg.itertext())
+    text = re.sub("<[^>]*>", " ", html)
     assert device[:20] in text and "Latency per dispatch" in text and "Matches PyTorch" in text
 
 

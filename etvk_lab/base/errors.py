@@ -10,6 +10,20 @@ class LabError(Exception):
     """A fault that the user can mend. The message names its place and the way out."""
 
 
+class ArgumentError(LabError):
+    """An op cannot take the arguments that it was given."""
+
+    node: str
+    reason: str
+
+
+class ShaderFault(LabError):
+    """A shader called `fault()` during a call."""
+
+    fault: str
+    """What that means in this shader."""
+
+
 class FallbackWarning(UserWarning):
     """Some nodes of a program run in PyTorch on the CPU."""
 

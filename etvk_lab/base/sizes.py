@@ -7,6 +7,7 @@ The bounds travel with the symbols, so any expression knows its own worst case.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -264,3 +265,19 @@ def show_shape(shape: Sequence[Size]) -> str:
 
 def equal(first: Size, second: Size) -> Condition:
     return True if expand(first - second) == 0 else sympy.Eq(expand(first), expand(second))
+
+
+def broadcast(*shapes: Sequence[Size]) -> Shape:
+    """The shape that these broadcast to, if they do. `broadcast_conditions` tells that."""
+    result = []
+    for lengths in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        # Of lengths that must be equal, the one with the shortest expression is kept.
+        others = list(dict.fromkeys(length for length in lengths if length != 1)) or [1]
+        result.append(min(others, key=lambda size: len(str(size))) if others[1:] else others[0])
+    return tuple(reversed(result))
+
+
+def broadcast_conditions(shape: Sequence[Size], target: Sequence[Size]) -> list[Condition]:
+    """What must hold for `shape` to broadcast to `target`."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return [len(shape) <= len(target), *(equal(own, wanted) for own, wanted in pairs if own != 1)]

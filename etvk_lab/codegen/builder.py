@@ -15,7 +15,7 @@ from ..base.options import Layout, Options
 from ..base.sizes import Condition, Size
 from . import source
 from .accessors import Port
-from .dispatch import Dispatch, ElementRange, holds
+from .dispatch import CONVERSION, Dispatch, ElementRange, Validator, holds
 from .formats import choose_format, padding_multiples, stored_dtype
 from .host import strided_view
 from .views import Index, IndexMap, Tensor, View, indices
@@ -40,6 +40,8 @@ class Builder:
         self._symbols, self._dims, self._persistent = tuple(symbols), dims, persistent
         self._conversions: dict[Tensor, dict[Hashable, View]] = {}
         self.node = self.op = ""
+        self.tuned: Mapping[str, Any] | None = None
+        """The constants that tuning chose for this node's op on this device, if any."""
         self.dispatches: list[Dispatch] = []
         self.ranges: list[ElementRange] = []
         self.overwritten: set[Tensor] = set()
@@ -176,17 +178,20 @@ class Builder:
         threads: Sequence[int],
         *,
         kernel: str | None = None,
+        shader_name: str | None = None,
         flops: Size = 0,
         bytes_moved: Size | None = None,
         note: str = "",
         fault: str = "an index is out of range",
         body: str | None = None,
         checked: bool = False,
+        validate: Validator | None = None,
         **constants: Any,
     ) -> None:
         """Run `shaders/<shader>.glsl`, or a user's `body`.
 
         The template sees each view and constant by name; UPPERCASE constants are also `#define`d.
+        `kernel` replaces its whole name in tables, and `shader_name` the part after the op's.
         A launch that depends on a scalar is made at its largest, so shaders check their bounds.
         """
         views = {name: view for name, view in {**reads, **writes}.items() if view is not None}
@@ -221,11 +226,14 @@ class Builder:
             for name in source.unserved_ports(recipe()):
                 views[name] = self._through_buffer(views[name], name in writes, twins)
         final = recipe()
-        kernel = kernel or (shader if self.op in shader else f"{self.op}:{shader}")
+        if shader_name is None:
+            shader_name = kernel or shader
+            kernel = kernel or (shader if self.op in shader else None)
         self.dispatches.append(
             Dispatch(
                 self.node,
-                kernel,
+                kernel or f"{self.op}:{shader_name}",
+                shader_name,
                 source.assemble(final),
                 final.ports,
                 tuple(view.tensor for view in views.values()),
@@ -237,6 +245,7 @@ class Builder:
                 note,
                 fault,
                 robust=checked,
+                validate=validate,
             )
         )
         for tensor in self.dispatches[-1].written:
@@ -297,7 +306,7 @@ class Builder:
     def convert(self, out: View, view: View) -> None:
         """A copy that exists only to change layout."""
         ends = (f"{v.format.packing} {v.format.storage}" for v in (view, out))
-        self.copy(out, view, kernel=f"{self.op}:convert", note="{} to {}".format(*ends))
+        self.copy(out, view, shader_name=CONVERSION, note="{} to {}".format(*ends))
 
 
 def _tidy(value: Any) -> Any:

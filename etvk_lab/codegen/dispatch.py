@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,11 +13,21 @@ from . import source
 from .accessors import Port
 from .views import Tensor
 
+CONVERSION = "convert"
+"""The `shader_name` of a dispatch that only changes a tensor's layout."""
+
+Validator = Callable[[str, tuple[int, int]], None]
+"""Takes a user's whole shader and the Vulkan version, and raises in the user's own terms."""
+
 
 @dataclass(frozen=True, eq=False)
 class Dispatch:
+    """One launch of one shader."""
+
     node: str
     kernel: str
+    """Its name in tables: `shader_name`, after the op's if that says something more."""
+    shader_name: str
     shader: source.Shader
     ports: tuple[Port, ...]
     tensors: tuple[Tensor, ...]
@@ -31,6 +41,7 @@ class Dispatch:
     fault: str
     """What it means when the shader calls `fault()`."""
     robust: bool
+    validate: Validator | None = None
 
     @property
     def written(self) -> list[Tensor]:

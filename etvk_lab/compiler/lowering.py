@@ -175,6 +175,7 @@ class _Lowering:
     def _on_gpu(self, node: Node) -> None:
         build, features = self.build, node.op.features
         build.node, build.op = node.name, node.label
+        build.tuned = self.partition.tuned.get(node.op)
         first = len(build.dispatches)
 
         def operand(argument: Any) -> Any:
@@ -187,7 +188,7 @@ class _Lowering:
             assert layout is None or argument not in node.mutated, "a write would go to a copy"
             return view if layout is None else build.converted(view, layout)
 
-        arguments = map_arguments(operand, with_sizes(node.arguments)).values()
+        arguments = node.op.gather(map_arguments(operand, with_sizes(node.arguments)))
         finals: dict[Value, View] = {}
         targets: list[View | None] = []
         for position, value in enumerate(node.outputs):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError, suggest
@@ -11,6 +13,7 @@ from ..base.options import Options
 from ..graph.eager import is_view
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
+from ..ops.registry import Op
 from ..ops.scalars import SELECT_AS_SYMINT
 from .expansion import expand
 from .passes import apply_rules, chosen_rules
@@ -28,6 +31,8 @@ class Partition:
     refusals: dict[Node, str]
     """The nodes of `graph` that run on the CPU, with the reason."""
     applied: dict[str, int]
+    tuned: Mapping[Op, Mapping[str, Any]] = field(default_factory=dict)
+    """Custom ops' tuned constants, which the runtime looks up for its device."""
 
     @functools.cached_property
     def wide(self) -> frozenset[Value]:

@@ -9,7 +9,17 @@ from ..base.errors import LabError, suggest
 from ..graph.graph import Graph
 from ..graph.nodes import Node
 from .rewriter import Rewriter
-from .rules import attention, cleanup, decomposed, exported, in_place, merging, products
+from .rules import (
+    attention,
+    batch_norm,
+    chains,
+    cleanup,
+    decomposed,
+    epilogues,
+    exported,
+    in_place,
+    linears,
+)
 
 Apply = Callable[[Rewriter, Node], object]
 """Tries a rule at one node, and returns a true value if it changed the graph."""
@@ -66,7 +76,7 @@ def all_rules() -> list[Rule]:
         # linear_dq8ca_q4gsw(x, choose_qparams(x)) -> linear_q4gsw(round_rows(x))
         _builtin(exported.quantize_once),
         # batch_norm(conv(x, weight, bias)) -> conv(x, scaled weight, shifted bias)
-        _builtin(products.fold_batch_norm),
+        _builtin(batch_norm.fold_batch_norm),
         # sdpa_with_kv_cache(rotary(q, k), v) -> rotary_attention(q, k, v)
         _builtin(attention.rotary_into_cache),
         # relu(view(linear(x))) -> relu(linear(view(x)))
@@ -76,17 +86,17 @@ def all_rules() -> list[Rule]:
         #
         # 4. Merge dispatches. Brackets enclose what runs as one shader.
         # silu(x) * y -> [silu(x) * y]
-        _builtin(merging.elementwise_chains),
+        _builtin(chains.elementwise_chains),
         # [silu(a) * b] of linear(x, w1), linear(x, w2) -> [silu(linear(x, w1)) * linear(x, w2)]
-        _builtin(merging.gated_linears),
+        _builtin(epilogues.gated_linears),
         # linear(x, w) + residual -> [linear(x, w) + residual]
-        _builtin(merging.linear_epilogue),
+        _builtin(epilogues.linear_epilogue),
         # relu(conv(x, w)) -> [relu(conv(x, w))]
-        _builtin(products.product_epilogue),
+        _builtin(epilogues.product_epilogue),
         # linear(x, wq), linear(x, wk) -> slices of linear(x, cat(wq, wk))
-        _builtin(merging.sibling_linears),
+        _builtin(linears.sibling_linears),
         # linear(rms_norm(x), w) -> [linear(rms_norm(x), w)]
-        _builtin(merging.norm_into_linear),
+        _builtin(linears.norm_into_linear),
     ]
 
 

@@ -88,6 +88,7 @@ class Rewriter:
             tuple(outputs),
             returns_list=len(outputs) != 1,
             parts=tuple(parts),
+            new_symbols=tuple(symbol for part in parts for symbol in part.new_symbols),
         )
         self._insert(node, position)
         return node

@@ -31,7 +31,7 @@ def _objections(node: Node, device: Capabilities) -> Iterator[str]:
     inputs, outputs = ([v for v in values if v.is_tensor] for values in (node.inputs, node.outputs))
     yield from _dtype_objections("input", inputs, features.input_dtypes, device)
     yield from _dtype_objections("output", outputs, features.output_dtypes, device)
-    if features.check and (reason := features.check(*with_sizes(node.arguments).values())):
+    if features.check and (reason := features.check(*node.op.gather(with_sizes(node.arguments)))):
         yield reason
     places = [
         (f"{side} {position} ({value.name})", value)

@@ -81,8 +81,9 @@ def check_workgroup(workgroup: Sequence[int], device: Capabilities) -> None:
         )
 
 
-def check_shared_memory(spirv: bytes, device: Capabilities) -> None:
-    if (needed := shared_bytes(spirv)) > device.max_shared_bytes:
+def validate(body: Body, device: Capabilities, source: str, vulkan: tuple[int, int]) -> None:
+    """Raise if the whole shader does not compile, or needs too much shared memory."""
+    if (needed := shared_bytes(compiled(source, body, vulkan))) > device.max_shared_bytes:
         raise LabError(
             f"The shader declares {needed:,} bytes of shared memory, and the device's limit is "
             f"{device.max_shared_bytes:,}. Use smaller tiles."

@@ -15,11 +15,10 @@ from ..base.files import replacing
 from ..base.options import Options
 from ..codegen.dispatch import Dispatch
 from ..codegen.glsl import STORED
-from ..compiler.lowering import lower
-from ..compiler.partition import partition
 from ..gpu.device import open_device
 from ..gpu.shaderc import compile_glsl
 from ..measure.op_reports import Constants
+from ..runtime.planning import lower_for_device, partition_for_device, require_vulkan
 from ..runtime.specialization import group_counts
 from .kernel import Kernel
 from .reference import Arguments
@@ -31,10 +30,9 @@ def dispatches(
 ) -> tuple[list[Dispatch], dict[str, str]]:
     """The op's own dispatches, and the user's name for each of the graph's tensors."""
     graph = one_node(kernel, constants, arguments)
-    split = partition(graph, options, open_device(options.device).adapter.capabilities)
-    for name, reason in split.reasons.items():
-        raise LabError(f"{name} cannot run on Vulkan: {reason}.")
-    found = [d for d in lower(split, {}, {}).dispatches if d.kernel == kernel.name]
+    split = partition_for_device(graph, options)
+    require_vulkan(split)
+    found = [d for d in lower_for_device(split, {}, {}).dispatches if d.kernel == kernel.name]
     if not found:
         raise LabError(f"{kernel.name} has no shader for these arguments: it launches no thread.")
     names = {value.name: value.name for value in graph.inputs}

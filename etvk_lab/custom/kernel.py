@@ -19,8 +19,8 @@ from ..base.errors import LabError
 from ..base.sizes import Shape, Size
 from ..codegen import glsl, source
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Validator
 from ..codegen.views import View
-from ..gpu.device import open_device
 from ..graph.nodes import Value
 from ..measure.op_reports import Constants
 from ..ops.registry import Op, OpFeatures
@@ -145,9 +145,9 @@ class Kernel:
             supports_highdim=True,
             check=self._refusal,
         )
-        lower = functools.partial(self._lower, constants)
+        tuned = self.constants if constants is None else lambda device: constants
         name = f"{NAMESPACE}.{self.name}.{OVERLOAD}"
-        return Op(name, reference.function, features, lower, **fields)
+        return Op(name, reference.function, features, self._lower, tuned=tuned, **fields)
 
     def _split(self, arguments: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         named = dict(zip(self.reference.signature.parameters, arguments, strict=True))
@@ -173,16 +173,14 @@ class Kernel:
             "changing the result; give custom_op an example= of their ranks"
         )
 
-    def _lower(self, constants: Constants | None, build: Builder, out: Any, *args: Any) -> None:
-        adapter = open_device(build.options.device).adapter
-        constants = dict(self.constants(adapter.label) if constants is None else constants)
+    def _lower(self, build: Builder, out: Any, *args: Any) -> None:
+        constants = dict(self.variants[0] if build.tuned is None else build.tuned)
         tensors, scalars = self._split(args)
         outputs = dict(zip(self.outputs, out if isinstance(out, tuple) else [out], strict=True))
         numbers = {
             name: f"{type(self.reference.scalars[name]).__name__}({glsl.literal(number)})"
             for name, number in scalars.items()
         }
-        first = len(build.dispatches)
         if re.search(r"subgroup[A-Z]|gl_Subgroup", self.body.code) and not build.device.subgroups:
             raise LabError("The device lacks subgroup operations. team_sum works without them.")
         if self.elementwise:
@@ -191,10 +189,9 @@ class Kernel:
             for name, (wide, flat, final) in self._framing(tensors, scalars).items():
                 tensors[name] = tensors[name].broadcast(*wide).reshape(*flat).broadcast(*final)
             self._dispatch(build, tensors, outputs, scalars, numbers, constants)
-        for dispatch in build.dispatches[first:]:
-            if dispatch.kernel == self.name:
-                spirv = diagnosis.compiled(dispatch.shader.source, self.body, adapter.version)
-                diagnosis.check_shared_memory(spirv, build.device)
+
+    def _validator(self, build: Builder) -> Validator:
+        return functools.partial(diagnosis.validate, self.body, build.device)
 
     def _each_element(
         self,
@@ -214,7 +211,14 @@ class Kernel:
                     f"result's {sizes.show_shape(out.shape)}. Give it a body with glsl=."
                 )
             code = language.statement(self.body, tensors, types, name, numbers, constants)
-            build.pointwise(out, code, operands, threads=threads, kernel=self.name)
+            build.pointwise(
+                out,
+                code,
+                operands,
+                threads=threads,
+                kernel=self.name,
+                validate=self._validator(build),
+            )
 
     def _dispatch(
         self,
@@ -267,6 +271,7 @@ class Kernel:
             fault=STRAY,
             body=text,
             checked=True,
+            validate=self._validator(build),
         )
         for name, out in outputs.items():
             if views[name] is not out:

@@ -63,6 +63,7 @@ class CustomOp:
             if self._reference.is_same_code(old._reference):
                 for op in old._in_graphs:
                     op.lower, op.features = self.definition.lower, self.definition.features
+                    op.tuned = self.definition.tuned
                 self._in_graphs += old._in_graphs
                 old.definition = old._kernel.op()
         _DEFINED[self.name] = self

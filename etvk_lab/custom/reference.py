@@ -33,11 +33,9 @@ def folded(shape: Shape, rank: int) -> Shape:
 
 def common_shape(shapes: Sequence[Shape]) -> Shape | None:
     """What the shapes broadcast to, if they do."""
-    rank = max(map(len, shapes))
-    columns = [set(column) - {1} for column in zip(*(folded(s, rank) for s in shapes), strict=True)]
-    if any(len(column) > 1 for column in columns):
-        return None
-    return tuple(next(iter(column), 1) for column in columns)
+    common = sizes.broadcast(*shapes)
+    fit = all(c is True for shape in shapes for c in sizes.broadcast_conditions(shape, common))
+    return common if fit else None
 
 
 class Reference:

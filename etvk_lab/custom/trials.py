@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +11,6 @@ import torch
 
 from ..base.errors import LabError
 from ..base.options import PACKINGS, STORAGES, Options
-from ..compiler.partition import partition
-from ..gpu.device import open_device
 from ..graph.graph import Graph
 from ..measure.op_reports import Constants
 from ..ops.registry import Spec
@@ -132,12 +129,6 @@ def one_node(kernel: Kernel, constants: Constants, arguments: Arguments) -> Grap
     return graph
 
 
-@contextlib.contextmanager
-def running(graph: Graph, options: Options) -> Iterator[Executor]:
+def running(graph: Graph, options: Options) -> Executor:
     """The graph on the device. It may not fall back to PyTorch, which would only equal itself."""
-    device = open_device(options.device)
-    split = partition(graph, options, device.adapter.capabilities)
-    for name, reason in split.reasons.items():
-        raise LabError(f"{name} cannot run on Vulkan: {reason}.")
-    with contextlib.closing(Executor(device, split)) as executor:
-        yield executor
+    return Executor(graph, replace(options, fallback="error"))

@@ -11,7 +11,7 @@ from ..base.errors import LabError
 from ..base.options import Options
 from ..gpu.device import open_device
 from ..measure.op_reports import Constants, Tuning, show_constants
-from ..measure.profile import gpu_microseconds, median_and_spread
+from ..measure.profile import time_on_gpu
 from . import autotune_cache
 from .kernel import Kernel
 from .reference import Arguments
@@ -40,9 +40,8 @@ def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool)
 
     def timed(constants: Constants) -> dict[str, Any]:
         graph = one_node(kernel, constants, arguments)
-        with running(graph, options) as executor, executor.trial(inputs) as (call, tier):
-            executor.run(call, tier, executor.replays(tier, call.dims))
-            time, spread = median_and_spread(gpu_microseconds([(tier, call)], fewest=7))
+        with running(graph, options) as executor:
+            time, spread = time_on_gpu(executor, inputs, fewest=7)
         return {"us": time, "spread_us": spread, "status": "ok", "reason": ""}
 
     def attempt(constants: Constants) -> dict[str, Any]:

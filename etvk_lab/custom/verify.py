@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 import torch
 
-from ..base.errors import LabError
+from ..base.errors import ShaderFault
 from ..base.text import counted
 from ..gpu.device import open_device
 from ..measure.comparison import TOLERANCES
@@ -97,8 +97,8 @@ def _case(
         arguments = arguments | {name: arguments[name].half().float() for name in floats}
     try:
         runs = _runs(executor, [arguments[name] for name in reference.tensors])
-    except LabError as error:
-        if STRAY not in str(error):
+    except ShaderFault as error:
+        if error.fault != STRAY:
             raise
         message = (
             f"{STRAY.capitalize()}. Threads past the end must not store, and store4 starts at a "

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from ..base.text import counted, short_name, shortened, show_bytes, show_microseconds, show_number
+from ..base.text import counted, shortened, show_bytes, show_microseconds
 from ..measure.check import Check
 from ..measure.memory import MemoryReport
 from ..measure.profile import Profile
+from .bars import bars_html, latency_bars
 from .style import BLUE, GREEN, ORANGE, RED, image_html
 
 if TYPE_CHECKING:
@@ -20,17 +21,12 @@ if TYPE_CHECKING:
 _MOST_ROWS = 16
 
 
-class _Markup(str):
-    """Text that is HTML already."""
-
-
 def _cell(content: object, tag: str, right: bool) -> str:
-    if not isinstance(content, _Markup):
-        text, short = str(content), shortened(content, 44 if " " not in str(content) else 200)
-        content = escape(text)
-        if short != text:
-            content = f'<span title="{content}">{escape(short)}</span>'
-    return f'<{tag} style="text-align:{"right" if right else "left"}">{content}</{tag}>'
+    text, short = str(content), shortened(content, 44 if " " not in str(content) else 200)
+    shown = (
+        escape(text) if short == text else f'<span title="{escape(text)}">{escape(short)}</span>'
+    )
+    return f'<{tag} style="text-align:{"right" if right else "left"}">{shown}</{tag}>'
 
 
 def table_html(
@@ -58,29 +54,6 @@ def card_html(title: str, detail: str, body: str = "", colour: str = BLUE) -> st
     )
 
 
-def grouped_dispatches(table: pd.DataFrame, most: int) -> pd.DataFrame:
-    """At most `most` rows of a profile, with a `count` of the dispatches that each stands for.
-
-    If they do not all fit, names that differ only in their numbers merge, the slowest come first,
-    and the last row is all the rest.
-    """
-    rows = table[["node", "kernel", "us", "bytes", "flops"]].assign(count=1)
-    if len(rows) <= most:
-        return rows
-    stem = rows["node"].str.replace(r"_\d+(?=$|[+.])", "", regex=True)
-    stem = stem.str.replace(r"(?<![A-Za-z\d])\d+", "*", regex=True).rename("stem")
-    sums = dict.fromkeys(("us", "bytes", "flops", "count"), "sum")
-    rows = rows.groupby([stem, "kernel"], sort=False).agg({"node": "first", **sums}).reset_index()
-    rows["node"] = rows["node"].where(rows["count"] == 1, rows.pop("stem"))
-    rows = rows.sort_values("us", ascending=False, ignore_index=True)
-    if len(rows) <= most:
-        return rows
-    rest = {"node": "all others", "kernel": "", **rows[list(sums)][most - 1 :].sum()}
-    return pd.concat([rows[: most - 1], pd.DataFrame([rest])], ignore_index=True).astype(
-        {"count": int}
-    )
-
-
 def profile_summary(profile: Profile) -> str:
     gpu, spread, wall = (
         show_microseconds(1000 * time)
@@ -90,32 +63,11 @@ def profile_summary(profile: Profile) -> str:
 
 
 def profile_html(profile: Profile) -> str:
-    groups = grouped_dispatches(profile.table, _MOST_ROWS)
-    total, slowest = groups["us"].sum() or 1, groups["us"].max() or 1
-
-    def bar(time: float) -> _Markup:
-        shape = f"display:inline-block;height:9px;width:{max(round(90 * time / slowest), 1)}px"
-        return _Markup(f'<span style="{shape};background-color:{BLUE}"></span> {time / total:.0%}')
-
-    def rate(amount: float, time: float) -> str:
-        return show_number(round(amount / time / 1000, 3)) if amount and time else ""
-
-    rows = (
-        (
-            short_name(row["node"], 60) + f" ×{row['count']}" * (row["count"] > 1),
-            row["kernel"],
-            show_number(row["us"]),
-            bar(row["us"]),
-            rate(row["bytes"], row["us"]),
-            rate(row["flops"], row["us"]),
-        )
-        for row in groups.to_dict("records")
-    )
-    headings = ("node", "kernel", "µs", "share", "GB/s", "GFLOP/s")
-    at = ", ".join(f"{name} = {size}" for name, size in profile.sizes.items())
-    detail = f"{counted(len(profile.table), 'dispatch')}{f' at {at}' * bool(at)}"
-    body = table_html(headings, rows, (2, 4, 5)) if len(groups) else ""
-    return card_html(profile_summary(profile), f"{detail} on {profile.device}", body)
+    detail = counted(len(profile.table), "dispatch")
+    if profile.sizes:
+        detail += " at " + ", ".join(f"{name} = {size}" for name, size in profile.sizes.items())
+    bars = bars_html(latency_bars(profile, _MOST_ROWS))
+    return card_html(profile_summary(profile), f"{detail} on {profile.device}", bars)
 
 
 def check_html(check: Check) -> str:

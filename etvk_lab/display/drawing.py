@@ -7,7 +7,6 @@ dark pages alike, and are attributes, which a stylesheet may override by class.
 from __future__ import annotations
 
 import functools
-import html
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 from ..graph.graph import Graph
 from .boxes import Arrow, Box, boxes_and_arrows
+from .style import escape
 
 FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"  # these share their letters' widths
 _LINE, _INK, _FAINT_INK, _FUSED = "#8792a2", "#1c2430", "#526071", "#8b6cf0"
@@ -50,14 +50,6 @@ class _Placement(NamedTuple):
     curves: list[list[Point]]
     """Bézier control points, and last the arrow's tip."""
     frames: list[tuple[Point, Point]]
-
-
-def escape(text: object, longest: int | None = None) -> str:
-    """Text for SVG or HTML, shortened in the middle. XML has no way to write most control codes."""
-    shown = "".join(c if c.isprintable() else "\ufffd" for c in str(text))
-    if longest and len(shown) > longest:
-        shown = f"{shown[: longest // 3]}…{shown[longest // 3 - longest + 1 :]}"
-    return html.escape(shown)
 
 
 def draw(

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..base.text import shortened
+from ..base.text import shortened, show_number
+from .bars import Bar
 from .style import INK, THEMED_INK
 
 WIDTH = 7.6
@@ -90,3 +92,22 @@ def to_png(figure: Figure) -> bytes:
     figure.savefig(full, format="png", dpi=2 * PIXELS_PER_INCH, transparent=True)
     Image.open(full).quantize(256, Image.Quantize.FASTOCTREE).save(small, "png")
     return small.getvalue()
+
+
+def plot_time_bars(ax: Axes, bars: Sequence[Bar], title: str) -> None:
+    """Bars whose amounts are microseconds, with a line for any spread."""
+    scale, unit = (1000, "ms") if max(bar.amount for bar in bars) >= 2000 else (1, "µs")
+    times, spreads = [bar.amount / scale for bar in bars], [bar.spread / scale / 2 for bar in bars]
+    places, colours = range(len(bars)), [bar.colour for bar in bars]
+    ax.barh(places, times, 0.7, xerr=spreads if any(spreads) else None, color=colours, ecolor=INK)
+    ends = [time + spread for time, spread in zip(times, spreads, strict=True)]
+    for place, bar in enumerate(bars):
+        text = f"  {show_number(times[place])}  {plain(bar.detail, 28)}"
+        ax.text(ends[place], place, text, va="center", color=INK, fontsize=8, clip_on=True)
+    ax.set_yticks(places, [plain(bar.label, 48) for bar in bars])
+    ax.tick_params(axis="y", length=0)
+    room = 1.6 if any(bar.detail for bar in bars) else 1.25
+    ax.set(xlim=(0, room * max(ends) or 1), ylim=(len(bars) - 0.4, -0.6))
+    ax.set_xlabel(
+        f"{title} ({unit}); the line is the spread" if any(spreads) else f"{title} ({unit})"
+    )

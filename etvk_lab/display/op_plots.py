@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
+from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
@@ -22,7 +24,8 @@ from ..measure.op_reports import (
     Verification,
     show_constants,
 )
-from .figures import new_axes, plain, set_title
+from .bars import Bar
+from .figures import new_axes, plot_time_bars, set_title
 from .style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED
 
 _FAULT_COLOURS = {"wrong": RED, "unwritten": ORANGE, "varies": PURPLE}
@@ -60,17 +63,10 @@ def plot_findings(report: Verification) -> Figure:
     return axes[0].figure
 
 
-def _time_bars(ax: Any, labels: list[str], table: Any, colours: list[str]) -> None:
-    scale, unit = (1000, "ms") if table["us"].max() >= 2000 else (1, "µs")
-    times, spreads = (table[column].to_numpy() / scale for column in ("us", "spread_us"))
-    places = range(len(labels))
-    ax.barh(places, times, 0.66, xerr=spreads / 2, color=colours, ecolor=INK)
-    for place, time, spread in zip(places, times, spreads, strict=True):
-        ax.text(time + spread / 2, place, f" {show_number(time)}", va="center", color=INK, size=8.5)
-    ax.set_yticks(places, [plain(label, 48) for label in labels])
-    ax.tick_params(axis="y", length=0)
-    ax.set(xlim=(0, 1.2 * (times + spreads / 2).max() or 1), ylim=(len(labels) - 0.4, -0.6))
-    ax.set_xlabel(f"Median time ({unit}); the line is the spread")
+def _time_bars(ax: Axes, labels: list[str], table: pd.DataFrame, colours: list[str]) -> None:
+    rows = zip(labels, table["us"], table["spread_us"], colours, strict=True)
+    bars = [Bar(label, us, "", colour=colour, spread=spread) for label, us, spread, colour in rows]
+    plot_time_bars(ax, bars, "Median time")
 
 
 def plot_comparison(comparison: Comparison) -> Figure:

@@ -11,17 +11,18 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from ..base.text import byte_unit, short_name, show_bytes, show_number
+from ..base.text import byte_unit, show_bytes
 from ..measure.check import Check
 from ..measure.comparison import TOLERANCES
 from ..measure.memory import MemoryReport
 from ..measure.profile import Profile
-from .cards import grouped_dispatches, profile_summary
-from .figures import axes_or_new, plain, set_legend, set_title
-from .style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED
+from .bars import latency_bars
+from .cards import profile_summary
+from .figures import axes_or_new, plain, plot_time_bars, set_legend, set_title
+from .style import BLUE, GREY, INK, KIND_COLOURS, ORANGE, RED
 
 _USED, _PADDING = "#9cc4ec", "#f3c29c"  # opaque, so that black names read on them in any theme
-_KIND_COLOURS = {"weights": PURPLE, "activations": _USED, "caches": GREEN, "staging": GREY}
+_KIND_COLOURS = KIND_COLOURS | {"activations": _USED}
 _MOST_BARS = 20
 _MOST_NAMES = 30
 _EXACT = 1e-9  # where a logarithmic axis shows an error of zero
@@ -29,25 +30,12 @@ _EXACT = 1e-9  # where a logarithmic axis shows an error of zero
 
 def plot_profile(profile: Profile, ax: Any = None) -> Figure:
     """A bar for each dispatch. In a long program, those that repeat by layer share a bar."""
-    bars = grouped_dispatches(profile.table, _MOST_BARS)
+    bars = latency_bars(profile, _MOST_BARS)
     ax = axes_or_new(ax, 1.3 + 0.25 * max(len(bars), 2))
     set_title(ax, profile_summary(profile), profile.device, most=64)
-    scale, unit = (1000, "ms") if bars["us"].max() >= 2000 else (1, "µs")
-    ax.set_xlabel(f"Time of each dispatch alone ({unit})")
-    if bars.empty:
+    if not bars:
         return _nothing(ax, "No dispatch ran on the GPU")
-    times, places = bars["us"] / scale, range(len(bars))
-    ax.barh(places, times, 0.7, color=[ORANGE if t == times.max() else BLUE for t in times])
-    names = (
-        plain(short_name(node, 40)) + f" ×{count}" * (count > 1)
-        for node, count in zip(bars["node"], bars["count"], strict=True)
-    )
-    ax.set_yticks(places, list(names))
-    ax.tick_params(axis="y", length=0)
-    for place, time, kernel in zip(places, times, bars["kernel"], strict=True):
-        text = f"  {show_number(time)}  {plain(kernel.rpartition(':')[2], 28)}"
-        ax.text(time, place, text, va="center", color=INK, fontsize=8, clip_on=True)
-    ax.set(xlim=(0, 1.6 * times.max() or 1), ylim=(len(bars) - 0.4, -0.6))
+    plot_time_bars(ax, bars, "Time of each dispatch alone")
     return ax.figure
 
 

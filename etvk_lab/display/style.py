@@ -21,3 +21,14 @@ def image_html(data: bytes, kind: str, description: str, width: int | None = Non
         f'<img src="data:image/{kind};base64,{base64.b64encode(data).decode()}" '
         f'alt="{html.escape(description)}"{sized} style="max-width:100%">'
     )
+
+
+def escape(text: object, longest: int | None = None) -> str:
+    """Text for SVG or HTML, shortened in the middle. XML has no way to write most control codes."""
+    shown = "".join(c if c.isprintable() else "\ufffd" for c in str(text))
+    if longest and len(shown) > longest:
+        shown = f"{shown[: longest // 3]}…{shown[longest // 3 - longest + 1 :]}"
+    return html.escape(shown)
+
+
+KIND_COLOURS = {"weights": PURPLE, "activations": BLUE, "caches": GREEN, "staging": GREY}

@@ -18,15 +18,10 @@ from torch.export import ExportedProgram
 from ..base import sizes
 from ..base.errors import LabError
 from ..graph.nodes import Node, Value, map_arguments
-from ..ops.registry import torch_op
+from ..ops.registry import OP_LIBRARIES, torch_op
 from ..ops.scalars import ITEM, SELECT_AS_SYMINT, on_host
 from ..ops.views import VIEW
 
-_LIBRARIES = {
-    "et_vk": "executorch.backends.vulkan.custom_ops_lib",
-    "llama": "executorch.extension.llm.custom_ops.custom_ops",
-    "cadence": "executorch.backends.cadence.aot.ops_registrations",
-}
 _ORIGIN = "etvk_lab_origin"
 
 
@@ -127,9 +122,9 @@ def ask_about_program(program: ExportedProgram, options: Mapping[str, Any]) -> V
 def ask_about_nodes(nodes: Sequence[Node], options: Mapping[str, Any]) -> Verdict:
     """The nodes are exported at their largest sizes, with each scalar as near 0 as it may be."""
     with _asking():
-        for namespace in {node.op.name.partition(".")[0] for node in nodes} & _LIBRARIES.keys():
-            importlib.import_module(_LIBRARIES[namespace])
-        importlib.import_module(_LIBRARIES["et_vk"])  # it brings the quantisation ops too
+        for namespace in {node.op.name.partition(".")[0] for node in nodes} & OP_LIBRARIES.keys():
+            importlib.import_module(OP_LIBRARIES[namespace])
+        importlib.import_module(OP_LIBRARIES["et_vk"])  # it brings the quantisation ops too
         module = _Replay(nodes)
         program = torch.export.export(module, module.examples, strict=False)
         for node in program.graph.nodes:

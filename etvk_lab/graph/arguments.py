@@ -65,6 +65,7 @@ def choices_for(op: Any, has_tensors: bool) -> list[Op]:
 
 
 def bind(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name, with defaults filled in."""
     bound = op.signature.bind(*args, **kwargs)
     bound.apply_defaults()
     arguments = map_arguments(lambda argument: argument, dict(bound.arguments))

@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from ..base import sizes
-from ..base.errors import LabError, suggest
+from ..base.errors import ArgumentError, LabError, suggest
 from ..base.options import Layout
 from ..base.sizes import INT_MAX, Bounded, Dim
 from ..ops.registry import Op, Spec, Unknown
@@ -196,10 +196,13 @@ class BaseGraph:
         _, cause, choice = min(failures, key=lambda failure: failure[0])
         given = ", ".join([*map(repr, args), *(f"{key}={a!r}" for key, a in kwargs.items())])
         reason = str(cause).strip().partition("\n")[0].rstrip(".")
-        raise LabError(
-            f"{name or self.unique_name(choice.short_name)}: {choice.name} cannot take ({given}): "
-            f"{reason}. Its arguments are ({', '.join(choice.signature.parameters)})."
-        ) from cause
+        name = name or self.unique_name(choice.short_name)
+        failure = ArgumentError(
+            f"{name}: {choice.name} cannot take ({given}): {reason}. "
+            f"Its arguments are ({', '.join(choice.signature.parameters)})."
+        )
+        failure.node, failure.reason = name, reason
+        raise failure from cause
 
     def _argument(self, argument: Any, constants: list[Value]) -> Any:
         if isinstance(argument, Value):
@@ -255,7 +258,9 @@ class BaseGraph:
             *conditions,
             *((n >= 0, f"the length {n} must not be negative") for n in lengths),
         ]
-        node = Node(name, op, arguments, outputs, several, tuple(conditions))
+        node = Node(
+            name, op, arguments, outputs, several, tuple(conditions), new_symbols=tuple(unknowns)
+        )
         for written in node.mutated:
             if written.kind == "constant":
                 raise LabError(

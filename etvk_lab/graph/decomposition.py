@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..base.errors import LabError
 from ..ops import registry
 from ..ops.registry import Op, Spec, Unknown
+from .arguments import bind
 from .fakes import Bridge, Conditions, Frozen, freeze, on_fakes
 from .graph import Graph
 from .nodes import Value, leaves, map_arguments, with_sizes
@@ -49,18 +49,6 @@ class _Recipe:
     conditions: Conditions = field(default_factory=list)
 
 
-def bind(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    bound = op.signature.bind(*args, **kwargs)
-    bound.apply_defaults()
-    return map_arguments(lambda argument: argument, dict(bound.arguments))
-
-
-def split(op: Op, arguments: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-    """The inverse of `bind`."""
-    bound = inspect.BoundArguments(op.signature, arguments)  # type: ignore[arg-type]
-    return bound.args, bound.kwargs
-
-
 def can_decompose(op: Op, arguments: dict[str, Any]) -> bool:
     """Whether the op lacks a kernel, and all its pieces have one."""
     return _is_candidate(op) and _recipe(op, freeze(with_sizes(arguments))) is not None
@@ -71,7 +59,7 @@ def add_pieces(graph: Graph, name: str, op: Op, arguments: dict[str, Any]) -> An
     arguments = with_sizes(arguments)
     if op.lower:
         label = graph.unique_name(f"{name}.{op.short_name.strip('_')}")
-        return graph.add_node(op, *split(op, arguments), label)
+        return graph.add_node(op, *op.split(arguments), label)
     recipe = _recipe(op, freeze(arguments))
     assert recipe is not None
     tensors = (a for a in leaves(arguments) if isinstance(a, Value | torch.Tensor))
@@ -156,7 +144,7 @@ def _record(
     tensors = [a for a in leaves(arguments) if isinstance(a, torch.Tensor)]
     written = list(leaves([arguments[name] for name in op.mutates]))
     recorder = _Recorder(bridge, tensors, written)
-    args, kwargs = split(op, arguments)
+    args, kwargs = op.split(arguments)
     # Definitions in Python do not always take the schema's keywords, even as None.
     kwargs = {name: item for name, item in kwargs.items() if item is not None}
     # With oneDNN on, a definition may choose one of its opaque ops.

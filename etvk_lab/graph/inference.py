@@ -29,7 +29,7 @@ def infer(op: Op, arguments: dict[str, Any]) -> tuple[Any, Conditions]:
     if op.shape is None:
         results, conditions = _from_reference(op, freeze(arguments))
     else:
-        results, conditions = _from_rule(op.shape, arguments)
+        results, conditions = _from_rule(op.shape, op.gather(arguments))
     if op.name.startswith("aten.") and "dim" in arguments:
         _check_dim(arguments, results)
     return results, conditions
@@ -61,7 +61,7 @@ def _check_dim(arguments: dict[str, Any], results: Any) -> None:
             raise LabError(f"dim {dim} is out of range; it must lie from {-rank} to {rank - 1}")
 
 
-def _from_rule(rule: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any, Conditions]:
+def _from_rule(rule: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Conditions]:
     conditions: Conditions = []
 
     def need(condition: Condition, message: str) -> None:
@@ -71,7 +71,7 @@ def _from_rule(rule: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any
         elif not answer:
             raise LabError(message)
 
-    return rule(need, *arguments.values()), conditions
+    return rule(need, *arguments), conditions
 
 
 @functools.lru_cache(maxsize=4096)

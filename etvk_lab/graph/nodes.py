@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..base import dtypes, sizes
-from ..base.sizes import Condition, Shape, Size
+from ..base.sizes import Bounded, Condition, Shape, Size
 from ..ops.registry import Op
 
 
@@ -80,6 +80,8 @@ class Node:
     """What a call's sizes must satisfy, and what to say if they do not."""
     parts: tuple[Node, ...] = field(default=())
     """The nodes that a rewrite replaced with this one."""
+    new_symbols: tuple[Bounded, ...] = ()
+    """The sizes and integers among its results that are known only once it has run."""
 
     @functools.cached_property
     def inputs(self) -> tuple[Value, ...]:
@@ -93,8 +95,7 @@ class Node:
     @property
     def defines_symbol(self) -> bool:
         """Whether the size of an output, or its value, is known only once the node has run."""
-        made = (size for value in self.outputs for size in (*value.shape, value.size))
-        return any(symbol.name.partition("#")[0] == self.name for symbol in sizes.symbols_in(*made))
+        return bool(self.new_symbols)
 
     @property
     def originals(self) -> tuple[Node, ...]:

@@ -16,8 +16,6 @@ import torch
 from ..base import sizes
 from ..base.display_hook import display
 from ..base.dtypes import HALF_MAX
-from ..compiler.partition import partition
-from ..graph.decomposition import split
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value, leaves, map_arguments, with_sizes
 from ..runtime.capture import capture
@@ -260,15 +258,12 @@ class _Run:
             return graph[argument.name]
 
         arguments = map_arguments(declare, with_sizes(node.arguments))
-        graph.output(graph.add_node(node.op, *split(node.op, arguments), node.name))
+        graph.output(graph.add_node(node.op, *node.op.split(arguments), node.name))
         options = self.partition.options
         storage = "auto" if options.storage == "exported" else options.storage
         options = replace(options, storage=storage, fuse=False, layouts={}, pad={})
-        twin = Executor(self.executor.device, partition(graph, options, self.partition.device))
-        try:
+        with Executor(graph, options) as twin:
             return next(iter(_Run(twin, inputs).rows.values()))
-        finally:
-            twin.close()
 
 
 def _unclipped(step: Step) -> dict[Value, torch.Tensor]:

@@ -10,6 +10,7 @@ import torch
 from ..base import sizes
 from ..base.errors import LabError, suggest
 from ..graph.nodes import Value
+from ..graph.scalars import scalar_inputs
 from ..runtime.executor import Executor
 
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
@@ -22,11 +23,9 @@ def seeded_inputs(executor: Executor, given: Mapping[str, int] | None = None) ->
     example, repeated or cut to size.
     """
     given, graph = dict(given or {}), executor.graph
+    scalars = scalar_inputs(graph)
+    known = [*graph.dims, *scalars]
     for name, number in given.items():
-        known = [
-            *graph.dims,
-            *(value.name for value in graph.inputs if _is_number(executor, value)),
-        ]
         if name not in known:
             raise LabError(f"The graph has no dim or scalar named {name!r}.{suggest(name, known)}")
         low, high = sizes.bounds(graph.symbols.get(name, sizes.Bounded(name)))
@@ -35,7 +34,10 @@ def seeded_inputs(executor: Executor, given: Mapping[str, int] | None = None) ->
     numbers = {**executor.dims, **given}
     while True:
         generator = torch.Generator().manual_seed(0)
-        inputs = [_draw(executor, value, numbers, generator) for value in graph.inputs]
+        inputs = [
+            _draw(executor, value, scalars.get(value.name), numbers, generator)
+            for value in graph.inputs
+        ]
         try:
             executor.signature.bind(inputs)
             return inputs
@@ -54,23 +56,20 @@ def _example(value: Value) -> Any:
     return value.data.clone() if value.is_tensor else int(value.data)
 
 
-def _is_number(executor: Executor, value: Value) -> bool:
-    """Whether the input is an int, or a tensor from which the host reads one, as a position is."""
-    if not value.is_tensor or value.dtype.is_floating_point:
-        return not value.is_tensor
-    readers = (node for node in executor.graph.nodes if value in node.inputs)
-    return any(node.defines_symbol and not node.outputs[0].is_tensor for node in readers)
-
-
 def _draw(
-    executor: Executor, value: Value, numbers: Mapping[str, int], generator: torch.Generator
+    executor: Executor,
+    value: Value,
+    scalar: sizes.Bounded | None,
+    numbers: Mapping[str, int],
+    generator: torch.Generator,
 ) -> Any:
+    """`scalar` is the integer that the host reads from this input, if it reads one."""
     if not value.is_tensor:
         low, high = sizes.bounds(value.size)
         usual = min(max(0, low), high) if value.data is None else _example(value)
         return numbers.get(value.name, usual)
     shape, example = sizes.evaluate_shape(value.shape, numbers), value.data
-    if value.name in numbers and _is_number(executor, value):
+    if value.name in numbers and scalar is not None:
         return torch.full(shape, numbers[value.name], dtype=value.dtype)
     floats = value.dtype.is_floating_point
     # Float zeros only stand for a shape, and would hide most faults.
@@ -80,18 +79,14 @@ def _draw(
         return example.clone()
     if floats:
         return torch.randn(shape, generator=generator).to(value.dtype)
+    if scalar is not None:
+        return torch.full(shape, max(scalar.min, 0), dtype=value.dtype)
     low, high = _integer_range(executor, value, numbers)
     return torch.randint(low, high, shape, generator=generator).to(value.dtype)
 
 
 def _integer_range(executor: Executor, value: Value, numbers: Mapping[str, int]) -> tuple[int, int]:
     """A range that every reader is likely to accept. Its upper end is left out."""
-    if _is_number(executor, value):
-        symbols = (
-            n.outputs[0].size for n in executor.graph.nodes if value in n.inputs and n.outputs
-        )
-        low = max(0, *(sizes.bounds(symbol)[0] for symbol in symbols if symbol is not None))
-        return low, low + 1
     nodes = executor.partition.original.nodes
     if any(node.op.short_name in _DIVISIONS and value in node.inputs[1:] for node in nodes):
         return 1, 2 if value.dtype == torch.bool else 8

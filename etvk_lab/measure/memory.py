@@ -12,8 +12,12 @@ from ..base.display_hook import display
 from ..runtime.executor import Executor
 from .tables import allocations, logical_bytes
 
-_KINDS = {"weight": "weights", "state": "caches"}
 KINDS = ("weights", "activations", "caches", "staging")
+
+
+def kind_of(role: str) -> str:
+    """Which of `KINDS` a tensor of this role counts as."""
+    return {"weight": "weights", "state": "caches"}.get(role, "activations")
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +56,7 @@ def memory_report(executor: Executor) -> MemoryReport:
     totals = dict.fromkeys(KINDS, 0)
     rows = []
     for name, tensor, part, share in allocations(tier):
-        kind, size = _KINDS.get(tensor.role, "activations"), part.resource.allocated_bytes
+        kind, size = kind_of(tensor.role), part.resource.allocated_bytes
         if tensor.persistent:
             offset, first, last = totals[kind], 0, schedule.steps
             totals[kind] += size

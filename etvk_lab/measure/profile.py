@@ -47,6 +47,13 @@ class Profile:
     """Each dispatch timed alone. Timestamps cost time, so these add up to more than `gpu_ms`."""
     device: str
     sizes: dict[str, int]
+    shaders: tuple[str, ...] = ()
+    """For each row of `table`, its kernel's name without its op's."""
+
+    def by_shader(self) -> pd.DataFrame:
+        """`table`, with each dispatch's `shader`."""
+        known = len(self.shaders) == len(self.table)
+        return self.table.assign(shader=list(self.shaders) if known else self.table["kernel"])
 
     def plot(self, ax: Any = None) -> Any:
         return display("plots").plot_profile(self, ax)
@@ -133,6 +140,15 @@ def gpu_microseconds(
     return sample(lambda: _intervals(commands, rewind)[0], fewest) / (repeats * len(runs))
 
 
+def time_on_gpu(
+    executor: Executor, inputs: Sequence[Any], fewest: int = _FEWEST_SAMPLES
+) -> tuple[float, float]:
+    """The median and the spread of a call's dispatches, in microseconds."""
+    with executor.trial(inputs) as (call, tier):
+        executor.run(call, tier)
+        return median_and_spread(gpu_microseconds([(tier, call)], fewest))
+
+
 def _each_dispatch(tier: Tier, call: Call, rewind: Rewind) -> np.ndarray:
     commands = Commands(tier.device, timestamps=len(tier.dispatches) + 1)
     commands.timestamp()
@@ -165,7 +181,7 @@ def profile(executor: Executor, inputs: Sequence[Any]) -> Profile:
         # Integer state counts positions, which repeated runs would take past the end of a cache.
         counters = [t for t in executor.residents.states if not t.format.dtype.is_floating_point]
         rewind = executor.snapshot(counters)
-        executor.run(call, tier, executor.replays(tier, call.dims))
+        executor.run(call, tier)
         gpu = gpu_microseconds([(tier, call)], rewind=rewind if counters else None) / 1000
         microseconds = _each_dispatch(tier, call, rewind)
         tier.fault[0] = 0  # warming up is not rewound
@@ -185,4 +201,6 @@ def profile(executor: Executor, inputs: Sequence[Any]) -> Profile:
     table.insert(3, "gb_per_s", table["bytes"] / table["us"] / 1000)
     table.insert(4, "gflop_per_s", table["flops"] / table["us"] / 1000)
     device = executor.device.adapter.label
-    return Profile(*median_and_spread(gpu), *median_and_spread(wall), table, device, call.numbers)
+    shaders = tuple(dispatch.shader_name for dispatch in tier.dispatches)
+    times = (*median_and_spread(gpu), *median_and_spread(wall))
+    return Profile(*times, table, device, call.numbers, shaders)

@@ -11,7 +11,6 @@ from ..base import sizes
 from ..base.errors import LabError, suggest
 from ..codegen.dispatch import Dispatch
 from ..codegen.views import View
-from ..compiler.partition import partition
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
 from ..runtime.specialization import Tier
@@ -64,14 +63,8 @@ def read(executor: Executor, name: str, inputs: Sequence[Any], padded: bool = Fa
             stacklevel=3,
         )
     options = replace(executor.partition.options, fuse=False, layouts={})
-    twin = Executor(
-        executor.device,
-        partition(graph.derive(graph.nodes, [value]), options, executor.partition.device),
-    )
-    try:
+    with Executor(graph.derive(graph.nodes, [value]), options) as twin:
         twin.write_state(state)
         with twin.trial(inputs) as (call, tier):
-            twin.run(call, tier, twin.replays(tier, call.dims))
+            twin.run(call, tier)
             return twin.outputs(call)[0]
-    finally:
-        twin.close()

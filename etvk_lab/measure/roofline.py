@@ -5,16 +5,14 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from ..base.options import Options
-from ..compiler.partition import partition
 from ..gpu.device import Device, open_device
 from ..graph.graph import Graph
 from ..runtime.executor import Executor
 from .inputs import seeded_inputs
-from .profile import gpu_microseconds
+from .profile import time_on_gpu
 
 
 @dataclass(frozen=True)
@@ -27,14 +25,9 @@ class Ceilings:
 
 
 def _microseconds(device: Device, graph: Graph) -> float:
-    split = partition(graph, Options(fuse=False, fallback="error"), device.adapter.capabilities)
-    executor = Executor(device, split)
-    try:
-        with executor.trial(seeded_inputs(executor)) as (call, tier):
-            executor.run(call, tier, executor.replays(tier, call.dims))
-            return float(np.median(gpu_microseconds([(tier, call)])))
-    finally:
-        executor.close()
+    options = Options(fuse=False, fallback="error", device=device.adapter.index)
+    with Executor(graph, options) as executor:
+        return time_on_gpu(executor, seeded_inputs(executor))[0]
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,8 +14,9 @@ from ..codegen.builder import Builder
 from ..codegen.views import View
 from .attention_kernels import Attention, attend, scores_layout, write_scores
 from .cases import Case, tensor
-from .registry import FLOAT_ROWS, Need, Op, OpFeatures, Spec, lowers
+from .registry import FLOAT_ROWS, Need, Op, Spec, register
 from .rotary import apply_rotary_emb, apply_rotary_emb_hf, rotate, rotation
+from .shapes import need_broadcast
 
 Mask = torch.Tensor | None
 
@@ -63,29 +64,57 @@ def custom_sdpa(
     return torch.einsum("bhsl,blhd->bshd", weights, v.float()).to(q.dtype)
 
 
-def _with_kv_cache(weights_only: bool) -> Any:
-    def reference(
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        k_cache: torch.Tensor,
-        v_cache: torch.Tensor,
-        pos: int,
-        seq_len: int | None = None,
-        mask: Mask = None,
-        dropout: float = 0.0,
-        is_causal: bool = True,
-        scale: float | None = None,
-    ) -> torch.Tensor:
-        update_cache(k, k_cache, pos)
-        update_cache(v, v_cache, pos)
-        if weights_only:
-            return _scores(q, k_cache[:, : pos + q.shape[1]], pos, mask, is_causal, scale).to(
-                q.dtype
-            )
-        return custom_sdpa(q, k_cache, v_cache, pos, mask, dropout, is_causal, scale)
+def sdpa_with_kv_cache(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    pos: int,
+    seq_len: int | None = None,
+    mask: Mask = None,
+    dropout: float = 0.0,
+    is_causal: bool = True,
+    scale: float | None = None,
+) -> torch.Tensor:
+    update_cache(k, k_cache, pos)
+    update_cache(v, v_cache, pos)
+    return custom_sdpa(q, k_cache, v_cache, pos, mask, dropout, is_causal, scale)
 
-    return reference
+
+def compute_attn_weight_with_kv_cache(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    pos: int,
+    seq_len: int | None = None,
+    mask: Mask = None,
+    dropout: float = 0.0,
+    is_causal: bool = True,
+    scale: float | None = None,
+) -> torch.Tensor:
+    """The scores before the softmax, for debugging attention."""
+    update_cache(k, k_cache, pos)
+    update_cache(v, v_cache, pos)
+    return _scores(q, k_cache[:, : pos + q.shape[1]], pos, mask, is_causal, scale).to(q.dtype)
+
+
+class _Call(NamedTuple):
+    """The arguments of any op that attends over caches. `k` and `v` are the rows to write first."""
+
+    q: Any
+    k_cache: Any
+    v_cache: Any
+    pos: Size
+    mask: Any
+    dropout: float
+    is_causal: bool
+    scale: float | None
+    k: Any = None
+    v: Any = None
+    seq_len: Size | None = None
 
 
 def _fits_cache(need: Need, cache: Any, pos: Size, length: Size) -> None:
@@ -113,7 +142,8 @@ def _update_shape(need: Need, value: Any, cache: Any, pos: Size) -> tuple[()]:
     return ()
 
 
-def _sdpa_shape(need: Need, q: Any, k: Any, v: Any, pos: Size, mask: Any, *ignored: Any) -> Spec:
+def _sdpa_shape(need: Need, call: _Call) -> Spec:
+    q, k, v, pos, mask = call.q, call.k_cache, call.v_cache, call.pos, call.mask
     _agree(need, q, k, (0, 3), "[B, S, Hq, D] and [B, C, Hkv, D]")
     _agree(need, k, v, (0, 1, 2), "[B, C, Hkv, D]")
     message = f"the {q.shape[2]} query heads must be a multiple of the {k.shape[2]} KV heads"
@@ -124,61 +154,65 @@ def _sdpa_shape(need: Need, q: Any, k: Any, v: Any, pos: Size, mask: Any, *ignor
             f"the mask {sizes.show_shape(mask.shape)} must broadcast to [B, Hq, S, L], "
             "with pos + S <= L <= C"
         )
-        need(1 <= len(mask.shape) <= 4, message)
-        for ours, theirs in zip(
-            mask.shape[-2::-1], (q.shape[1], q.shape[2], q.shape[0]), strict=False
-        ):
-            need(ours == 1 or sizes.equal(ours, theirs), message)
+        need(len(mask.shape) > 0, message)
+        need_broadcast(need, mask, (q.shape[0], q.shape[2], q.shape[1], mask.shape[-1]), message)
         need(_context(q, pos, mask) >= pos + q.shape[1], message)
         need(_context(q, pos, mask) <= k.shape[1], message)
     return Spec((*q.shape[:3], v.shape[3]), q.dtype)
 
 
-def _cached_shape(
-    need: Need, q: Any, k: Any, v: Any, k_cache: Any, v_cache: Any, pos: Size, _: Any, *rest: Any
-) -> Spec:
-    _update_shape(need, k, k_cache, pos)
-    _update_shape(need, v, v_cache, pos)
-    _agree(need, q, k, (1,), "[B, S, Hq, D] and [B, S, Hkv, D]")
-    _agree(need, k, v, (1,), "[B, S, Hkv, D]")
-    need(k_cache is not v_cache, "the K and V caches must be two states")
-    return _sdpa_shape(need, q, k_cache, v_cache, pos, *rest)
+def _cached_shape(need: Need, call: _Call) -> Spec:
+    _update_shape(need, call.k, call.k_cache, call.pos)
+    _update_shape(need, call.v, call.v_cache, call.pos)
+    _agree(need, call.q, call.k, (1,), "[B, S, Hq, D] and [B, S, Hkv, D]")
+    _agree(need, call.k, call.v, (1,), "[B, S, Hkv, D]")
+    need(call.k_cache is not call.v_cache, "the K and V caches must be two states")
+    return _sdpa_shape(need, call)
 
 
-def _weights_shape(
-    need: Need, q: Any, k: Any, v: Any, k_cache: Any, v_cache: Any, pos: Size, *rest: Any
-) -> Spec:
-    _cached_shape(need, q, k, v, k_cache, v_cache, pos, *rest)
-    keys = sizes.minimum(pos + q.shape[1], k_cache.shape[1])
-    return Spec((q.shape[0], q.shape[2], q.shape[1], keys), q.dtype)
+def _weights_shape(need: Need, call: _Call) -> Spec:
+    batches, length, heads, _ = _cached_shape(need, call).shape
+    keys = sizes.minimum(call.pos + length, call.k_cache.shape[1])
+    return Spec((batches, heads, length, keys), call.q.dtype)
 
 
-def attention_features(tensors: int, dropout_at: int) -> OpFeatures:
-    def check(*arguments: Any) -> str | None:
-        dropout = arguments[dropout_at]
-        return f"its dropout is {dropout}, and only 0 is supported" if dropout else None
-
-    floats_then_mask = (*[dtypes.FLOATS] * tensors, dtypes.FLOATS | {torch.bool})
-    return replace(FLOAT_ROWS, input_dtypes=floats_then_mask, check=check)
+def check_dropout(dropout: float) -> str | None:
+    return f"its dropout is {dropout}, and only 0 is supported" if dropout else None
 
 
-def _over_cache(
-    q: View,
-    k_cache: View,
-    v_cache: View,
-    pos: Size,
-    mask: View | None,
-    dropout: float,
-    is_causal: bool,
-    scale: float | None,
-    keys: Size | None = None,
-) -> Attention:
-    keys = sizes.minimum(_context(q, pos, mask), k_cache.shape[1]) if keys is None else keys
+def _over_cache(call: _Call, keys: Size | None = None) -> Attention:
+    """The attention of `q` over the rows of the caches that are in use."""
+    q, mask = call.q, call.mask
+    if keys is None:
+        keys = sizes.minimum(_context(q, call.pos, mask), call.k_cache.shape[1])
     if mask is not None:
         mask = mask if mask.shape[-1] == 1 else mask.narrow(-1, 0, keys)
         mask = mask.broadcast(q.shape[0], q.shape[2], q.shape[1], keys)
-    k, v = k_cache.narrow(1, 0, keys), v_cache.narrow(1, 0, keys)
-    return Attention(q, k, v, mask, pos if is_causal else None, scale)
+    k, v = call.k_cache.narrow(1, 0, keys), call.v_cache.narrow(1, 0, keys)
+    return Attention(q, k, v, mask, call.pos if call.is_causal else None, call.scale)
+
+
+def _lower_update(build: Builder, out: tuple[()], value: View, cache: View, pos: Size) -> None:
+    build.copy(cache.narrow(1, pos, value.shape[1]), value, kernel="update_cache")
+
+
+def _write_caches(build: Builder, call: _Call) -> None:
+    if call.k is not None:
+        _lower_update(build, (), call.k, call.k_cache, call.pos)
+        _lower_update(build, (), call.v, call.v_cache, call.pos)
+
+
+def _lower_attention(build: Builder, out: View, call: _Call) -> None:
+    _write_caches(build, call)
+    attend(build, out, _over_cache(call))
+
+
+def _lower_weights(build: Builder, out: View, call: _Call) -> View:
+    _write_caches(build, call)
+    layout = scores_layout(build, out.format.storage)
+    scores = build.scratch("scores", out.shape, out.dtype, layout=layout)
+    write_scores(build, scores, _over_cache(call, keys=out.shape[3]))
+    return scores
 
 
 def _cache_case(
@@ -198,95 +232,58 @@ _CACHE_CASES = [
 _CACHE = tensor(2, 9, 2, 6, kind="state")
 
 
-@lowers(
+_FEATURES = replace(FLOAT_ROWS, check=lambda call: check_dropout(call.dropout))
+_MASKS = dtypes.FLOATS | {torch.bool}
+_WITH_NEW_ROWS = replace(_FEATURES, input_dtypes=(*[dtypes.FLOATS] * 5, _MASKS))
+
+UPDATE_CACHE = register(
     "llama.update_cache",
     update_cache,
     features=replace(FLOAT_ROWS, input_dtypes=dtypes.ALL),
     shape=_update_shape,
+    lower=_lower_update,
     mutates=("cache",),
     cases=[Case(tensor(2, 3, 2, 6), _CACHE, 5)],
 )
-def _lower_update_cache(
-    build: Builder, out: tuple[()], value: View, cache: View, pos: Size
-) -> None:
-    build.copy(cache.narrow(1, pos, value.shape[1]), value, kernel="update_cache")
-
-
-@lowers(
+CUSTOM_SDPA = register(
     "llama.custom_sdpa",
     custom_sdpa,
-    features=attention_features(3, dropout_at=5),
+    features=replace(_FEATURES, input_dtypes=(*[dtypes.FLOATS] * 3, _MASKS)),
+    parse=_Call,
     shape=_sdpa_shape,
+    lower=_lower_attention,
     cases=[
         Case(tensor(2, 3, 4, 6), _CACHE, _CACHE, 4),
         Case(tensor(2, 1, 2, 6), _CACHE, _CACHE, 4, tensor(1, 9, dtype=torch.bool), 0.0, False),
     ],
 )
-def _lower_custom_sdpa(build: Builder, out: View, *arguments: Any) -> None:
-    attend(build, out, _over_cache(*arguments))
-
-
-def _update_both(build: Builder, k: View, v: View, k_cache: View, v_cache: View, pos: Size) -> None:
-    _lower_update_cache(build, (), k, k_cache, pos)
-    _lower_update_cache(build, (), v, v_cache, pos)
-
-
-@lowers(
+SDPA_WITH_KV_CACHE = register(
     "llama.sdpa_with_kv_cache",
-    _with_kv_cache(weights_only=False),
-    features=attention_features(5, dropout_at=8),
+    sdpa_with_kv_cache,
+    features=_WITH_NEW_ROWS,
+    parse=_Call,
     shape=_cached_shape,
+    lower=_lower_attention,
     mutates=("k_cache", "v_cache"),
     cases=_CACHE_CASES,
 )
-def _lower_cached(
-    build: Builder,
-    out: View,
-    q: View,
-    k: View,
-    v: View,
-    k_cache: View,
-    v_cache: View,
-    pos: Size,
-    _: Any,
-    *rest: Any,
-) -> None:
-    _update_both(build, k, v, k_cache, v_cache, pos)
-    attend(build, out, _over_cache(q, k_cache, v_cache, pos, *rest))
-
-
-@lowers(
+register(
     "llama.compute_attn_weight_with_kv_cache",
-    _with_kv_cache(weights_only=True),
-    features=attention_features(5, dropout_at=8),
+    compute_attn_weight_with_kv_cache,
+    features=_WITH_NEW_ROWS,
+    parse=_Call,
     shape=_weights_shape,
+    lower=_lower_weights,
     mutates=("k_cache", "v_cache"),
     cases=_CACHE_CASES,
 )
-def _lower_weights(
-    build: Builder,
-    out: View,
-    q: View,
-    k: View,
-    v: View,
-    k_cache: View,
-    v_cache: View,
-    pos: Size,
-    _: Any,
-    *rest: Any,
-) -> View:
-    _update_both(build, k, v, k_cache, v_cache, pos)
-    layout = scores_layout(build, out.format.storage)
-    scores = build.scratch("scores", out.shape, out.dtype, layout=layout)
-    write_scores(build, scores, _over_cache(q, k_cache, v_cache, pos, *[*rest, out.shape[3]]))
-    return scores
 
 
 def _rotary_attention(
-    tables: list[Any], q: Any, k: Any, v: Any, k_cache: Any, v_cache: Any, rest: list[Any]
+    tables: list[Any], q: Any, k: Any, v: Any, k_cache: Any, v_cache: Any, settings: dict[str, Any]
 ) -> torch.Tensor:
     q, k = (apply_rotary_emb if len(tables) == 2 else apply_rotary_emb_hf)(q, k, *tables)
-    return _with_kv_cache(weights_only=False)(q, k, v, k_cache, v_cache, *rest)
+    return sdpa_with_kv_cache(q, k, v, k_cache, v_cache, **settings)
 
 
 def _lower_rotary_attention(
@@ -298,18 +295,14 @@ def _lower_rotary_attention(
     v: View,
     k_cache: View,
     v_cache: View,
-    rest: list[Any],
+    settings: dict[str, Any],
 ) -> None:
-    pos, _, *how = rest
-    length = q.shape[1]
-    turned = build.scratch(
-        "q", q.shape, q.dtype, layout=Layout(out.format.storage, pad=build.options.pad)
-    )
-    k_rows, v_rows = (cache.narrow(1, pos, length) for cache in (k_cache, v_cache))
-    rotate(
-        build, {"q": (q, turned), "k": (k, k_rows), "v": (v, v_rows)}, *rotation(length, *tables)
-    )
-    attend(build, out, _over_cache(turned, k_cache, v_cache, pos, *how))
+    length, layout = q.shape[1], Layout(out.format.storage, pad=build.options.pad)
+    rotated = build.scratch("q", q.shape, q.dtype, layout=layout)
+    k_rows, v_rows = (cache.narrow(1, settings["pos"], length) for cache in (k_cache, v_cache))
+    tensors = {"q": (q, rotated), "k": (k, k_rows), "v": (v, v_rows)}
+    rotate(build, tensors, *rotation(length, *tables))
+    attend(build, out, _over_cache(_Call(rotated, k_cache, v_cache, **settings)))
 
 
 ROTARY_ATTENTION = Op(

@@ -13,8 +13,8 @@ from ..codegen import glsl
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
-from .copies import IN_PLACE, as_dtype, cast_into
-from .registry import ANY_TENSOR, REGISTRY, Need, Spec, lowers
+from .copies import as_dtype, cast_into
+from .registry import ANY_TENSOR, REGISTRY, Need, Spec, register
 from .shapes import need_shape
 from .views import from_end, select_shape, slice_ends, slice_shape
 
@@ -41,16 +41,6 @@ def assemble(build: Builder, out: View, pieces: Sequence[Piece], fill: Any = 0) 
     build.map("pieces", out, views, places=places, rank=out.rank, FILL=filler)
 
 
-@lowers(
-    "aten.cat",
-    features=ANY_TENSOR,
-    aliases=["aten.concat", "aten.concatenate"],
-    cases=[
-        Case([_X, tensor(2, 3, 5, 2), tensor(0)], -1),
-        Case([tensor(3, 5), tensor(2, 5, dtype=torch.int32)]),
-        Case([tensor(2, 1 + i % 2, 3) for i in range(8)], 1),
-    ],
-)
 def _cat(build: Builder, out: View, tensors: Sequence[View], dim: int) -> None:
     parts = [part for part in tensors if part.numel != 0]
     done = 0
@@ -63,11 +53,28 @@ def _cat(build: Builder, out: View, tensors: Sequence[View], dim: int) -> None:
         done += length
 
 
-@lowers("aten.stack", features=ANY_TENSOR, cases=[Case([tensor(3, 5), tensor(3, 5)], -1)])
+register(
+    "aten.cat",
+    features=ANY_TENSOR,
+    aliases=["aten.concat", "aten.concatenate"],
+    lower=_cat,
+    cases=[
+        Case([_X, tensor(2, 3, 5, 2), tensor(0)], -1),
+        Case([tensor(3, 5), tensor(2, 5, dtype=torch.int32)]),
+        Case([tensor(2, 1 + i % 2, 3) for i in range(8)], 1),
+    ],
+)
+
+
 def _stack(build: Builder, out: View, tensors: Sequence[View], dim: int) -> None:
     shape = list(out.shape)
     shape[dim] = 1
     _cat(build, out, [part.reshape(*shape) for part in tensors], dim)
+
+
+register(
+    "aten.stack", features=ANY_TENSOR, lower=_stack, cases=[Case([tensor(3, 5), tensor(3, 5)], -1)]
+)
 
 
 def _slice_scatter_shape(need: Need, x: Any, source: Any, *where: Any) -> Spec:
@@ -75,17 +82,20 @@ def _slice_scatter_shape(need: Need, x: Any, source: Any, *where: Any) -> Spec:
     return Spec(x.shape, x.dtype)
 
 
-@lowers(
-    "aten.slice_scatter",
-    features=ANY_TENSOR,
-    shape=_slice_scatter_shape,
-    cases=[Case(_X, tensor(2, 3, 5, 3), 3, -6, None, 2)],
-)
 def _slice_scatter(
     build: Builder, out: View, x: View, source: View, dim: int, start: Size, end: Size, step: int
 ) -> None:
     first, _ = slice_ends(x.shape[dim], start, end)
     assemble(build, out, [Piece(source, {dim: first}, step), Piece(x, {})])
+
+
+register(
+    "aten.slice_scatter",
+    features=ANY_TENSOR,
+    shape=_slice_scatter_shape,
+    lower=_slice_scatter,
+    cases=[Case(_X, tensor(2, 3, 5, 3), 3, -6, None, 2)],
+)
 
 
 def _assign_slice(
@@ -104,14 +114,6 @@ def _assign_slice_shape(need: Need, *arguments: Any) -> tuple[()]:
     return ()
 
 
-@lowers(
-    "lab.assign_slice",
-    _assign_slice,
-    features=ANY_TENSOR,
-    shape=_assign_slice_shape,
-    mutates=("state",),
-    cases=[Case(tensor(3, 7, 5, kind="state"), tensor(3, 2, 5), 1, 3, 5)],
-)
 def _lower_assign_slice(
     build: Builder, out: Any, state: View, value: View, dim: int, start: Size, end: Size, step: int
 ) -> None:
@@ -119,7 +121,18 @@ def _lower_assign_slice(
     cast_into(build, state.narrow(dim, first, value.shape[dim], step), value)
 
 
-IN_PLACE[REGISTRY["aten.slice_scatter.default"]] = REGISTRY["lab.assign_slice.default"]
+register(
+    "lab.assign_slice",
+    _assign_slice,
+    features=ANY_TENSOR,
+    shape=_assign_slice_shape,
+    mutates=("state",),
+    lower=_lower_assign_slice,
+    cases=[Case(tensor(3, 7, 5, kind="state"), tensor(3, 2, 5), 1, 3, 5)],
+)
+
+
+REGISTRY["aten.slice_scatter.default"].in_place = REGISTRY["lab.assign_slice.default"]
 
 
 def _select_scatter_shape(need: Need, x: Any, source: Any, dim: int, index: Size) -> Spec:
@@ -127,14 +140,17 @@ def _select_scatter_shape(need: Need, x: Any, source: Any, dim: int, index: Size
     return Spec(x.shape, x.dtype)
 
 
-@lowers(
-    "aten.select_scatter",
-    features=ANY_TENSOR,
-    shape=_select_scatter_shape,
-    cases=[Case(_X, tensor(2, 5, 7), 1, -2)],
-)
 def _select_scatter(
     build: Builder, out: View, x: View, source: View, dim: int, index: Size
 ) -> None:
     piece = source.reshape(*x.narrow(dim, 0, 1).shape)
     assemble(build, out, [Piece(piece, {dim: from_end(index, x.shape[dim])}), Piece(x, {})])
+
+
+register(
+    "aten.select_scatter",
+    features=ANY_TENSOR,
+    shape=_select_scatter_shape,
+    lower=_select_scatter,
+    cases=[Case(_X, tensor(2, 5, 7), 1, -2)],
+)

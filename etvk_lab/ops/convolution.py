@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +14,9 @@ from ..codegen import glsl
 from ..codegen.builder import Builder, is_constant
 from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .matmul import NO_TAIL, before, contract, product_op
-from .matmul_kernels import Epilogue
-from .registry import Need, Op, OpFeatures, Spec
+from .epilogues import NO_EPILOGUE, Epilogue
+from .matmul import contract
+from .registry import Need, OpFeatures, Spec, register
 from .windows import Window, per_axis
 
 
@@ -34,19 +34,19 @@ class Convolution(NamedTuple):
     output_padding: Any = 0
     output_min: float | None = None
     output_max: float | None = None
+    rank: int | None = None
+    """The number of spatial dims, where the op's name fixes it. Such an op may omit the batch."""
 
     @property
     def window(self) -> Window:
         return Window.of(self.weight.shape[2:], self.stride, self.padding, self.dilation)
 
 
-CONVOLUTIONS: dict[Op, Callable[..., Convolution]] = {}
-"""Each form, with the function that reads its arguments."""
-
-
 def _shape(need: Need, call: Convolution) -> Spec:
     x, w, groups = call.input, call.weight, call.groups
-    rank = len(w.shape) - 2
+    rank = len(w.shape) - 2 if call.rank is None else call.rank
+    need(len(w.shape) == rank + 2, f"the weight must have {rank + 2} dims")
+    need(call.rank is not None or len(x.shape) == rank + 2, f"x must have {rank + 2} dims")
     need(1 <= rank <= 3, "the weight must be [out, in / groups, *kernel], with 1 to 3 kernel dims")
     need(len(x.shape) - rank in (1, 2), f"the input must be [batch, channels] and {rank} more dims")
     need(x.dtype == w.dtype, "the input and the weight must have one dtype")
@@ -114,7 +114,7 @@ def _patches(build: Builder, x: View, call: Convolution, space: Shape) -> View:
     return patches.reshape(batches * groups, *map(sizes.product, (space, (*window.size, depth))))
 
 
-def _lower(build: Builder, out: View, call: Convolution, tail: Epilogue) -> None:
+def _lower(build: Builder, out: View, call: Convolution, epilogue: Epilogue = NO_EPILOGUE) -> None:
     if 0 in out.shape:
         return
     x, w, window = call.input, call.weight, call.window
@@ -124,11 +124,11 @@ def _lower(build: Builder, out: View, call: Convolution, tail: Epilogue) -> None
     for bound, passes in ((call.output_max, ">"), (call.output_min, "<")):
         if bound is not None:  # a comparison lets NaN through, and min and max may not
             limit = glsl.constant(bound, torch.float32)
-            tail = before(tail, f"if (product0 {passes} {limit}) product0 = {limit};")
+            epilogue = epilogue.after(f"if (product0 {passes} {limit}) product0 = {limit};")
     bias = call.bias and call.bias.reshape(channels, *[1] * len(space))
-    tail = before(tail, "product0 += bias;", bias=bias)
+    epilogue = epilogue.after("product0 += bias;", bias=bias)
     if w.shape[1] == 1 and call.groups > 1 and not call.transposed:
-        operands = {name: view.broadcast(*out.shape) for name, view in tail.operands.items()}
+        operands = {name: view.broadcast(*out.shape) for name, view in epilogue.operands.items()}
         build.map(
             "convolution_depthwise",
             out,
@@ -136,35 +136,13 @@ def _lower(build: Builder, out: View, call: Convolution, tail: Epilogue) -> None
             MULTIPLIER=sizes.divide(channels, call.groups),
             flops=2 * out.numel * sizes.product(window.size),
             **window._asdict(),
-            **tail.constants,
+            **epilogue.constants,
         )
         return
     filters = _filters(build, call)
     filters = filters.broadcast(batches, *filters.shape)
     filters = filters.reshape(batches * call.groups, *filters.shape[2:])
-    contract(build, out, filters, _patches(build, x, call, tuple(space)), tail)
-
-
-def _form(name: str, *cases: Case, rank: int | None = None, **fields: Any) -> None:
-    """`rank` is the number of spatial dims, where the name fixes it."""
-
-    def read(*arguments: Any) -> Convolution:
-        named = dict(zip(op.signature.parameters, arguments, strict=True))
-        return Convolution(**{"transposed": "transpose" in name, **named})
-
-    def shape(need: Need, *arguments: Any) -> Spec:
-        call = read(*arguments)
-        wanted = len(call.weight.shape) if rank is None else rank + 2
-        need(len(call.weight.shape) == wanted, f"the weight must have {wanted} dims")
-        need(rank is not None or len(call.input.shape) == wanted, f"x must have {wanted} dims")
-        return _shape(need, call)
-
-    def lower(build: Builder, out: View, *arguments: Any, tail: Epilogue = NO_TAIL) -> None:
-        _lower(build, out, read(*arguments), tail)
-
-    features = OpFeatures(supports_highdim=True, supports_prepacking=True)
-    op = product_op(name, lower, *cases, features=features, shape=shape, **fields)
-    CONVOLUTIONS[op] = read
+    contract(build, out, filters, _patches(build, x, call, tuple(space)), epilogue)
 
 
 def conv_with_clamp(
@@ -191,22 +169,38 @@ def conv_with_clamp(
 
 _X = tensor(2, 6, 7, 9)
 
-_form(
+_SHARED: dict[str, Any] = {
+    "features": OpFeatures(supports_highdim=True, supports_prepacking=True),
+    "shape": _shape,
+    "lower": _lower,
+    "takes_epilogue": True,
+}
+register(
     "aten.convolution",
-    Case(_X, weight(10, 3, 3, 2), weight(10), [2, 1], [1, 2], [1, 2], False, [0], 2),
-    Case(_X, weight(12, 1, 3, 3), weight(12), [2], [1], [1], False, [0], 6),
+    parse=Convolution,
+    cases=[
+        Case(_X, weight(10, 3, 3, 2), weight(10), [2, 1], [1, 2], [1, 2], False, [0], 2),
+        Case(_X, weight(12, 1, 3, 3), weight(12), [2], [1], [1], False, [0], 6),
+    ],
+    **_SHARED,
 )
-_form(
-    "et_vk.conv_with_clamp",
-    Case(tensor(1, 8, 5, 7), weight(12, 8, 3, 3), weight(12), 1, 1, output_min=0.0, output_max=6.0),
-    reference=conv_with_clamp,
+_CLAMPED = Case(
+    tensor(1, 8, 5, 7), weight(12, 8, 3, 3), weight(12), 1, 1, output_min=0.0, output_max=6.0
 )
-_form("aten.conv1d", Case(tensor(3, 19), tensor(5, 3, 4), None, [3], [2]), rank=1)
-_form("aten.conv2d", Case(_X, weight(7, 6, 1, 1), weight(7), [2, 2]), rank=2)
-_form("aten.conv3d", Case(tensor(1, 2, 4, 5, 6), weight(3, 2, 2, 3, 2), padding=[1]), rank=3)
-_form("aten.conv_transpose1d", Case(tensor(2, 3, 5), weight(3, 5, 2), None, [3], [2]), rank=1)
-_form(
-    "aten.conv_transpose2d.input",
-    Case(_X, weight(6, 5, 3, 2), weight(10), [2, 1], [1, 0], [1, 0], 2, [1, 2]),
-    rank=2,
-)
+register("et_vk.conv_with_clamp", conv_with_clamp, parse=Convolution, cases=[_CLAMPED], **_SHARED)
+for _name, _rank, _case in [
+    ("conv1d", 1, Case(tensor(3, 19), tensor(5, 3, 4), None, [3], [2])),
+    ("conv2d", 2, Case(_X, weight(7, 6, 1, 1), weight(7), [2, 2])),
+    ("conv3d", 3, Case(tensor(1, 2, 4, 5, 6), weight(3, 2, 2, 3, 2), padding=[1])),
+]:
+    register(f"aten.{_name}", parse=partial(Convolution, rank=_rank), cases=[_case], **_SHARED)
+for _name, _rank, _case in [
+    ("conv_transpose1d", 1, Case(tensor(2, 3, 5), weight(3, 5, 2), None, [3], [2])),
+    (
+        "conv_transpose2d.input",
+        2,
+        Case(_X, weight(6, 5, 3, 2), weight(10), [2, 1], [1, 0], [1, 0], 2, [1, 2]),
+    ),
+]:
+    _parse = partial(Convolution, rank=_rank, transposed=True)
+    register(f"aten.{_name}", parse=_parse, cases=[_case], **_SHARED)

@@ -13,11 +13,8 @@ from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
 from .formulas import pointwise
-from .registry import ANY_TENSOR, Need, Op, lowers, register, torch_op
+from .registry import ANY_TENSOR, Need, register, torch_op
 from .shapes import need_broadcast
-
-IN_PLACE: dict[Op, Op] = {}
-"""For an op that returns a changed copy of its first argument, the op that changes the original."""
 
 
 def amended(name: str, finish: Callable[[torch.Tensor], Any]) -> Callable[..., Any]:
@@ -110,17 +107,20 @@ def _copy_shape(need: Need, target: Any, source: Any, non_blocking: bool) -> tup
     return ()
 
 
-@lowers(
+def _lower_copy(build: Builder, out: tuple[()], target: View, source: View, *ignored: Any) -> None:
+    if source != target:
+        cast_into(build, target, source)
+
+
+register(
     "aten.copy_",
     amended("aten.copy_", lambda _: None),
     features=ANY_TENSOR,
     shape=_copy_shape,
     mutates=("self",),
+    lower=_lower_copy,
     cases=[Case(tensor(3, 5, kind="state"), tensor(5, dtype=torch.int32))],
 )
-def _lower_copy(build: Builder, out: tuple[()], target: View, source: View, *ignored: Any) -> None:
-    if source != target:
-        cast_into(build, target, source)
 
 
 def _assign(state: torch.Tensor, value: torch.Tensor) -> None:
@@ -136,14 +136,17 @@ def _assign_shape(need: Need, state: Any, value: Any) -> tuple[()]:
     return ()
 
 
-@lowers(
+def _lower_assign(build: Builder, out: tuple[()], state: View, value: View) -> None:
+    if value != state:
+        build.copy(state, value)
+
+
+register(
     "lab.assign",
     _assign,
     features=ANY_TENSOR,
     shape=_assign_shape,
     mutates=("state",),
+    lower=_lower_assign,
     cases=[Case(tensor(3, 5, kind="state"), tensor(3, 5))],
 )
-def _lower_assign(build: Builder, out: tuple[()], state: View, value: View) -> None:
-    if value != state:
-        build.copy(state, value)

@@ -9,13 +9,14 @@ import sympy
 import torch
 
 from ..base import dtypes, sizes
+from ..base.sizes import Size
 from ..codegen import glsl
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
 from .copies import amended
 from .formulas import pointwise, typed
-from .registry import ANY_TENSOR, Need, Spec, lowers, register
+from .registry import ANY_TENSOR, Need, Spec, register
 
 _X, _SHAPE = tensor(2, 3, 5), [2, 3, 5]
 _ZERO, _ONE = typed("0.0", "0"), typed("1.0", "1")
@@ -40,20 +41,18 @@ for _name, _case in {
     pointwise(_name, _ZERO, amended(_name, torch.zeros_like), cases=[_case])
 
 
-def _new(name: str, value: int | None, case: Case, reference: Any = None) -> None:
-    """These take only a dtype from their tensor. It need not broadcast, so they join no chain."""
-
-    def lower(build: Builder, out: View, like: View, shape: Any, given: Any, *ignored: Any) -> None:
-        number = glsl.constant(given if value is None else value, out.dtype)
-        build.pointwise(out, f"result = {number};", {}, flops=0)
-
-    register(name, reference, features=ANY_TENSOR, lower=lower, cases=[case])
+def _lower_new(build: Builder, out: View, fill_value: float) -> None:
+    build.pointwise(out, f"result = {glsl.constant(fill_value, out.dtype)};", {}, flops=0)
 
 
-_new("aten.new_full", None, Case(_X, [7], 2.5))
-_new("aten.new_ones", 1, Case(_X, [], dtype=torch.bool))
-_new("aten.new_zeros", 0, Case(_X, [7, 2]))
-_new("aten.new_empty", 0, Case(_X, [7]), amended("aten.new_empty", torch.zeros_like))
+# These take only a dtype from their tensor. It need not broadcast, so they join no chain.
+for _name, _reference, _parse, _case in [
+    ("aten.new_full", None, lambda fill_value, **_: fill_value, Case(_X, [7], 2.5)),
+    ("aten.new_ones", None, lambda **_: 1, Case(_X, [], dtype=torch.bool)),
+    ("aten.new_zeros", None, lambda **_: 0, Case(_X, [7, 2])),
+    ("aten.new_empty", amended("aten.new_empty", torch.zeros_like), lambda **_: 0, Case(_X, [7])),
+]:
+    register(_name, _reference, features=ANY_TENSOR, parse=_parse, lower=_lower_new, cases=[_case])
 
 
 def _by_index(build: Builder, out: View, value: str, x: View | None = None, **how: Any) -> None:
@@ -112,17 +111,20 @@ register(
 
 
 # PyTorch truncates doubles for an integer result, and floats would miss some of those by one.
-@lowers(
-    "aten.linspace",
-    features=replace(ANY_TENSOR, output_dtypes=dtypes.FLOATS),
-    cases=[Case(-1, 2.5, 7)],
-)
 def _linspace(build: Builder, out: View, start: Any, end: Any, steps: Any, *ignored: Any) -> None:
     first, last, count = (glsl.constant(n, torch.float32) for n in (start, end, steps))
     step = f"precise_divide({last} - {first}, max({count} - 1.0, 1.0))"
     # Counting from the nearer end makes both ends exact.
     forwards, backwards = f"{first} + {step} * column", f"{last} - {step} * ({count} - 1 - column)"
     _by_index(build, out, f"2 * column + 1 < {count} || column == 0 ? {forwards} : {backwards}")
+
+
+register(
+    "aten.linspace",
+    features=replace(ANY_TENSOR, output_dtypes=dtypes.FLOATS),
+    lower=_linspace,
+    cases=[Case(-1, 2.5, 7)],
+)
 
 
 def _eye(build: Builder, out: View, *ignored: Any) -> None:
@@ -133,11 +135,13 @@ register("aten.eye", features=ANY_TENSOR, lower=_eye, cases=[Case(5)])
 register("aten.eye.m", features=ANY_TENSOR, lower=_eye, cases=[Case(3, 5, dtype=torch.int32)])
 
 
-def _triangle(name: str, comparison: str) -> None:
-    @lowers(name, features=ANY_TENSOR, cases=[Case(_X, 1)])
-    def lower(build: Builder, out: View, x: View, diagonal: Any) -> None:
-        _by_index(build, out, f"column - row {comparison} {glsl.literal(diagonal)} ? x : 0", x)
+def _lower_triangle(build: Builder, out: View, x: View, diagonal: Size) -> None:
+    _by_index(build, out, f"column - row <= {glsl.literal(diagonal)} ? x : 0", x)
 
 
-_triangle("aten.tril", "<=")
-_triangle("aten.triu", ">=")
+def _upper_triangle(build: Builder, out: View, x: View, diagonal: Size) -> None:
+    _by_index(build, out, f"column - row >= {glsl.literal(diagonal)} ? x : 0", x)
+
+
+register("aten.tril", features=ANY_TENSOR, lower=_lower_triangle, cases=[Case(_X, 1)])
+register("aten.triu", features=ANY_TENSOR, lower=_upper_triangle, cases=[Case(_X, 1)])

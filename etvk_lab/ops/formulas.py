@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
 
 from ..base import sizes
-from ..base.sizes import Shape
 from ..codegen import glsl
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .registry import ANY_TENSOR, Need, Op, Spec, register
+from .shapes import need_broadcast
 
 # `{0}`, `{1}`, ... are the op's arguments, converted to the dtype that it computes in: its
 # result's, or for a bool result its operands' common one. A function gets that and the arguments.
@@ -129,18 +128,6 @@ def _sample(argument: Any) -> Any:
     return 1 if isinstance(argument, sympy.Basic) else argument
 
 
-def _broadcast(need: Need, shapes: Sequence[Shape]) -> Shape:
-    message = f"the shapes {' and '.join(map(sizes.show_shape, shapes))} do not broadcast"
-    result = []
-    for lengths in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        # Of lengths that must agree, the plainest is kept.
-        first, *others = sorted({*lengths} - {1} or {1}, key=lambda size: len(str(size)))
-        for other in others:
-            need(sizes.equal(first, other), message)
-        result.append(first)
-    return tuple(reversed(result))
-
-
 def pointwise(name: str, formula: Formula, reference: Any = None, **fields: Any) -> Op:
     """Register an op whose every output element is `formula` of the matching input elements."""
 
@@ -155,12 +142,16 @@ def pointwise(name: str, formula: Formula, reference: Any = None, **fields: Any)
     def shape(need: Need, *arguments: Any) -> Spec:
         samples = [_sample(argument) for argument in arguments]
         result = op.call(dict(zip(op.signature.parameters, samples, strict=True)))
-        shapes = [a.shape for a in arguments if hasattr(a, "shape")]
-        return Spec(_broadcast(need, shapes[:1] if is_copy else shapes), result.dtype)
+        tensors = [a for a in arguments if hasattr(a, "shape")][: 1 if is_copy else None]
+        shapes = [tensor.shape for tensor in tensors]
+        common = sizes.broadcast(*shapes)
+        message = f"the shapes {' and '.join(map(sizes.show_shape, shapes))} do not broadcast"
+        for tensor in tensors:
+            need_broadcast(need, tensor, common, message)
+        return Spec(common, result.dtype)
 
     is_copy = formula == "{0}"
-    features = replace(ANY_TENSOR, **fields.pop("accepts", {}))
-    op = register(name, reference, features=features, lower=lower, formula=formula, **fields)
+    op = register(name, reference, features=ANY_TENSOR, lower=lower, formula=formula, **fields)
     # One real element tells the dtype, and spares the commonest ops the second that fake tensors
     # take to load. Not all others broadcast their operands.
     if torch.Tag.pointwise in getattr(op.reference, "tags", ()) or is_copy:
@@ -168,19 +159,20 @@ def pointwise(name: str, formula: Formula, reference: Any = None, **fields: Any)
     return op
 
 
-def _numbered(operands: Sequence[Any]) -> dict[str, Any]:
-    return {f"x{i}": operand for i, operand in enumerate(operands)}
+def numbered(tensors: Sequence[Any], stem: str = "x") -> dict[str, Any]:
+    """The tensors by the names that a chain's steps know them by: x0, x1 and so on."""
+    return {f"{stem}{i}": tensor for i, tensor in enumerate(tensors)}
 
 
 def _lower_chain(
     build: Builder, out: View, steps: Sequence[Step], operands: Sequence[View]
 ) -> None:
-    _run(build, out, steps, _numbered(operands))
+    _run(build, out, steps, numbered(operands))
 
 
 CHAIN = Op(
     "fused.elementwise.default",
-    lambda steps, operands: chain_reference(steps, _numbered(operands)),
+    lambda steps, operands: chain_reference(steps, numbered(operands)),
     ANY_TENSOR,
     _lower_chain,
 )

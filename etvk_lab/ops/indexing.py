@@ -13,7 +13,7 @@ from ..base.sizes import Shape
 from ..codegen.builder import ELEMENTWISE_THREADS, Builder
 from ..codegen.views import View, indices
 from .cases import Case, tensor, weight
-from .registry import ANY_TENSOR, Need, Spec, Unknown, lowers
+from .registry import ANY_TENSOR, Need, Spec, Unknown, register
 from .shapes import axis_of, need_broadcast, need_shape, with_length
 
 
@@ -80,11 +80,7 @@ def along(build: Builder, x: View, dim: int, index: View) -> Selection:
 def advanced_axes(x: Any, given: Sequence[Any]) -> tuple[list[int], Shape, int]:
     """NumPy's indexing: the axes left whole, the indices' common shape, and where that goes."""
     used = [axis for axis, index in enumerate(given) if index is not None]
-    shapes = [given[axis].shape for axis in used]
-    common = tuple(
-        next((s[back] for s in shapes if len(s) >= -back and s[back] != 1), 1)
-        for back in range(-max(map(len, shapes)), 0)
-    )
+    common = sizes.broadcast(*(given[axis].shape for axis in used))
     adjacent = used[-1] - used[0] == len(used) - 1
     return [a for a in range(len(x.shape)) if a not in used], common, used[0] if adjacent else 0
 
@@ -153,27 +149,33 @@ def _gather_shape(need: Need, x: Any, dim: int, index: Any, sparse_grad: bool) -
     return Spec(index.shape, x.dtype)
 
 
-@lowers(
-    "aten.gather",
-    features=ANY_TENSOR,
-    shape=_gather_shape,
-    cases=[Case(_X, 2, example_index(2, 2, 9, 6, below=5))],
-)
 def _gather(build: Builder, out: View, x: View, dim: int, index: View, sparse_grad: bool) -> None:
     if out.numel != 0:
         x = at_least_1d(x)
         _take(build, out, x, along(build, x, dim, at_least_1d(index)))
 
 
-@lowers(
-    "aten.index_select",
+register(
+    "aten.gather",
     features=ANY_TENSOR,
-    shape=slices_shape,
-    cases=[Case(_X, -3, example_index(5, below=3, dtype=torch.int32))],
+    shape=_gather_shape,
+    lower=_gather,
+    cases=[Case(_X, 2, example_index(2, 2, 9, 6, below=5))],
 )
+
+
 def _index_select(build: Builder, out: View, x: View, dim: int, index: View) -> None:
     x = at_least_1d(x)
     _take(build, out, x, slices(build, x, dim, index))
+
+
+register(
+    "aten.index_select",
+    features=ANY_TENSOR,
+    shape=slices_shape,
+    lower=_index_select,
+    cases=[Case(_X, -3, example_index(5, below=3, dtype=torch.int32))],
+)
 
 
 def has_mask(given: Sequence[Any]) -> bool:
@@ -205,18 +207,21 @@ def _refuse_masks(x: Any, given: Sequence[Any]) -> str | None:
     return "only the data can tell how many elements a mask selects" if has_mask(given) else None
 
 
-@lowers(
+def _index(build: Builder, out: View, x: View, given: Sequence[View | None]) -> None:
+    _take(build, out, x, advanced(build, x, given, wraps=True))
+
+
+register(
     "aten.index.Tensor",
     features=replace(ANY_TENSOR, check=_refuse_masks),
     shape=_index_shape,
     aliases=["aten._unsafe_index.Tensor", "aten.index.Tensor_hacked_twin"],
+    lower=_index,
     cases=[
         Case(_X, [None, example_index(4, 1, low=-3, below=3), example_index(6, below=5)]),
         Case(_X, [None, example_index(6, below=3), None, example_index(low=-7, below=0)]),
     ],
 )
-def _index(build: Builder, out: View, x: View, given: Sequence[View | None]) -> None:
-    _take(build, out, x, advanced(build, x, given, wraps=True))
 
 
 def _embedding_shape(need: Need, table: Any, index: Any, *ignored: Any) -> Spec:
@@ -225,15 +230,6 @@ def _embedding_shape(need: Need, table: Any, index: Any, *ignored: Any) -> Spec:
     return Spec((*index.shape, table.shape[1]), table.dtype)
 
 
-@lowers(
-    "aten.embedding",
-    features=ANY_TENSOR,
-    shape=_embedding_shape,
-    cases=[
-        Case(weight(11, 24), example_index(2, 5, below=11)),
-        Case(tensor(11, 7), example_index(3, below=11, dtype=torch.int32)),
-    ],
-)
 def _embedding(build: Builder, out: View, table: View, index: View, *ignored: Any) -> None:
     if out.format.packing != "width":
         return _take(build, out, table, advanced(build, table, [index], wraps=False))
@@ -252,3 +248,15 @@ def _embedding(build: Builder, out: View, table: View, index: View, *ignored: An
         WIDTH=width,
         TABLE_ROWS=count,
     )
+
+
+register(
+    "aten.embedding",
+    features=ANY_TENSOR,
+    shape=_embedding_shape,
+    lower=_embedding,
+    cases=[
+        Case(weight(11, 24), example_index(2, 5, below=11)),
+        Case(tensor(11, 7), example_index(3, below=11, dtype=torch.int32)),
+    ],
+)

@@ -15,10 +15,11 @@ from ..base.sizes import Shape, Size
 from ..codegen.builder import Builder, is_constant
 from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .formulas import Step, chain_code, chain_reference
-from .matmul_kernels import Epilogue, Weights, is_matvec, matvec, multiply
+from .epilogues import NO_EPILOGUE, Epilogue
+from .matmul_kernels import Weights, is_matvec, matvec, multiply
 from .registry import FLOAT_ROWS, Need, Op, Spec, register
 from .rms_norm import lower_rms_norm, rms_norm
+from .shapes import need_broadcast
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -65,9 +66,7 @@ def _result(need: Need, x: Any, columns: Shape, depth: Size, bias: Any) -> Spec:
         message = (
             f"the bias must be {sizes.show_shape(columns)}, not {sizes.show_shape(bias.shape)}"
         )
-        need(len(bias.shape) <= len(shape), message)
-        for ours, theirs in zip(reversed(bias.shape), reversed(shape), strict=False):
-            need(ours == 1 or sizes.equal(ours, theirs), message)
+        need_broadcast(need, bias, shape, message)
     return Spec(shape, x.dtype)
 
 
@@ -134,11 +133,6 @@ def packed_weights(
     return Weights(values.reshape(1, columns, words), by_row, group_size)
 
 
-def _epilogue(statement: str, operands: dict[str, View], out: View, matrix: Shape) -> Epilogue:
-    shaped = {name: view.broadcast(*out.shape).reshape(*matrix) for name, view in operands.items()}
-    return Epilogue(statement, shaped)
-
-
 def lower_linear(
     build: Builder,
     out: View,
@@ -146,18 +140,18 @@ def lower_linear(
     weights: Weights,
     biases: Sequence[View | None],
     norm: tuple[View | None, float] | None = None,
-    steps: Sequence[Step] = (),
-    operands: Sequence[View] = (),
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
-    """`weights` stacks one matrix for each bias, and `steps` turn their products into `out`."""
+    """`weights` stacks one matrix for each bias, and `epilogue` turns their products into `out`."""
     rows = x.rows()
     parts = len(biases)
     matrix = (1, rows.shape[0], sizes.divide(weights.values.shape[1], parts))
-    named = {f"x{i}": view for i, view in enumerate(operands)}
+    named = dict(epilogue.operands)
     named |= {f"bias{i}": bias for i, bias in enumerate(biases) if bias is not None}
     lines = [f"product{i} += bias{i};" for i in range(parts) if f"bias{i}" in named]
-    statement = "\n".join([*lines, chain_code(steps) if steps else Epilogue.statement])
-    epilogue = _epilogue(statement, named, out, matrix)
+    statement = "\n".join([*lines, epilogue.statement])
+    shaped = {name: view.broadcast(*out.shape).reshape(*matrix) for name, view in named.items()}
+    epilogue = Epilogue(statement, shaped)
     out = out.reshape(*matrix)
     if is_matvec(build, rows.shape[0]):
         matvec(build, out, rows.reshape(1, *rows.shape), weights, epilogue, norm)
@@ -192,9 +186,10 @@ LINEAR = register(
     lambda input, weight, bias=None: linear(input, weight, bias),
     features=FLOAT_ROWS,
     shape=_linear_shape,
-    lower=lambda build, out, x, w, bias: lower_linear(
-        build, out, x, float_weights(build, [w]), [bias]
+    lower=lambda build, out, x, w, bias, **fused: lower_linear(
+        build, out, x, float_weights(build, [w]), [bias], **fused
     ),
+    takes_epilogue=True,
     cases=[
         Case(tensor(1, 1, 67), weight(13, 67), weight(13)),
         Case(tensor(3, 1096), weight(21, 1096)),
@@ -209,9 +204,10 @@ LINEAR_Q4 = register(
     linear_q4gsw,
     features=replace(FLOAT_ROWS, input_dtypes=_Q4_TYPES, check=_check_q4),
     shape=_q4_shape,
-    lower=lambda build, out, x, w, scales, group, bias: lower_linear(
-        build, out, x, packed_weights(build, [w], [scales], group), [bias]
+    lower=lambda build, out, x, w, scales, group, bias, **fused: lower_linear(
+        build, out, x, packed_weights(build, [w], [scales], group), [bias], **fused
     ),
+    takes_epilogue=True,
     cases=[_q4_case(1, 192, 13, 64), _q4_case(2, 36, 7, 12), _q4_case(37, 96, 35, 32)],
 )
 
@@ -223,16 +219,11 @@ def _fused_reference(
     group_size: int,
     biases: list[torch.Tensor | None],
     norm: list[Any] | None,
-    steps: list[Step],
-    operands: list[torch.Tensor],
-) -> Any:
+) -> list[torch.Tensor]:
     x = rms_norm(x, *norm) if norm else x
     if scales:
         weights = [dequantize_4bit(*pair, group_size) for pair in zip(weights, scales, strict=True)]
-    products = [linear(x, *pair) for pair in zip(weights, biases, strict=True)]
-    named = {f"product{i}": product for i, product in enumerate(products)}
-    named |= {f"x{i}": operand for i, operand in enumerate(operands)}
-    return chain_reference(steps, named) if steps else products
+    return [linear(x, *pair) for pair in zip(weights, biases, strict=True)]
 
 
 def _lower_fused(
@@ -244,8 +235,7 @@ def _lower_fused(
     group_size: int,
     biases: list[View | None],
     norm: Any,
-    steps: list[Step],
-    operands: list[View],
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> list[View] | None:
     stacked = (
         packed_weights(build, weights, scales, group_size)
@@ -253,7 +243,7 @@ def _lower_fused(
         else float_weights(build, weights)
     )
     if isinstance(out, View):
-        lower_linear(build, out, x, stacked, biases, norm, steps, operands)
+        lower_linear(build, out, x, stacked, biases, norm, epilogue)
         return None
     # Siblings with outputs of their own: one wide product, of which each output is a slice.
     widths = [view.shape[0] for view in weights]
@@ -270,4 +260,6 @@ FUSED_LINEAR = Op(
     _fused_reference,
     replace(FLOAT_ROWS, input_dtypes=dtypes.ALL),
     _lower_fused,
+    takes_epilogue=True,
 )
+"""Linears of one input as one product, with an optional RMS norm before them."""

@@ -1,8 +1,8 @@
-"""Matrix products other than `linear`, and the pointwise tails that products can absorb."""
+"""Matrix products other than `linear`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,43 +14,25 @@ from ..codegen import glsl
 from ..codegen.builder import Builder, is_constant
 from ..codegen.views import View, lanes
 from .cases import Case, tensor, weight
-from .formulas import Step, chain_code, chain_reference
+from .epilogues import NO_EPILOGUE, Epilogue
 from .linear import linear, lower_linear
-from .matmul_kernels import MATVEC_ROWS, Epilogue, Weights, multiply
-from .registry import ANY_TENSOR, FLOAT_ROWS, Need, Op, Spec, register
-
-NO_TAIL = Epilogue()
-TAKES_TAIL: set[Op] = set()
-"""Ops whose `lower` takes `tail=`, an Epilogue whose operands broadcast to the output."""
+from .matmul_kernels import MATVEC_ROWS, Weights, multiply
+from .registry import FLOAT_ROWS, Need, Spec, register
 
 
-def product_op(name: str, lower: Callable[..., None], *cases: Case, **fields: Any) -> Op:
-    op = register(name, lower=lower, cases=cases, **{"features": FLOAT_ROWS, **fields})
-    TAKES_TAIL.add(op)
-    return op
-
-
-def before(tail: Epilogue, statement: str, **operands: View | None) -> Epilogue:
-    """`tail`, after a statement that updates `product0`. Without its operands it is left out."""
-    given = {name: view for name, view in operands.items() if view is not None}
-    if len(given) < len(operands):
-        return tail
-    return Epilogue(f"{statement}\n{tail.statement}", {**given, **tail.operands})
-
-
-def contract(build: Builder, out: View, left: View, right: View, tail: Epilogue) -> None:
-    """out[b, m, n] = tail(sum over k of left[b, m, k] * right[b, n, k]), with `out` in any shape.
+def contract(build: Builder, out: View, left: View, right: View, epilogue: Epilogue) -> None:
+    """out[b, m, n] = epilogue(sum over k of left[b, m, k] * right[b, n, k]), in any shape.
 
     The kernels suit few rows and write along n, so the operands change places where that helps.
     """
     shape = (*left.shape[:2], right.shape[1])
-    views = {name: view.broadcast(*out.shape) for name, view in tail.operands.items()}
+    views = {name: view.broadcast(*out.shape) for name, view in epilogue.operands.items()}
     views = {name: view.reshape(*shape) for name, view in {**views, "out": out}.items()}
     turned = {name: view.permute(0, 2, 1) for name, view in views.items()}
     rows, columns = (sizes.largest(size) > MATVEC_ROWS for size in shape[1:])
     if rows and (not columns or _in_texels(turned["out"]) > _in_texels(views["out"])):
         left, right, views = right, left, turned
-    multiply(build, views.pop("out"), left, Weights(right), Epilogue(tail.statement, views))
+    multiply(build, views.pop("out"), left, Weights(right), Epilogue(epilogue.statement, views))
 
 
 def _in_texels(view: View) -> bool:
@@ -64,19 +46,17 @@ def _prepacked(build: Builder, view: View) -> View:
     return build.aligned(view, 8 if view.format.stored == torch.float16 else 4)
 
 
-def _matmul(build: Builder, out: View, a: View, b: View, tail: Epilogue = NO_TAIL) -> None:
+def _matmul(build: Builder, out: View, a: View, b: View, epilogue: Epilogue = NO_EPILOGUE) -> None:
     a = a if a.rank > 1 else a.reshape(1, *a.shape)
     b = _prepacked(build, b.move_last(-2) if b.rank > 1 else b.reshape(1, *b.shape))
     if b.rank == 2:  # one matrix serves every batch, so the batches are simply more rows
         a = a.rows()
-    rank = max(a.rank, b.rank)
-    leading = (((1,) * rank + view.shape)[-rank:-2] for view in (a, b))
-    batch = [ours if theirs == 1 else theirs for ours, theirs in zip(*leading, strict=True)]
+    batch = sizes.broadcast(a.shape[:-2], b.shape[:-2])
     a, b = (
         view.broadcast(*batch, *view.shape[-2:]).reshape(sizes.product(batch), *view.shape[-2:])
         for view in (a, b)
     )
-    contract(build, out, a, b, tail)
+    contract(build, out, a, b, epilogue)
 
 
 def _addmm(
@@ -87,26 +67,27 @@ def _addmm(
     b: View,
     beta: Size,
     alpha: Size,
-    tail: Epilogue = NO_TAIL,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
     scale, factor = (glsl.constant(number, torch.float32) for number in (alpha, beta))
     # With beta = 0 the bias is not read, so its NaNs do not spread.
-    tail = before(tail, f"product0 += {factor} * bias;", bias=None if beta == 0 else bias)
-    _matmul(build, out, a, b, tail if alpha == 1 else before(tail, f"product0 *= {scale};"))
+    epilogue = epilogue.after(f"product0 += {factor} * bias;", bias=None if beta == 0 else bias)
+    _matmul(build, out, a, b, epilogue if alpha == 1 else epilogue.after(f"product0 *= {scale};"))
 
 
-product_op("aten.mm", _matmul, Case(tensor(9, 37), weight(37, 13)))
-product_op("aten.bmm", _matmul, Case(tensor(3, 9, 7), tensor(3, 7, 13)))
-product_op(
-    "aten.matmul",
-    _matmul,
-    Case(tensor(2, 1, 3, 5), tensor(3, 5, 7)),
-    Case(tensor(2, 9, 5), tensor(5)),
-)
-product_op("aten.addmm", _addmm, Case(weight(13), tensor(3, 24), weight(24, 13)))
-product_op(
-    "aten.baddbmm", _addmm, Case(tensor(5, 1), tensor(2, 5, 7), tensor(2, 7, 6), beta=-2, alpha=0.5)
-)
+for _name, _lower, *_cases in [
+    ("mm", _matmul, Case(tensor(9, 37), weight(37, 13))),
+    ("bmm", _matmul, Case(tensor(3, 9, 7), tensor(3, 7, 13))),
+    (
+        "matmul",
+        _matmul,
+        Case(tensor(2, 1, 3, 5), tensor(3, 5, 7)),
+        Case(tensor(2, 9, 5), tensor(5)),
+    ),
+    ("addmm", _addmm, Case(weight(13), tensor(3, 24), weight(24, 13))),
+    ("baddbmm", _addmm, Case(tensor(5, 1), tensor(2, 5, 7), tensor(2, 7, 6), beta=-2, alpha=0.5)),
+]:
+    register(f"aten.{_name}", features=FLOAT_ROWS, lower=_lower, takes_epilogue=True, cases=_cases)
 
 
 # Weights quantised with one scale for each output channel
@@ -130,10 +111,15 @@ def _int8_reference(self: torch.Tensor, mat2: torch.Tensor, scales: torch.Tensor
 
 
 def _int8(
-    build: Builder, out: View, x: View, weights: View, scales: View, tail: Epilogue = NO_TAIL
+    build: Builder,
+    out: View,
+    x: View,
+    weights: View,
+    scales: View,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
-    tail = before(tail, "product0 *= scale;", scale=scales)
-    _matmul(build, out, x, weights.permute(1, 0), tail)
+    epilogue = epilogue.after("product0 *= scale;", scale=scales)
+    _matmul(build, out, x, weights.permute(1, 0), epilogue)
 
 
 def linear_qcs4w(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -157,12 +143,15 @@ def _int4(build: Builder, out: View, x: View, weights: View, scales: View) -> No
     lower_linear(build, out, x, one_group, [None])
 
 
-product_op(
+register(
     "aten._weight_int8pack_mm",
-    _int8,
-    Case(tensor(2, 37), weight(13, 37, dtype=torch.int8, low=-128, high=128), weight(13)),
-    Case(tensor(9, 32), weight(7, 32, dtype=torch.int8, low=-128, high=128), weight(7)),
-    reference=_int8_reference,
+    _int8_reference,
+    lower=_int8,
+    takes_epilogue=True,
+    cases=[
+        Case(tensor(2, 37), weight(13, 37, dtype=torch.int8, low=-128, high=128), weight(13)),
+        Case(tensor(9, 32), weight(7, 32, dtype=torch.int8, low=-128, high=128), weight(7)),
+    ],
     shape=_per_channel_shape(1),
     features=replace(
         FLOAT_ROWS, input_dtypes=(dtypes.FLOATS, frozenset({torch.int8}), dtypes.FLOATS)
@@ -182,35 +171,4 @@ register(
         Case(tensor(1, 64), weight(13, 32, dtype=torch.uint8, low=0, high=256), weight(13)),
         Case(tensor(9, 29), weight(7, 15, dtype=torch.uint8, low=0, high=256), weight(7)),
     ],
-)
-
-
-# A product and the pointwise chain after it
-
-
-def _with_tail_reference(
-    op: Op, arguments: dict[str, Any], steps: Sequence[Step], operands: Sequence[torch.Tensor]
-) -> torch.Tensor:
-    named = {f"x{i}": operand for i, operand in enumerate(operands)}
-    return chain_reference(steps, {"product0": op.call(arguments), **named})
-
-
-def _lower_with_tail(
-    build: Builder,
-    out: View,
-    op: Op,
-    arguments: dict[str, Any],
-    steps: Sequence[Step],
-    operands: Sequence[View],
-) -> None:
-    assert op.lower
-    tail = Epilogue(chain_code(steps), {f"x{i}": view for i, view in enumerate(operands)})
-    op.lower(build, out, *arguments.values(), tail=tail)
-
-
-WITH_TAIL = Op(
-    "fused.product.default",
-    _with_tail_reference,
-    replace(ANY_TENSOR, supports_prepacking=True),
-    _lower_with_tail,
 )

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from ..base.options import Layout
 from ..base.sizes import Size
 from ..codegen.builder import Builder, has_aligned_rows
 from ..codegen.views import View
+from .epilogues import NO_EPILOGUE, Epilogue
 from .row_kernels import power_of_two
 
 MATVEC_ROWS = 4
@@ -36,24 +36,12 @@ class Weights:
         return {"w": self.values, "scales": self.scales}
 
 
-@dataclass(frozen=True)
-class Epilogue:
-    """GLSL that sets `result` from `product0` and the operands, which have the output's shape."""
-
-    statement: str = "result = product0;"
-    operands: Mapping[str, View] = field(default_factory=dict)
-
-    @property
-    def constants(self) -> dict[str, Any]:
-        return {"epilogue": self.statement, "operands": tuple(self.operands)}
-
-
 def is_matvec(build: Builder, rows: Size) -> bool:
     return build.when(rows <= MATVEC_ROWS)
 
 
 def multiply(
-    build: Builder, out: View, x: View, w: Weights, epilogue: Epilogue = Epilogue()
+    build: Builder, out: View, x: View, w: Weights, epilogue: Epilogue = NO_EPILOGUE
 ) -> None:
     """out[b, m, n] = epilogue(sum over k of x[b, m, k] * w[b, n, k])."""
     device = build.device
@@ -201,11 +189,11 @@ def _in_tiles(
     layout = Layout(pad={-1: 8})
     partial = build.scratch("partial", shape, torch.float32, layout=layout, exact=True)
     how |= {"groups": _tile_counts(partial, *tile[:2]), "note": f"K is split in {splits}"}
-    _run(build, shader, partial, runs(x), replace(w, values=runs(w.values)), Epilogue(), **how)
+    _run(build, shader, partial, runs(x), replace(w, values=runs(w.values)), NO_EPILOGUE, **how)
     partial = partial.narrow(1, 0, out.shape[1])
     pieces = {f"run{i}": partial.narrow(0, i, 1) for i in range(splits)}
     statement = f"float product0 = {' + '.join(pieces)};\n{epilogue.statement}"
-    build.pointwise(out, statement, {**pieces, **epilogue.operands}, kernel=f"{build.op}:sum_runs")
+    build.pointwise(out, statement, {**pieces, **epilogue.operands}, shader_name="sum_runs")
 
 
 def _tiles(build: Builder, out: View, x: View, w: Weights, epilogue: Epilogue) -> None:

@@ -85,7 +85,13 @@ def _native_group_norm(
     _group_norm(build, out, x, groups, weight, bias, eps)
 
 
-def _batch_norm(build: Builder, out: Any, x: View, given: dict[str, Any]) -> None:
+def _check_batch_norm(given: dict[str, Any]) -> str | None:
+    updates = given.get("training") and given.get("running_mean") is not None
+    return "in training mode it updates its running statistics" if updates else None
+
+
+def _batch_norm(build: Builder, out: Any, given: dict[str, Any]) -> None:
+    x = given["input"]
     names = ("weight", "bias", "running_mean", "running_var")
     weight, bias, mean, variance = _by_channel(x, *map(given.get, names))
     if mean is None:
@@ -95,25 +101,6 @@ def _batch_norm(build: Builder, out: Any, x: View, given: dict[str, Any]) -> Non
     scale = f"inversesqrt(variance + {glsl.literal(float(given['eps']))})"
     result = out if isinstance(out, View) else out[0]  # the others are empty
     _affine(build, result, scale, x=x, mean=mean, variance=variance, weight=weight, bias=bias)
-
-
-def _batch_norm_op(name: str, case: Case) -> Any:
-    def named(arguments: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(op.signature.parameters, arguments, strict=True))
-
-    def check(*arguments: Any) -> str | None:
-        given = named(arguments)
-        updates = given.get("training") and given.get("running_mean") is not None
-        return "in training mode it updates its running statistics" if updates else None
-
-    op = register(
-        name,
-        features=replace(_ANY_LAYOUT, check=check),
-        lower=lambda build, out, *given: _batch_norm(build, out, given[0], named(given)),
-        optional_outputs=(1, 2),
-        cases=[case],
-    )
-    return op
 
 
 _X = tensor(2, 6, 5, 7)
@@ -144,12 +131,18 @@ register(
     cases=[Case(_X, *_AFFINE, 2, 6, 35, 3, 1e-5)],
 )
 register("aten.group_norm", features=_ANY_LAYOUT, lower=_group_norm, cases=[Case(_X, 2)])
-BATCH_NORMS = (
-    _batch_norm_op(
-        "aten._native_batch_norm_legit_no_training", Case(_X, *_AFFINE, *_RUNNING, 0.1, 1e-5)
-    ),
-    _batch_norm_op(
-        "aten.batch_norm", Case(tensor(5, 6), None, None, *_RUNNING, False, 0.1, 1e-3, False)
-    ),
-)
-_batch_norm_op("aten._native_batch_norm_legit.no_stats", Case(_X, *_AFFINE, True, 0.1, 1e-5))
+BATCH_NORMS = [
+    register(
+        f"aten.{name}",
+        features=replace(_ANY_LAYOUT, check=_check_batch_norm),
+        parse=dict,
+        lower=_batch_norm,
+        optional_outputs=(1, 2),
+        cases=[case],
+    )
+    for name, case in {
+        "_native_batch_norm_legit_no_training": Case(_X, *_AFFINE, *_RUNNING, 0.1, 1e-5),
+        "_native_batch_norm_legit.no_stats": Case(_X, *_AFFINE, True, 0.1, 1e-5),
+        "batch_norm": Case(tensor(5, 6), None, None, *_RUNNING, False, 0.1, 1e-3, False),
+    }.items()
+]

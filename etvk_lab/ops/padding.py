@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ..base import sizes
@@ -12,7 +13,7 @@ from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
 from .concatenation import Piece, assemble
-from .registry import ANY_TENSOR, Need, Spec, lowers, register
+from .registry import ANY_TENSOR, Need, Spec, register
 
 
 def _reflect(i: Size, length: Size) -> Size:
@@ -48,12 +49,6 @@ def _pad_shape(need: Need, x: Any, widths: Sequence[Size], mode: str, value: Any
 _X = tensor(2, 3, 5, 7)
 
 
-@lowers(
-    "aten.pad",
-    features=ANY_TENSOR,
-    shape=_pad_shape,
-    cases=[Case(_X, [7, 2, 0, 3], "circular"), Case(tensor(3, 5), [1, 2])],
-)
 def _pad(
     build: Builder, out: View, x: View, widths: Sequence[Size], mode: str, value: Any = None
 ) -> None:
@@ -70,19 +65,29 @@ def _pad(
     build.copy(out, x.remap(out.shape, source))
 
 
-def _in_mode(name: str, mode: str, case: Case) -> None:
-    register(
-        name,
-        features=ANY_TENSOR,
-        lower=lambda build, out, x, widths, *value: _pad(build, out, x, widths, mode, *value),
-        shape=lambda need, x, widths, *value: _pad_shape(need, x, widths, mode),
-        cases=[case],
-    )
+register(
+    "aten.pad",
+    features=ANY_TENSOR,
+    shape=_pad_shape,
+    lower=_pad,
+    cases=[Case(_X, [7, 2, 0, 3], "circular"), Case(tensor(3, 5), [1, 2])],
+)
 
 
-_in_mode("aten.constant_pad_nd", "constant", Case(_X, [2, 1, -1, 3], 1.5))
-for _count, _case in enumerate(
-    [Case(tensor(3, 5), [4, 2]), Case(_X, [2, -1, 0, 3]), Case(_X, [1, 0, 2, 1, 1, 2])], 1
-):
-    _in_mode(f"aten.reflection_pad{_count}d", "reflect", _case)
-    _in_mode(f"aten.replication_pad{_count}d", "replicate", _case)
+register(
+    "aten.constant_pad_nd",
+    features=ANY_TENSOR,
+    shape=lambda need, x, widths, value: _pad_shape(need, x, widths, "constant"),
+    lower=lambda build, out, x, widths, value: _pad(build, out, x, widths, "constant", value),
+    cases=[Case(_X, [2, 1, -1, 3], 1.5)],
+)
+_CASES = [Case(tensor(3, 5), [4, 2]), Case(_X, [2, -1, 0, 3]), Case(_X, [1, 0, 2, 1, 1, 2])]
+for _stem, _mode in {"reflection": "reflect", "replication": "replicate"}.items():
+    for _rank, _case in enumerate(_CASES, 1):
+        register(
+            f"aten.{_stem}_pad{_rank}d",
+            features=ANY_TENSOR,
+            shape=partial(_pad_shape, mode=_mode),
+            lower=partial(_pad, mode=_mode),
+            cases=[_case],
+        )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 
 from ..base import dtypes, sizes
 from ..codegen.builder import Builder
@@ -20,39 +21,56 @@ _FEATURES = OpFeatures(
 )
 
 
-def _window(rank: int, given: dict[str, Any]) -> Window | None:
-    """None for an adaptive pool."""
-    if "kernel_size" not in given:
-        return None
-    size = per_axis("kernel_size", given["kernel_size"], rank, 1)
-    return Window.of(size, given["stride"] or size, given["padding"], given.get("dilation", 1))
+class _Pool(NamedTuple):
+    """The arguments of any pool. An adaptive one has an `output_size` in place of a window."""
+
+    kind: str
+    """One of "avg", "max" and "max_with_indices"."""
+    rank: int
+    self: Any
+    kernel_size: Any = None
+    stride: Any = None
+    padding: Any = 0
+    dilation: Any = 1
+    ceil_mode: bool = False
+    count_include_pad: bool = False
+    divisor_override: int | None = None
+    output_size: Any = None
+
+    @property
+    def window(self) -> Window | None:
+        if self.kernel_size is None:
+            return None
+        size = per_axis("kernel_size", self.kernel_size, self.rank, 1)
+        return Window.of(size, self.stride or size, self.padding, self.dilation)
 
 
-def _shape(need: Need, rank: int, x: Any, given: dict[str, Any]) -> Spec:
+def _shape(need: Need, call: _Pool) -> Spec | list[Spec]:
+    x, rank = call.self, call.rank
     need(len(x.shape) - rank in (1, 2), f"the input must have {rank + 1} or {rank + 2} dims")
     need(0 not in x.shape[-rank - 1 :], "only the batch may be empty")
-    need(given.get("divisor_override") != 0, "the divisor must not be zero")
-    if window := _window(rank, given):
+    need(call.divisor_override != 0, "the divisor must not be zero")
+    if window := call.window:
         fits = all(2 * p <= size for p, size in zip(window.padding, window.size, strict=True))
         need(fits, "the padding may be at most half of the kernel's size")
-        space = window.places(need, x.shape[-rank:], given["ceil_mode"])
+        space = window.places(need, x.shape[-rank:], call.ceil_mode)
     else:
-        wanted = given["output_size"]
+        wanted = call.output_size
         space = tuple(wanted) if isinstance(wanted, list) else (wanted,) * rank
         need(len(space) == rank, f"output_size must have {rank} lengths")
         for length in space:
             need(length >= 0, "output_size must not be negative")
-    return Spec((*x.shape[:-rank], *space), x.dtype)
+    spec = Spec((*x.shape[:-rank], *space), x.dtype)
+    return [spec, Spec(spec.shape, torch.int64)] if call.kind == "max_with_indices" else spec
 
 
-def _pool(
-    build: Builder, out: View, x: View, rank: int, result: str, given: dict[str, Any]
-) -> None:
-    if x.rank == rank + 1:
+def _pool(build: Builder, out: View, call: _Pool, result: str) -> None:
+    """`result` is GLSL over a window's `total`, `count`, `peak`, and the `place` of that peak."""
+    x, window = call.self, call.window
+    if x.rank == call.rank + 1:
         out, x = (view.reshape(1, *view.shape) for view in (out, x))
-    window = _window(rank, given)
-    if window is None and out.shape[2:] == (1,) * rank and result != "place":
-        rows = as_rows(x, range(2, x.rank))  # one window is the whole plane, so a team shares it
+    if window is None and out.shape[2:] == (1,) * call.rank and result != "place":
+        rows = as_rows(x, range(2, x.rank))  # one window is the whole plane, so threads share it
         mean = Fold("sum", x.dtype, finish=average(rows))
         reduce(build, out, rows, Fold("max", x.dtype) if result == "peak" else mean)
         return
@@ -63,37 +81,18 @@ def _pool(
         window=window,
         space=out.shape[2:],
         pitch=tuple(sizes.product(x.shape[axis + 1 :]) for axis in range(2, x.rank)),
-        counts_padding=bool(given.get("count_include_pad")),
+        counts_padding=call.count_include_pad,
         result=result,
         flops=out.numel * sizes.product(window.size) if window else x.numel,
     )
 
 
-def _pool_op(name: str, rank: int, *cases: Case, indices: bool = False, **fields: Any) -> None:
-    def named(arguments: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(op.signature.parameters, arguments, strict=True))
-
-    def shape(need: Need, *arguments: Any) -> Spec | list[Spec]:
-        spec = _shape(need, rank, arguments[0], named(arguments))
-        return [spec, Spec(spec.shape, torch.int64)] if indices else spec
-
-    def lower(build: Builder, out: Any, *arguments: Any) -> None:
-        given = named(arguments)
-        mean = f"total / float({given.get('divisor_override') or 'count'})"
-        results = ("peak", "place") if "max" in name else (mean,)
-        for view, result in zip(out if indices else [out], results, strict=False):
-            if view is not None:
-                _pool(build, view, arguments[0], rank, result, given)
-
-    op = register(
-        f"aten.{name}",
-        features=_FEATURES,
-        shape=shape,
-        lower=lower,
-        optional_outputs=(1,),
-        cases=cases,
-        **fields,
-    )
+def _lower(build: Builder, out: View | tuple[View, View | None], call: _Pool) -> None:
+    values, indices = (out, None) if isinstance(out, View) else out
+    mean = f"total / float({call.divisor_override or 'count'})"
+    _pool(build, values, call, mean if call.kind == "avg" else "peak")
+    if indices is not None:
+        _pool(build, indices, call, "place")
 
 
 def _avg_pool3d(x: torch.Tensor, *args: Any) -> torch.Tensor:
@@ -107,20 +106,33 @@ _avg_pool3d._schema = torch.ops.aten.avg_pool3d.default._schema  # type: ignore[
 _X = tensor(2, 3, 7, 9)
 _LINE, _VOLUME = tensor(2, 3, 11), tensor(2, 4, 5, 6)
 
-_pool_op("max_pool1d", 1, Case(_LINE, [3], [2], [1]))
-_pool_op("max_pool2d", 2, Case(tensor(3, 7, 9, low=-9, high=-1), [3], [2], [1]))
-_pool_op("max_pool2d_with_indices", 2, Case(_X, [3, 2], [2], [1], [1, 2], True), indices=True)
-_pool_op("max_pool3d_with_indices", 3, Case(_VOLUME, [2]), indices=True)
-_pool_op("adaptive_max_pool2d", 2, Case(_X, [3, 4]), indices=True)
-_pool_op("avg_pool1d", 1, Case(_LINE, [4], [3], [1], True, False))
-_pool_op("avg_pool2d", 2, Case(_X, [3, 4], [2, 3], [1, 2], True))
-_pool_op("avg_pool3d", 3, Case(_VOLUME, [2], divisor_override=3), reference=_avg_pool3d)
-_pool_op(
-    "_adaptive_avg_pool2d",
-    2,
-    Case(_X, [3, 11]),
-    Case(_X, [1, 1]),
-    reference=lambda self, output_size: torch.nn.functional.adaptive_avg_pool2d(self, output_size),
-    aliases=["aten.adaptive_avg_pool2d"],
-)
-_pool_op("_adaptive_avg_pool3d", 3, Case(_VOLUME, [1, 2, 4]), aliases=["aten.adaptive_avg_pool3d"])
+_REFERENCES = {
+    "avg_pool3d": _avg_pool3d,
+    "_adaptive_avg_pool2d": lambda self, output_size: functional.adaptive_avg_pool2d(
+        self, output_size
+    ),
+}
+_OPS: list[tuple[str, str, int, list[Case]]] = [
+    ("max_pool1d", "max", 1, [Case(_LINE, [3], [2], [1])]),
+    ("max_pool2d", "max", 2, [Case(tensor(3, 7, 9, low=-9, high=-1), [3], [2], [1])]),
+    ("max_pool2d_with_indices", "max_with_indices", 2, [Case(_X, [3, 2], [2], [1], [1, 2], True)]),
+    ("max_pool3d_with_indices", "max_with_indices", 3, [Case(_VOLUME, [2])]),
+    ("adaptive_max_pool2d", "max_with_indices", 2, [Case(_X, [3, 4])]),
+    ("avg_pool1d", "avg", 1, [Case(_LINE, [4], [3], [1], True, False)]),
+    ("avg_pool2d", "avg", 2, [Case(_X, [3, 4], [2, 3], [1, 2], True)]),
+    ("avg_pool3d", "avg", 3, [Case(_VOLUME, [2], divisor_override=3)]),
+    ("_adaptive_avg_pool2d", "avg", 2, [Case(_X, [3, 11]), Case(_X, [1, 1])]),
+    ("_adaptive_avg_pool3d", "avg", 3, [Case(_VOLUME, [1, 2, 4])]),
+]
+for _name, _kind, _rank, _cases in _OPS:
+    register(
+        f"aten.{_name}",
+        _REFERENCES.get(_name),
+        aliases=[f"aten.{_name[1:]}"] if _name.startswith("_") else [],
+        features=_FEATURES,
+        parse=partial(_Pool, _kind, _rank),
+        shape=_shape,
+        lower=_lower,
+        optional_outputs=(1,),
+        cases=_cases,
+    )

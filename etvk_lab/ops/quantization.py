@@ -102,25 +102,14 @@ def lower_affine(build: Builder, out: View, call: Affine, and_back: bool = False
     build.pointwise(out, f"result = {glsl.value_type(out.dtype)}({value});", operands)
 
 
-def _affine_op(name: str, *cases: Case, **fields: Any) -> Callable[[Callable[..., Affine]], None]:
-    """Register the op whose arguments the decorated function puts in common terms."""
+def _reference(parse: Callable[..., Affine]) -> Callable[..., torch.Tensor]:
+    """A reference with the signature of the function that reads the op's arguments."""
 
-    def decorate(terms: Callable[..., Affine]) -> None:
-        def reference(*args: Any, **kwargs: Any) -> torch.Tensor:
-            return affine_reference(terms(*args, **kwargs))
+    def reference(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return affine_reference(parse(*args, **kwargs))
 
-        reference.__signature__ = inspect.signature(terms)  # type: ignore[attr-defined]
-        register(
-            name,
-            reference,
-            features=replace(ANY_TENSOR, input_dtypes=dtypes.NUMBERS, output_dtypes=dtypes.NUMBERS),
-            shape=lambda need, *arguments: affine_shape(need, terms(*arguments)),
-            lower=lambda build, out, *arguments: lower_affine(build, out, terms(*arguments)),
-            cases=cases,
-            **fields,
-        )
-
-    return decorate
+    reference.__signature__ = inspect.signature(parse)  # type: ignore[attr-defined]
+    return reference
 
 
 def _across(x: Any, axis: int) -> list[Size]:
@@ -137,7 +126,6 @@ def _factors(*shape: int) -> tuple[Any, Any]:
     return weight(*shape, low=0.01, high=0.1), weight(*shape, dtype=torch.int32, low=-9, high=9)
 
 
-@_affine_op("torchao.quantize_affine", Case(_X, [1, 5, 2], *_factors(3, 3), torch.int8, -8, 7))
 def _quantize_affine(
     input: Any,
     block_size: list[int],
@@ -151,7 +139,6 @@ def _quantize_affine(
     return Affine(input, block_size, scale, zero_point, output_dtype, limits)
 
 
-@_affine_op("torchao.dequantize_affine", Case(_Q, [1, 1, 3], *_factors(3, 5, 2), torch.int8))
 def _dequantize_affine(
     input: Any,
     block_size: list[int],
@@ -165,23 +152,12 @@ def _dequantize_affine(
     return Affine(input, block_size, scale, zero_point, output_dtype or torch.float32)
 
 
-@_affine_op(
-    "quantized_decomposed.quantize_per_tensor",
-    Case(_X, 0.02, -3, *_BYTE),
-    Case(_X, *_factors(1), 0, 255, torch.uint8),
-    aliases=["quantized_decomposed.quantize_per_tensor.tensor"],
-)
 def _quantize_per_tensor(
     input: Any, scale: Any, zero_point: Any, quant_min: int, quant_max: int, dtype: torch.dtype
 ) -> Affine:
     return Affine(input, input.shape, scale, zero_point, dtype, (quant_min, quant_max))
 
 
-@_affine_op(
-    "quantized_decomposed.dequantize_per_tensor",
-    Case(_Q, 0.02, -3, *_BYTE),
-    aliases=["quantized_decomposed.dequantize_per_tensor.tensor"],
-)
 def _dequantize_per_tensor(
     input: Any,
     scale: Any,
@@ -194,7 +170,6 @@ def _dequantize_per_tensor(
     return Affine(input, input.shape, scale, zero_point, out_dtype or torch.float32)
 
 
-@_affine_op("quantized_decomposed.quantize_per_channel", Case(_X, *_factors(5), 1, *_BYTE))
 def _quantize_per_channel(
     input: Any,
     scales: Any,
@@ -207,9 +182,6 @@ def _quantize_per_channel(
     return Affine(input, _across(input, axis), scales, zero_points, dtype, (quant_min, quant_max))
 
 
-@_affine_op(
-    "quantized_decomposed.dequantize_per_channel", Case(_Q, _factors(6)[0], None, -1, *_BYTE)
-)
 def _dequantize_per_channel(
     input: Any,
     scales: Any,
@@ -221,3 +193,42 @@ def _dequantize_per_channel(
     out_dtype: torch.dtype | None = None,
 ) -> Affine:
     return Affine(input, _across(input, axis), scales, zero_points, out_dtype or torch.float32)
+
+
+_OPS: dict[str, tuple[Callable[..., Affine], list[Case]]] = {
+    "torchao.quantize_affine": (
+        _quantize_affine,
+        [Case(_X, [1, 5, 2], *_factors(3, 3), torch.int8, -8, 7)],
+    ),
+    "torchao.dequantize_affine": (
+        _dequantize_affine,
+        [Case(_Q, [1, 1, 3], *_factors(3, 5, 2), torch.int8)],
+    ),
+    "quantized_decomposed.quantize_per_tensor": (
+        _quantize_per_tensor,
+        [Case(_X, 0.02, -3, *_BYTE), Case(_X, *_factors(1), 0, 255, torch.uint8)],
+    ),
+    "quantized_decomposed.dequantize_per_tensor": (
+        _dequantize_per_tensor,
+        [Case(_Q, 0.02, -3, *_BYTE)],
+    ),
+    "quantized_decomposed.quantize_per_channel": (
+        _quantize_per_channel,
+        [Case(_X, *_factors(5), 1, *_BYTE)],
+    ),
+    "quantized_decomposed.dequantize_per_channel": (
+        _dequantize_per_channel,
+        [Case(_Q, _factors(6)[0], None, -1, *_BYTE)],
+    ),
+}
+for _name, (_parse, _cases) in _OPS.items():
+    register(
+        _name,
+        _reference(_parse),
+        aliases=[f"{_name}.tensor"] if _name.endswith("per_tensor") else [],
+        features=replace(ANY_TENSOR, input_dtypes=dtypes.NUMBERS, output_dtypes=dtypes.NUMBERS),
+        parse=_parse,
+        shape=affine_shape,
+        lower=lower_affine,
+        cases=_cases,
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, Example, tensor, weight
 from .linear import packed_weights
-from .registry import ANY_TENSOR, Need, Spec, lowers, register
+from .registry import ANY_TENSOR, Need, Spec, register
 
 _INDICES = frozenset({torch.int32, torch.int64})
 
@@ -136,16 +137,6 @@ def _tokens(*shape: int, dtype: torch.dtype = torch.int64) -> Example:
     return tensor(*shape, dtype=dtype, low=0, high=11)
 
 
-@lowers(
-    "et_vk.embedding_q4gsw",
-    embedding_q4gsw,
-    features=_FEATURES,
-    shape=_q4_shape,
-    cases=[
-        Case(_bytes(11, 32), weight(11, 2), 32, _tokens(2, 5), True),
-        Case(_bytes(11, 9), weight(11, 3), 6, _tokens(7, dtype=torch.int32), dtype=torch.float16),
-    ],
-)
 def _lower_q4(
     build: Builder,
     out: View,
@@ -159,41 +150,77 @@ def _lower_q4(
     _lower(build, out, table, scales, None, indices, 4, not is_linear_weight)
 
 
-def _portable_op(name: str, bits: int, *cases: Case) -> None:
-    """The forms that ExecuTorch's own CPU kernels run. The result defaults to the scales' dtype."""
-
-    def reference(
-        weight: torch.Tensor,
-        weight_scales: torch.Tensor,
-        weight_zero_points: torch.Tensor | None,
-        weight_quant_min: int,
-        weight_quant_max: int,
-        indices: torch.Tensor,
-        dtype: torch.dtype | None = None,
-    ) -> torch.Tensor:
-        rows = _look_up(weight, weight_scales, weight_zero_points, indices, bits, True)
-        return rows.to(dtype or weight_scales.dtype)
-
-    def shape(need: Need, table: Any, scales: Any, zeros: Any, *rest: Any) -> Spec:
-        *_, indices, dtype = rest
-        need(zeros is None or zeros.shape == scales.shape, "each scale needs one zero point")
-        return _result(need, table, scales, indices, bits, dtype or scales.dtype)
-
-    def lower(
-        build: Builder, out: View, table: View, scales: View, zeros: View | None, *rest: Any
-    ) -> None:
-        _lower(build, out, table, scales, zeros, rest[2], bits, True)
-
-    name = f"quantized_decomposed.{name}"
-    fields = {"features": _FEATURES, "shape": shape, "lower": lower, "cases": cases}
-    register(name, reference, aliases=[f"{name}.dtype"], **fields)
-
-
-_portable_op(
-    "embedding_4bit", 4, Case(_bytes(11, 10), weight(11, 2), weight(11, 2), -8, 7, _tokens(1, 3))
+register(
+    "et_vk.embedding_q4gsw",
+    embedding_q4gsw,
+    features=_FEATURES,
+    shape=_q4_shape,
+    lower=_lower_q4,
+    cases=[
+        Case(_bytes(11, 32), weight(11, 2), 32, _tokens(2, 5), True),
+        Case(_bytes(11, 9), weight(11, 3), 6, _tokens(7, dtype=torch.int32), dtype=torch.float16),
+    ],
 )
-_portable_op(
-    "embedding_byte",
-    8,
-    Case(weight(11, 7, dtype=torch.int8, low=-128, high=128), weight(11), None, 0, 0, _tokens(5)),
-)
+
+
+# The forms that ExecuTorch's own CPU kernels run. The result defaults to the scales' dtype.
+
+
+def _portable_reference(
+    bits: int,
+    weight: torch.Tensor,
+    weight_scales: torch.Tensor,
+    weight_zero_points: torch.Tensor | None,
+    weight_quant_min: int,
+    weight_quant_max: int,
+    indices: torch.Tensor,
+    dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    rows = _look_up(weight, weight_scales, weight_zero_points, indices, bits, True)
+    return rows.to(dtype or weight_scales.dtype)
+
+
+def _portable_shape(
+    bits: int,
+    need: Need,
+    table: Any,
+    scales: Any,
+    zeros: Any,
+    low: int,
+    high: int,
+    indices: Any,
+    dtype: torch.dtype | None,
+) -> Spec:
+    need(zeros is None or zeros.shape == scales.shape, "each scale needs one zero point")
+    return _result(need, table, scales, indices, bits, dtype or scales.dtype)
+
+
+def _lower_portable(
+    bits: int,
+    build: Builder,
+    out: View,
+    table: View,
+    scales: View,
+    zeros: View | None,
+    low: int,
+    high: int,
+    indices: View,
+    dtype: torch.dtype | None,
+) -> None:
+    _lower(build, out, table, scales, zeros, indices, bits, True)
+
+
+_SIGNED = weight(11, 7, dtype=torch.int8, low=-128, high=128)
+for _name, _bits, _case in [
+    ("embedding_4bit", 4, Case(_bytes(11, 10), weight(11, 2), weight(11, 2), -8, 7, _tokens(1, 3))),
+    ("embedding_byte", 8, Case(_SIGNED, weight(11), None, 0, 0, _tokens(5))),
+]:
+    register(
+        f"quantized_decomposed.{_name}",
+        partial(_portable_reference, _bits),
+        aliases=[f"quantized_decomposed.{_name}.dtype"],
+        features=_FEATURES,
+        shape=partial(_portable_shape, _bits),
+        lower=partial(_lower_portable, _bits),
+        cases=[_case],
+    )

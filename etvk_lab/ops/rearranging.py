@@ -12,11 +12,12 @@ import torch
 
 from ..base import sizes
 from ..base.sizes import Size
+from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
-from .registry import Need, Spec
+from .registry import ANY_TENSOR, Need, Spec, register
 from .shapes import axis_of
-from .views import view_op
+from .views import copy_form
 
 _X = tensor(2, 3, 5, 7)
 
@@ -30,7 +31,7 @@ def _along(x: View, axis: int, length: Size, source: Callable[[Size], Size]) -> 
     )
 
 
-def _flip(out: View, x: View, dims: Sequence[int]) -> View:
+def _flip(build: Builder, out: View, x: View, dims: Sequence[int]) -> View:
     for dim in dims if x.rank else ():
         x = x.narrow(dim, x.shape[dim] - 1, x.shape[dim], -1)
     return x
@@ -42,7 +43,7 @@ def _cycle(x: View, axis: int, length: Size, shift: Size) -> View:
     return _along(x, axis, length, lambda i: sizes.remainder(i + start, period))
 
 
-def _roll(out: View, x: View, shifts: Sequence[Size], dims: Sequence[int]) -> View:
+def _roll(build: Builder, out: View, x: View, shifts: Sequence[Size], dims: Sequence[int]) -> View:
     if not dims or not x.rank:
         x, dims = x.reshape(x.numel), [0]
     for shift, dim in zip(shifts, dims, strict=True):
@@ -50,7 +51,7 @@ def _roll(out: View, x: View, shifts: Sequence[Size], dims: Sequence[int]) -> Vi
     return x.reshape(*out.shape)
 
 
-def _repeat(out: View, x: View, repeats: Any) -> View:
+def _repeat(build: Builder, out: View, x: View, repeats: Any) -> View:
     x = x.reshape(*(1,) * (out.rank - x.rank), *x.shape)
     return x.remap(
         out.shape,
@@ -61,7 +62,9 @@ def _repeat(out: View, x: View, repeats: Any) -> View:
     )
 
 
-def _repeat_interleave(out: View, x: View, repeats: Size, dim: int | None, *ignored: Any) -> View:
+def _repeat_interleave(
+    build: Builder, out: View, x: View, repeats: Size, dim: int | None, *ignored: Any
+) -> View:
     if dim is None or not x.rank:
         x, dim = x.reshape(x.numel), 0
     return _along(x, dim, out.shape[dim], lambda i: sizes.divide(i, repeats))
@@ -75,7 +78,7 @@ def _unfold_shape(need: Need, x: Any, dim: int, size: int, step: int) -> Spec:
     return Spec((*shape[: len(x.shape)], size), x.dtype)
 
 
-def _unfold(out: View, x: View, dim: int, size: int, step: int) -> View:
+def _unfold(build: Builder, out: View, x: View, dim: int, size: int, step: int) -> View:
     if not x.rank:
         return x.broadcast(*out.shape)
     axis = dim % x.rank
@@ -90,7 +93,7 @@ def _diagonal_shape(need: Need, x: Any, offset: int, first: int, second: int) ->
     return Spec((*others, sizes.maximum(length, 0)), x.dtype)
 
 
-def _diagonal(out: View, x: View, offset: int, first: int, second: int) -> View:
+def _diagonal(build: Builder, out: View, x: View, offset: int, first: int, second: int) -> View:
     pair = (first % x.rank, second % x.rank)
     x = x.permute(*(axis for axis in range(x.rank) if axis not in pair), *pair)
     return x.remap(out.shape, lambda *i: (*i[:-1], i[-1] - min(offset, 0), i[-1] + max(offset, 0)))
@@ -113,38 +116,47 @@ def _as_strided_shape(need: Need, x: Any, shape: Any, strides: Any, offset: Size
     return Spec(tuple(shape), x.dtype)
 
 
-def _as_strided(out: View, x: View, shape: Any, strides: Any, offset: Size | None) -> View:
+def _as_strided(
+    build: Builder, out: View, x: View, shape: Any, strides: Any, offset: Size | None
+) -> View:
     return x.reshape(x.numel).remap(
         out.shape,
         lambda *index: [(offset or 0) + sum(i * n for i, n in zip(index, strides, strict=True))],
     )
 
 
-def _pixel_shuffle(out: View, x: View, factor: int) -> View:
+def _pixel_shuffle(build: Builder, out: View, x: View, factor: int) -> View:
     batch, (height, width) = sizes.product(out.shape[:-2]), x.shape[-2:]
     blocks = x.reshape(batch, factor, factor, height, width)
     return blocks.permute(0, 3, 1, 4, 2).reshape(*out.shape)
 
 
-def _pixel_unshuffle(out: View, x: View, factor: int) -> View:
+def _pixel_unshuffle(build: Builder, out: View, x: View, factor: int) -> View:
     batch, (height, width) = sizes.product(x.shape[:-2]), out.shape[-2:]
     blocks = x.reshape(batch, height, factor, width, factor)
     return blocks.permute(0, 2, 4, 1, 3).reshape(*out.shape)
 
 
-view_op("aten.flip", _flip, Case(_X, [1, -1]))
-view_op("aten.roll", _roll, Case(_X, [2, -9], [1, 3]), Case(tensor(3, 5), [4]))
-view_op("aten.repeat", _repeat, Case(tensor(3, 1, 5), [2, 1, 3, 2]))
-view_op("aten.tile", _repeat, Case(tensor(3, 5), [2]))
-view_op("aten.repeat_interleave.self_int", _repeat_interleave, Case(_X, 3, 1))
-view_op("aten.unfold", _unfold, Case(tensor(2, 9, 3), 1, 4, 2), shape=_unfold_shape)
-view_op("aten.diagonal", _diagonal, Case(_X, -1, 3, 1), shape=_diagonal_shape)
-view_op(
-    "aten.as_strided",
-    _as_strided,
-    Case(_X, [3, 5], [11, 2], 4),
-    reference=_as_strided_reference,
-    shape=_as_strided_shape,
-)
-view_op("aten.pixel_shuffle", _pixel_shuffle, Case(tensor(2, 12, 3, 5), 2))
-view_op("aten.pixel_unshuffle", _pixel_unshuffle, Case(tensor(2, 6, 9), 3))
+# A shape rule of None leaves the shape to PyTorch.
+_OPS: list[tuple[str, Callable[..., Any], Callable[..., Any] | None, list[Case]]] = [
+    ("flip", _flip, None, [Case(_X, [1, -1])]),
+    ("roll", _roll, None, [Case(_X, [2, -9], [1, 3]), Case(tensor(3, 5), [4])]),
+    ("repeat", _repeat, None, [Case(tensor(3, 1, 5), [2, 1, 3, 2])]),
+    ("tile", _repeat, None, [Case(tensor(3, 5), [2])]),
+    ("repeat_interleave.self_int", _repeat_interleave, None, [Case(_X, 3, 1)]),
+    ("unfold", _unfold, _unfold_shape, [Case(tensor(2, 9, 3), 1, 4, 2)]),
+    ("diagonal", _diagonal, _diagonal_shape, [Case(_X, -1, 3, 1)]),
+    ("as_strided", _as_strided, _as_strided_shape, [Case(_X, [3, 5], [11, 2], 4)]),
+    ("pixel_shuffle", _pixel_shuffle, None, [Case(tensor(2, 12, 3, 5), 2)]),
+    ("pixel_unshuffle", _pixel_unshuffle, None, [Case(tensor(2, 6, 9), 3)]),
+]
+for _name, _lower, _shape, _cases in _OPS:
+    register(
+        f"aten.{_name}",
+        _as_strided_reference if _name == "as_strided" else None,
+        aliases=copy_form(_name),
+        features=ANY_TENSOR,
+        shape=_shape,
+        lower=_lower,
+        cases=_cases,
+    )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -18,8 +18,19 @@ from .cases import Case
 
 DtypeSets = frozenset[torch.dtype] | tuple[frozenset[torch.dtype], ...]
 Need = Callable[[Condition, str], None]
-Function = TypeVar("Function", bound=Callable[..., Any])
 WIDTH = frozenset({"width"})
+
+
+class Operand(Protocol):
+    """A tensor argument as shape rules and feature checks see it: a value of the graph."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    kind: str
+
+    @property
+    def type(self) -> str: ...
 
 
 class Spec(NamedTuple):
@@ -71,7 +82,20 @@ class Op:
     """`lower(build, out, *arguments)` writes `out`, or returns views that serve as the outputs."""
     shape: Callable[..., Any] | None = None
     """`shape(need, *arguments)`, where the reference cannot tell. `need` states a condition."""
+    parse: Callable[..., object] | None = None
+    """Gathers the arguments, given by name, into one record, so that ops whose signatures differ
+    can share code. `shape`, `lower` and `features.check` then get that record alone."""
+    view: Callable[..., Any] | None = None
+    """For an op that only reshapes, slices or permutes: `view(out, x, *arguments)` gives the
+    result's index map. It serves as `lower`, and lets patterns see through the op."""
     mutates: tuple[str, ...] = ()
+    """The names of the arguments that it writes in place."""
+    in_place: Op | None = None
+    """If it returns a changed copy of its first argument, the op that changes the original."""
+    takes_epilogue: bool = False
+    """Whether `lower` takes `epilogue=`: pointwise code to run before each result is stored."""
+    tuned: Callable[[str], Mapping[str, Any]] | None = None
+    """Looks up a custom op's tuned constants by device name. `lower` gets them as `build.tuned`."""
     optional_outputs: tuple[int, ...] = ()
     """Outputs that `lower` gets as None when nothing reads them."""
     formula: Any = None
@@ -101,10 +125,19 @@ class Op:
         ]
         return inspect.Signature(parameters, __validate_parameters__=False)
 
+    def gather(self, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
+        """A full set of arguments by name, as `shape`, `lower` and `features.check` take them."""
+        return (self.parse(**arguments),) if self.parse else tuple(arguments.values())
+
+    def split(self, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments by name, as the positional ones and the keywords of a call."""
+        bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
+        return bound.args, bound.kwargs
+
     def call(self, arguments: dict[str, Any]) -> Any:
         """The reference's result, for a full set of arguments by name."""
-        bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
-        return self.reference(*bound.args, **bound.kwargs)
+        args, kwargs = self.split(arguments)
+        return self.reference(*args, **kwargs)
 
 
 def _schema_default(argument: Any) -> Any:
@@ -121,6 +154,13 @@ def _schema_default(argument: Any) -> Any:
 REGISTRY: dict[str, Op] = {}
 _ALIASES: dict[str, str] = {}
 
+OP_LIBRARIES = {
+    "et_vk": "executorch.backends.vulkan.custom_ops_lib",
+    "llama": "executorch.extension.llm.custom_ops.custom_ops",
+    "cadence": "executorch.backends.cadence.aot.ops_registrations",
+}
+"""For each of ExecuTorch's namespaces, the module whose import defines its ops for PyTorch."""
+
 
 def full_name(name: str) -> str:
     return name if name.count(".") == 2 else f"{name}.default"
@@ -135,19 +175,11 @@ def register(name: str, reference: Any = None, aliases: Sequence[str] = (), **fi
     name = full_name(name)
     if name in REGISTRY:
         raise LabError(f"The op {name!r} is registered twice.")
+    if view := fields.get("view"):
+        fields["lower"] = lambda build, *arguments: view(*arguments)
     REGISTRY[name] = Op(name, reference or torch_op(name), **fields)
     _ALIASES.update(dict.fromkeys(map(full_name, aliases), name))
     return REGISTRY[name]
-
-
-def lowers(name: str, reference: Any = None, **fields: Any) -> Callable[[Function], Function]:
-    """`register`, as a decorator on the op's `lower`."""
-
-    def decorate(lower: Function) -> Function:
-        register(name, reference, lower=lower, **fields)
-        return lower
-
-    return decorate
 
 
 @functools.cache

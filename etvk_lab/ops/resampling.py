@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..base import sizes
+from ..base.errors import LabError
 from ..base.sizes import Size
 from ..codegen import glsl
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
-from .registry import Need, OpFeatures, Spec, lowers, register
+from .registry import Need, OpFeatures, Spec, register
 
 
 def _scaled(length: Size, factor: float) -> Size:
@@ -37,56 +39,78 @@ def _step(length: Size, wanted: Size, factor: float | None, align_corners: bool)
     return f"ratio({glsl.literal(length)}, {glsl.literal(wanted)})"
 
 
-def _upsample(name: str, rank: int, taps: int, *cases: Case) -> None:
-    def read(arguments: Sequence[Any]) -> tuple[Any, Any, bool]:
-        """The output's size, the scale factors, and whether corners are aligned."""
-        given = dict(zip(op.signature.parameters, arguments, strict=True))
-        factors = given.get("scale_factors", arguments[-rank:])
-        return given["output_size"], factors, given.get("align_corners", False)
+class _Upsample(NamedTuple):
+    """The arguments of any form of upsampling."""
 
-    def shape(need: Need, x: Any, *rest: Any) -> Spec:
-        space, factors, _ = read((x, *rest))
-        need(len(x.shape) == rank + 2, f"the input must have {rank + 2} dims")
-        if name.endswith(".vec"):
-            need((space is None) != (factors is None), "give output_size or scale_factors")
-        need(len(space or factors) == rank, f"it takes {rank} sizes or scale factors")
-        space = space or list(map(_scaled, x.shape[2:], factors))
-        for length in (*x.shape[2:], *space):
-            need(length > 0, "the input and the output must not be empty")
-        return Spec((*x.shape[:2], *space), x.dtype)
+    rank: int
+    taps: int
+    """Input elements along each axis that make one output: 1 is nearest, 2 linear and 4 cubic."""
+    exact: bool
+    x: Any
+    size: Sequence[Size] | None
+    factors: Sequence[Any] | None
+    align_corners: bool
 
-    def lower(build: Builder, out: View, x: View, *rest: Any) -> None:
-        _, factors, align_corners = read((x, *rest))
-        axes = zip(x.shape[2:], out.shape[2:], factors or [None] * rank, strict=True)
-        centred = "exact" in name or (taps > 1 and not align_corners)
-        build.map(
-            "upsample",
-            out,
-            {"x": x},
-            TAPS=taps,
-            steps=tuple(_step(*axis, align_corners) for axis in axes),
-            shift=0.5 * centred,
-            space=out.shape[2:],
-            flops=2 * taps**rank * out.numel,
-        )
 
-    features = OpFeatures(supports_highdim=True)
-    op = register(f"aten.{name}", features=features, shape=shape, lower=lower, cases=cases)
+def _parse(rank: int, taps: int, exact: bool, **given: Any) -> _Upsample:
+    """The `.vec` overloads take a size or factors. The others take a size, and a scale per axis."""
+    size, corners = given["output_size"], given.get("align_corners", False)
+    if "scale_factors" not in given:
+        scales = [given["scales_h"], given["scales_w"]]
+        return _Upsample(rank, taps, exact, given["self"], size, scales, corners)
+    if (size is None) == (given["scale_factors"] is None):
+        raise LabError("give output_size or scale_factors")
+    return _Upsample(rank, taps, exact, given["input"], size, given["scale_factors"], corners)
+
+
+def _upsample_shape(need: Need, call: _Upsample) -> Spec:
+    x, rank, factors = call.x, call.rank, call.factors or ()
+    need(len(x.shape) == rank + 2, f"the input must have {rank + 2} dims")
+    need(len(call.size or factors) == rank, f"it takes {rank} sizes or scale factors")
+    space = call.size or list(map(_scaled, x.shape[2:], factors))
+    for length in (*x.shape[2:], *space):
+        need(length > 0, "the input and the output must not be empty")
+    return Spec((*x.shape[:2], *space), x.dtype)
+
+
+def _lower_upsample(build: Builder, out: View, call: _Upsample) -> None:
+    axes = zip(call.x.shape[2:], out.shape[2:], call.factors or [None] * call.rank, strict=True)
+    centred = call.exact or (call.taps > 1 and not call.align_corners)
+    build.map(
+        "upsample",
+        out,
+        {"x": call.x},
+        TAPS=call.taps,
+        steps=tuple(_step(*axis, call.align_corners) for axis in axes),
+        shift=0.5 if centred else 0.0,
+        space=out.shape[2:],
+        flops=2 * call.taps**call.rank * out.numel,
+    )
 
 
 _X = tensor(2, 3, 5, 7)
 _LINE, _VOLUME = tensor(2, 3, 7), tensor(1, 2, 3, 4, 5)
 
-_upsample("upsample_nearest1d.vec", 1, 1, Case(_LINE, [23], None))
-_upsample("upsample_nearest2d.vec", 2, 1, Case(_X, None, [2.0, 1.5]))
-_upsample("upsample_nearest2d", 2, 1, Case(_X, [3, 21]))
-_upsample("upsample_nearest3d.vec", 3, 1, Case(_VOLUME, None, [2.0, 2.0, 0.5]))
-_upsample("_upsample_nearest_exact2d.vec", 2, 1, Case(_X, [8, 3], None))
-_upsample("upsample_linear1d.vec", 1, 2, Case(_LINE, [4], False, None))
-_upsample("upsample_bilinear2d.vec", 2, 2, Case(_X, None, False, [2.0, 1.7]))
-_upsample("upsample_bilinear2d", 2, 2, Case(_X, [1, 12], True))
-_upsample("upsample_trilinear3d.vec", 3, 2, Case(_VOLUME, [4, 4, 7], True, None))
-_upsample("upsample_bicubic2d.vec", 2, 4, Case(_X, [11, 6], False, None))
+for _name, _rank, _taps, _case in [
+    ("upsample_nearest1d.vec", 1, 1, Case(_LINE, [23], None)),
+    ("upsample_nearest2d.vec", 2, 1, Case(_X, None, [2.0, 1.5])),
+    ("upsample_nearest2d", 2, 1, Case(_X, [3, 21])),
+    ("upsample_nearest3d.vec", 3, 1, Case(_VOLUME, None, [2.0, 2.0, 0.5])),
+    ("_upsample_nearest_exact2d.vec", 2, 1, Case(_X, [8, 3], None)),
+    ("upsample_linear1d.vec", 1, 2, Case(_LINE, [4], False, None)),
+    ("upsample_bilinear2d.vec", 2, 2, Case(_X, None, False, [2.0, 1.7])),
+    ("upsample_bilinear2d", 2, 2, Case(_X, [1, 12], True)),
+    ("upsample_trilinear3d.vec", 3, 2, Case(_VOLUME, [4, 4, 7], True, None)),
+    ("upsample_bicubic2d.vec", 2, 4, Case(_X, [11, 6], False, None)),
+]:
+    register(
+        f"aten.{_name}",
+        features=OpFeatures(supports_highdim=True),
+        parse=partial(_parse, _rank, _taps, "exact" in _name),
+        shape=_upsample_shape,
+        lower=_lower_upsample,
+        cases=[_case],
+    )
 
 _TAPS = (2, 1, 4)  # by PyTorch's numbers for bilinear, nearest and bicubic
 _PADDINGS = ("zeros", "border", "reflection")
@@ -114,12 +138,6 @@ def grid_sampler_2d(
     return torch.grid_sampler_2d(input.to(wide), grid.to(wide), *modes).to(input.dtype)
 
 
-@lowers(
-    "aten.grid_sampler_2d",
-    grid_sampler_2d,
-    shape=_grid_sample_shape,
-    cases=[Case(_X, _GRID, 0, 0, False), Case(_X, _GRID, 1, 1, True), Case(_X, _GRID, 2, 2, False)],
-)
 def _lower_grid_sample(
     build: Builder, out: View, x: View, grid: View, mode: int, padding: int, align_corners: bool
 ) -> None:
@@ -134,6 +152,15 @@ def _lower_grid_sample(
     )
 
 
+register(
+    "aten.grid_sampler_2d",
+    grid_sampler_2d,
+    shape=_grid_sample_shape,
+    lower=_lower_grid_sample,
+    cases=[Case(_X, _GRID, 0, 0, False), Case(_X, _GRID, 1, 1, True), Case(_X, _GRID, 2, 2, False)],
+)
+
+
 def grid_priors(x: torch.Tensor, stride: int, offset: float) -> torch.Tensor:
     down, across = ((torch.arange(length) + float(offset)) * stride for length in x.shape[-2:])
     return torch.cartesian_prod(down, across).flip(1)
@@ -144,7 +171,15 @@ def _grid_priors_shape(need: Need, x: Any, stride: int, offset: float) -> Spec:
     return Spec((sizes.product(x.shape[-2:]), 2), torch.float32)
 
 
-@lowers("et_vk.grid_priors", grid_priors, shape=_grid_priors_shape, cases=[Case(_X, 8, 0.5)])
 def _lower_grid_priors(build: Builder, out: View, x: View, stride: int, offset: float) -> None:
     step = glsl.constant(stride, out.dtype)
     build.map("grid_priors", out, {}, (*x.shape[-2:], 2), STRIDE=step, OFFSET=float(offset))
+
+
+register(
+    "et_vk.grid_priors",
+    grid_priors,
+    shape=_grid_priors_shape,
+    lower=_lower_grid_priors,
+    cases=[Case(_X, 8, 0.5)],
+)

@@ -10,7 +10,7 @@ from ..base import sizes
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .registry import FLOAT_ROWS, Need, Spec, lowers
+from .registry import FLOAT_ROWS, Need, Spec, register
 from .row_kernels import each_row
 
 
@@ -30,17 +30,6 @@ def _rms_norm_shape(need: Need, x: Any, weight: Any, eps: float) -> Spec:
     return Spec(x.shape, x.dtype)
 
 
-@lowers(
-    "et_vk.rms_norm",
-    rms_norm,
-    features=FLOAT_ROWS,
-    shape=_rms_norm_shape,
-    cases=[
-        Case(tensor(2, 5, 7), weight(7), 1e-5),
-        Case(tensor(3, 2051, low=-400, high=400), weight(2051), 1e-6),
-        Case(tensor(5, 64)),
-    ],
-)
 def lower_rms_norm(build: Builder, out: View, x: View, weight: View | None, eps: float) -> None:
     rows = x.rows()
     reads = {"x": rows, "weight": weight}
@@ -55,11 +44,20 @@ def lower_rms_norm(build: Builder, out: View, x: View, weight: View | None, eps:
     )
 
 
-@lowers(
-    "aten.rms_norm",
+register(
+    "et_vk.rms_norm",
+    rms_norm,
     features=FLOAT_ROWS,
-    cases=[Case(tensor(2, 5, 7), [5, 7], weight(5, 7)), Case(tensor(3, 8), [8], None, 1e-3)],
+    shape=_rms_norm_shape,
+    lower=lower_rms_norm,
+    cases=[
+        Case(tensor(2, 5, 7), weight(7), 1e-5),
+        Case(tensor(3, 2051, low=-400, high=400), weight(2051), 1e-6),
+        Case(tensor(5, 64)),
+    ],
 )
+
+
 def _lower_aten_rms_norm(
     build: Builder, out: View, x: View, shape: list[int], weight: View | None, eps: float | None
 ) -> None:
@@ -68,3 +66,11 @@ def _lower_aten_rms_norm(
     lower_rms_norm(
         build, out.reshape(*matrix), x.reshape(*matrix), weight and weight.reshape(matrix[1]), eps
     )
+
+
+register(
+    "aten.rms_norm",
+    features=FLOAT_ROWS,
+    lower=_lower_aten_rms_norm,
+    cases=[Case(tensor(2, 5, 7), [5, 7], weight(5, 7)), Case(tensor(3, 8), [8], None, 1e-3)],
+)

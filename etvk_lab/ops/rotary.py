@@ -13,7 +13,7 @@ from ..base.sizes import Size
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .registry import FLOAT_ROWS, Need, Spec, lowers
+from .registry import FLOAT_ROWS, Need, Spec, register
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -183,35 +183,46 @@ def _pair_case(batch: int, length: int, heads: tuple[int, int], depth: int, *tab
     return Case(*(tensor(batch, length, count, depth) for count in heads), *tables)
 
 
-lowers(
+register(
     "et_vk.apply_rotary_emb",
     apply_rotary_emb,
     features=FLOAT_ROWS,
     shape=_interleaved_shape,
+    lower=_lower_pair,
     cases=[
         _pair_case(1, 3, (32, 8), 64, weight(3, 32), weight(3, 32)),
         _pair_case(2, 5, (2, 3), 6, tensor(5, 3), tensor(5, 3)),
         Case(tensor(2, 2, 3, 2, 4), tensor(2, 2, 3, 1, 4), tensor(3, 2), tensor(3, 2)),
     ],
-)(_lower_pair)
-lowers(
+)
+register(
     "et_vk.apply_rotary_emb_hf",
     apply_rotary_emb_hf,
     features=FLOAT_ROWS,
     shape=_hf_shape,
+    lower=_lower_pair,
     cases=[
         _pair_case(1, 3, (4, 2), 16, weight(9, 16), weight(9, 16), 5),
         _pair_case(2, 5, (3, 1), 10, tensor(5, 6), tensor(5, 6), 0),
         _pair_case(2, 2, (1, 1), 12, tensor(2, 4, 8), tensor(2, 4, 8), 1),
     ],
-)(_lower_pair)
+)
 
 
-@lowers(
+def _lower_rope(
+    build: Builder, out: View, x: View, sin: View, cos: View, pos: View | None, interleaved: bool
+) -> None:
+    shape = (*x.shape[:3], sizes.product(x.shape[3:]))
+    pairing = "neighbours" if interleaved else "neighbours_to_halves"
+    rotate(build, {"q": (x.reshape(*shape), out.reshape(*shape))}, cos, sin, pairing, pos)
+
+
+register(
     "cadence.rope",
     rope,
     features=replace(FLOAT_ROWS, input_dtypes=(*[dtypes.FLOATS] * 3, dtypes.INTEGERS)),
     shape=_rope_shape,
+    lower=_lower_rope,
     cases=[
         Case(tensor(1, 3, 2, 8), tensor(5, 4), tensor(5, 4)),
         Case(
@@ -223,23 +234,20 @@ lowers(
         Case(tensor(1, 3, 2, 10), tensor(3, 5), tensor(3, 5), interleaved=False),
     ],
 )
-def _lower_rope(
-    build: Builder, out: View, x: View, sin: View, cos: View, pos: View | None, interleaved: bool
-) -> None:
-    shape = (*x.shape[:3], sizes.product(x.shape[3:]))
-    pairing = "neighbours" if interleaved else "neighbours_to_halves"
-    rotate(build, {"q": (x.reshape(*shape), out.reshape(*shape))}, cos, sin, pairing, pos)
 
 
-@lowers(
-    "et_vk.apply_rotary_emb_interleaved",
-    apply_rotary_emb_interleaved,
-    features=FLOAT_ROWS,
-    cases=[Case(tensor(2, 5, 6), tensor(1, 5, 3, 2)), Case(tensor(1, 3, 8), weight(3, 8))],
-)
 def _lower_single(build: Builder, out: View, x: View, frequencies: View) -> None:
     batches, length, depth = x.shape
     table = frequencies.reshape(length, depth)
     cos, sin = (table.narrow(1, start, sizes.divide(depth, 2), step=2) for start in (0, 1))
     shape = (batches, length, 1, depth)
     rotate(build, {"q": (x.reshape(*shape), out.reshape(*shape))}, cos, sin, "neighbours")
+
+
+register(
+    "et_vk.apply_rotary_emb_interleaved",
+    apply_rotary_emb_interleaved,
+    features=FLOAT_ROWS,
+    lower=_lower_single,
+    cases=[Case(tensor(2, 5, 6), tensor(1, 5, 3, 2)), Case(tensor(1, 3, 8), weight(3, 8))],
+)

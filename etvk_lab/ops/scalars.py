@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import sympy
@@ -33,18 +34,15 @@ def as_integer(number: Any) -> Any:
     return sizes.expand(forms.get(number.rel_op, 1 - above - below))
 
 
-def _integer_op(name: str, reference: Any, symbolic: Callable[..., Any] | None = None) -> None:
-    def shape(need: Need, *numbers: Any) -> Size:
-        numbers = tuple(map(as_integer, numbers))
-        need(all(isinstance(x, int | sympy.Expr) for x in numbers), "it takes integers")
-        if name in ("floordiv", "mod"):
-            need(sympy.Ne(numbers[1], 0), "the divisor must not be zero")
-        if name == "pow":
-            need(isinstance(numbers[1], int) and numbers[1] >= 0, "the exponent must be fixed")
-        result = (symbolic or reference)(*numbers)
-        return bool(result) if isinstance(result, sympy.logic.boolalg.BooleanAtom) else result
-
-    register(f"sym.{name}", reference, features=_HOST, lower=on_host, shape=shape)
+def _integer_shape(name: str, symbolic: Callable[..., Any], need: Need, *numbers: Size) -> Size:
+    numbers = tuple(map(as_integer, numbers))
+    need(all(isinstance(x, int | sympy.Expr) for x in numbers), "it takes integers")
+    if name in ("floordiv", "mod"):
+        need(sympy.Ne(numbers[1], 0), "the divisor must not be zero")
+    if name == "pow":
+        need(isinstance(numbers[1], int) and numbers[1] >= 0, "the exponent must be fixed")
+    result = symbolic(*numbers)
+    return bool(result) if isinstance(result, sympy.logic.boolalg.BooleanAtom) else result
 
 
 def _logical(combine: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Any]:
@@ -56,19 +54,27 @@ def _logical(combine: Callable[[Size, Size], Size]) -> Callable[[Size, Size], An
     return symbolic
 
 
-for _name in ("add", "sub", "mul", "pow", "lt", "le", "gt", "ge", "neg"):
-    _integer_op(_name, getattr(operator, _name))
-_integer_op("floordiv", operator.floordiv, sizes.divide)
-_integer_op("mod", operator.mod, sizes.remainder)
-_integer_op("eq", operator.eq, sizes.equal)
-_integer_op("ne", operator.ne, sympy.Ne)
-_integer_op("abs", operator.abs, lambda a: sizes.maximum(a, -a))
-_integer_op("sym_min", lambda a, b: min(a, b), sizes.minimum)
-_integer_op("sym_max", lambda a, b: max(a, b), sizes.maximum)
-_integer_op("and_", operator.and_, _logical(sizes.minimum))
-_integer_op("or_", operator.or_, _logical(sizes.maximum))
-_integer_op("sym_not", operator.not_, lambda a: sizes.equal(a, 0))
-_integer_op("sym_ite", lambda a, b, c: b if a else c, lambda a, b, c: a * b + (1 - a) * c)
+# Each op's function on ints, and on expressions.
+_INTEGER_OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    **{
+        name: (getattr(operator, name), getattr(operator, name))
+        for name in ("add", "sub", "mul", "pow", "lt", "le", "gt", "ge", "neg")
+    },
+    "floordiv": (operator.floordiv, sizes.divide),
+    "mod": (operator.mod, sizes.remainder),
+    "eq": (operator.eq, sizes.equal),
+    "ne": (operator.ne, sympy.Ne),
+    "abs": (operator.abs, lambda a: sizes.maximum(a, -a)),
+    "sym_min": (lambda a, b: min(a, b), sizes.minimum),
+    "sym_max": (lambda a, b: max(a, b), sizes.maximum),
+    "and_": (operator.and_, _logical(sizes.minimum)),
+    "or_": (operator.or_, _logical(sizes.maximum)),
+    "sym_not": (operator.not_, lambda a: sizes.equal(a, 0)),
+    "sym_ite": (lambda a, b, c: b if a else c, lambda a, b, c: a * b + (1 - a) * c),
+}
+for _name, (_reference, _symbolic) in _INTEGER_OPS.items():
+    _shape = partial(_integer_shape, _name, _symbolic)
+    register(f"sym.{_name}", _reference, features=_HOST, lower=on_host, shape=_shape)
 
 register(
     "aten.sym_size.int",
@@ -130,7 +136,7 @@ def _select_as_symint(
 
 
 def _select_shape(need: Need, x: Any, dim: int, index: int, low: int, high: int) -> Unknown:
-    if x.kind != "input" or x.dtype not in dtypes.INTEGERS:
+    if x.kind != "input" or x.dtype not in dtypes.ALL - dtypes.FLOATS:
         raise LabError(f"it reads an integer graph input, and {x.name!r} is not one; use item")
     length = x.shape[dim] if x.shape else 1
     need(sizes.equal(sizes.product(x.shape), length), "the selection must be one element")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ from ..base import sizes
 from ..codegen import glsl
 from ..codegen.builder import Builder
 from ..codegen.views import IndexMap, View, indices
-from .cases import Case, Example, tensor
-from .copies import IN_PLACE, amended
+from .cases import Case, tensor
+from .copies import amended
 from .indexing import (
     Selection,
     advanced,
@@ -28,7 +28,7 @@ from .indexing import (
     slices,
     slices_shape,
 )
-from .registry import ANY_TENSOR, Need, Spec, register
+from .registry import ANY_TENSOR, Need, Op, Spec, register
 from .shapes import need_broadcast, need_shape
 
 _THREADS = 64
@@ -90,52 +90,14 @@ def _write(build: Builder, out: View, x: View, update: _Update | None) -> None:
         build.convert(out, target)
 
 
-def _scatter_op(
-    name: str,
-    rule: Callable[..., None],
-    lower: Callable[..., None],
-    *cases: Case,
-    check: Any = None,
-    aliases: Sequence[str] = (),
-) -> None:
-    """Registers an op and its in-place form. `rule` states what the arguments must satisfy."""
-    features = replace(ANY_TENSOR, check=check)
-
-    def shape(need: Need, x: Any, *rest: Any) -> Spec:
-        rule(need, x, *rest)
-        return Spec(x.shape, x.dtype)
-
-    def no_result(need: Need, *arguments: Any) -> tuple[()]:
-        rule(need, *arguments)
-        return ()
-
-    short, dot, overload = name.partition(".")
-    mutating = f"aten.{short}_{dot}{overload}"
-    first: Example = cases[0].args[0]
-    copying = register(
-        f"aten.{name}", aliases=aliases, features=features, lower=lower, shape=shape, cases=cases
-    )
-    IN_PLACE[copying] = register(
-        mutating,
-        amended(mutating, lambda _: None),
-        features=features,
-        lower=lambda build, out, x, *rest: lower(build, x, x, *rest),
-        shape=no_result,
-        mutates=("self",),
-        cases=[Case(replace(first, kind="state"), *cases[0].args[1:], **cases[0].kwargs)],
-    )
-
-
 def _need_same_dtype(need: Need, x: Any, values: Any) -> None:
     need(values.dtype == x.dtype, f"{values.name!r} must have the dtype of {x.name!r}")
 
 
-_X = tensor(2, 3, 5, 7)
-
 # index_put
 
 
-def _put_rule(need: Need, x: Any, given: Sequence[Any], values: Any, accumulate: bool) -> None:
+def _put_shape(need: Need, x: Any, given: Sequence[Any], values: Any, accumulate: bool) -> Spec:
     _need_same_dtype(need, x, values)
     if not has_mask(given):
         need_advanced(need, x, given)
@@ -143,6 +105,7 @@ def _put_rule(need: Need, x: Any, given: Sequence[Any], values: Any, accumulate:
         need_broadcast(need, values, (1,) * (len(values.shape) - len(shape)) + shape)
     elif all(index is None for index in given[:-1]):
         need_shape(need, given[-1], x.shape[len(given) - 1 :][: len(given[-1].shape)])
+    return Spec(x.shape, x.dtype)
 
 
 def _refuse_masks(x: Any, given: Sequence[Any], values: Any, accumulate: bool) -> str | None:
@@ -167,24 +130,14 @@ def _index_put(
     _write(build, out, x, _Update(selection, values, combine))
 
 
-_scatter_op(
-    "index_put",
-    _put_rule,
-    _index_put,
-    Case(_X, [None, None, example_index(3, low=-5, below=5)], tensor(2, 3, 3, 7)),
-    Case(_X, [example_index(9, below=2), None, example_index(9, below=5)], tensor(7), True),
-    Case(_X, [None, tensor(3, 5, dtype=torch.bool)], tensor()),
-    check=_refuse_masks,
-    aliases=["aten._unsafe_index_put", "aten.index_put.hacked_twin"],
-)
-
 # Whole slices
 
 
-def _slices_rule(need: Need, x: Any, dim: int, index: Any, source: Any, *ignored: Any) -> None:
+def _slices_shape(need: Need, x: Any, dim: int, index: Any, source: Any, *ignored: Any) -> Spec:
     shape = slices_shape(need, x, dim, index).shape
     _need_same_dtype(need, x, source)
     need_shape(need, source, shape)
+    return Spec(x.shape, x.dtype)
 
 
 def _index_copy(build: Builder, out: View, x: View, dim: int, index: View, source: View) -> None:
@@ -198,19 +151,15 @@ def _index_add(
     _write(build, out, x, _Update(slices(build, at_least_1d(x), dim, index), source, combine))
 
 
-def _fill_rule(need: Need, x: Any, dim: int, index: Any, value: Any) -> None:
+def _fill_shape(need: Need, x: Any, dim: int, index: Any, value: Any) -> Spec:
     slices_shape(need, x, dim, index)
     need(not hasattr(value, "shape"), "the value must be a number")
+    return Spec(x.shape, x.dtype)
 
 
 def _index_fill(build: Builder, out: View, x: View, dim: int, index: View, value: Any) -> None:
     _write(build, out, x, _Update(slices(build, at_least_1d(x), dim, index, wraps=True), value))
 
-
-_ROWS, _SLICES = example_index(2, below=5), tensor(2, 3, 2, 7)
-_scatter_op("index_copy", _slices_rule, _index_copy, Case(_X, 2, _ROWS, _SLICES))
-_scatter_op("index_add", _slices_rule, _index_add, Case(_X, -2, _ROWS, _SLICES, alpha=2))
-_scatter_op("index_fill.int_Scalar", _fill_rule, _index_fill, Case(_X, 2, _ROWS, 1.5))
 
 # Single elements along an axis
 
@@ -223,7 +172,7 @@ _REDUCTIONS = {
 }
 
 
-def _scatter_rule(need: Need, x: Any, dim: int, index: Any, source: Any, *ignored: Any) -> None:
+def _scatter_shape(need: Need, x: Any, dim: int, index: Any, source: Any, *ignored: Any) -> Spec:
     need_along(need, x, dim, index)
     if hasattr(source, "shape") and 0 not in index.shape:
         _need_same_dtype(need, x, source)
@@ -232,6 +181,7 @@ def _scatter_rule(need: Need, x: Any, dim: int, index: Any, source: Any, *ignore
         need(len(ours) == len(theirs), message)
         for length, limit in zip(ours, theirs, strict=True):
             need(length <= limit, message)
+    return Spec(x.shape, x.dtype)
 
 
 def _scatter(
@@ -258,19 +208,61 @@ def _refuse_reduction(*arguments: Any) -> str | None:
     return None if known else "allowed: sum, prod, amax and amin, with include_self=True"
 
 
-_PLACES = example_index(2, 2, 4, 6, below=5)
-_scatter_op("scatter.src", _scatter_rule, _scatter, Case(_X, 2, _PLACES, _X))
-_scatter_op("scatter.value", _scatter_rule, _scatter, Case(_X, -1, _PLACES, 2.5))
-_scatter_op(
-    "scatter_add",
-    _scatter_rule,
-    functools.partial(_scatter, reduce="sum"),
-    Case(_X, 3, _PLACES, _X),
-)
-_scatter_op(
-    "scatter_reduce.two",
-    _scatter_rule,
-    _scatter,
-    Case(_X, 2, _PLACES, _X, "amax"),
-    check=_refuse_reduction,
-)
+def _in_place_form(op: Op) -> Op:
+    """Registers `index_put_` for `index_put`, and so on."""
+    name, shape, lower = op.name.replace(op.short_name, f"{op.short_name}_"), op.shape, op.lower
+    assert shape and lower
+
+    def no_result(need: Need, *arguments: object) -> tuple[()]:
+        shape(need, *arguments)
+        return ()
+
+    target, *rest = op.cases[0].args
+    return register(
+        name,
+        amended(name, lambda _: None),
+        features=op.features,
+        shape=no_result,
+        lower=lambda build, out, x, *arguments: lower(build, x, x, *arguments),
+        mutates=("self",),
+        cases=[Case(replace(target, kind="state"), *rest, **op.cases[0].kwargs)],
+    )
+
+
+_X, _SLICES = tensor(2, 3, 5, 7), tensor(2, 3, 2, 7)
+_ROWS, _PLACES = example_index(2, below=5), example_index(2, 2, 4, 6, below=5)
+_add = functools.partial(_scatter, reduce="sum")
+_OPS = [
+    register(
+        "aten.index_put",
+        aliases=["aten._unsafe_index_put", "aten.index_put.hacked_twin"],
+        features=replace(ANY_TENSOR, check=_refuse_masks),
+        shape=_put_shape,
+        lower=_index_put,
+        cases=[
+            Case(_X, [None, None, example_index(3, low=-5, below=5)], tensor(2, 3, 3, 7)),
+            Case(_X, [example_index(9, below=2), None, example_index(9, below=5)], tensor(7), True),
+            Case(_X, [None, tensor(3, 5, dtype=torch.bool)], tensor()),
+        ],
+    ),
+    register(
+        "aten.scatter_reduce.two",
+        features=replace(ANY_TENSOR, check=_refuse_reduction),
+        shape=_scatter_shape,
+        lower=_scatter,
+        cases=[Case(_X, 2, _PLACES, _X, "amax")],
+    ),
+    *(
+        register(f"aten.{name}", features=ANY_TENSOR, shape=shape, lower=lower, cases=[case])
+        for name, shape, lower, case in [
+            ("index_copy", _slices_shape, _index_copy, Case(_X, 2, _ROWS, _SLICES)),
+            ("index_add", _slices_shape, _index_add, Case(_X, -2, _ROWS, _SLICES, alpha=2)),
+            ("index_fill.int_Scalar", _fill_shape, _index_fill, Case(_X, 2, _ROWS, 1.5)),
+            ("scatter.src", _scatter_shape, _scatter, Case(_X, 2, _PLACES, _X)),
+            ("scatter.value", _scatter_shape, _scatter, Case(_X, -1, _PLACES, 2.5)),
+            ("scatter_add", _scatter_shape, _add, Case(_X, 3, _PLACES, _X)),
+        ]
+    ),
+]
+for _op in _OPS:
+    _op.in_place = _in_place_form(_op)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..base import sizes
+from ..base import dtypes, sizes
 from ..codegen.builder import Builder
 from ..codegen.views import View
-from .attention import Mask, attention_features
+from .attention import Mask, check_dropout
 from .attention_kernels import Attention, attend
 from .cases import Case, tensor
-from .registry import FLOAT_ROWS, Need, Spec, lowers
+from .registry import FLOAT_ROWS, Need, Spec, register
+from .shapes import need_broadcast
 
 
 def _heads_first_shape(need: Need, q: Any, k: Any, v: Any, mask: Any, *ignored: Any) -> Spec:
@@ -33,29 +35,10 @@ def _heads_first_shape(need: Need, q: Any, k: Any, v: Any, mask: Any, *ignored: 
         message = (
             f"the mask {sizes.show_shape(mask.shape)} must broadcast to {sizes.show_shape(wanted)}"
         )
-        need(len(mask.shape) <= len(wanted), message)
-        for ours, theirs in zip(mask.shape[::-1], wanted[::-1], strict=False):
-            need(ours == 1 or sizes.equal(ours, theirs), message)
+        need_broadcast(need, mask, wanted, message)
     return Spec((*q.shape[:-1], v.shape[-1]), q.dtype)
 
 
-@lowers(
-    "aten.scaled_dot_product_attention",
-    features=attention_features(3, dropout_at=4),
-    shape=_heads_first_shape,
-    cases=[
-        Case(tensor(2, 3, 37, 16), tensor(2, 3, 70, 16), tensor(2, 3, 70, 10), tensor(2, 1, 1, 70)),
-        Case(
-            tensor(1, 4, 5, 8),
-            tensor(1, 2, 7, 8),
-            tensor(1, 2, 7, 8),
-            is_causal=True,
-            enable_gqa=True,
-        ),
-        Case(tensor(3, 5, 6), tensor(3, 2, 6), tensor(3, 2, 6), tensor(5, 2, dtype=torch.bool)),
-        Case(tensor(2, 2, 2, 1, 4), tensor(2, 2, 2, 99, 4), tensor(2, 2, 2, 99, 4), scale=4.0),
-    ],
-)
 def _lower_heads_first(
     build: Builder,
     out: View,
@@ -79,6 +62,30 @@ def _lower_heads_first(
     attend(build, out, Attention(q, k, v, mask, 0 if is_causal else None, scale))
 
 
+register(
+    "aten.scaled_dot_product_attention",
+    features=replace(
+        FLOAT_ROWS,
+        input_dtypes=(*[dtypes.FLOATS] * 3, dtypes.FLOATS | {torch.bool}),
+        check=lambda q, k, v, mask, dropout, *ignored: check_dropout(dropout),
+    ),
+    shape=_heads_first_shape,
+    lower=_lower_heads_first,
+    cases=[
+        Case(tensor(2, 3, 37, 16), tensor(2, 3, 70, 16), tensor(2, 3, 70, 10), tensor(2, 1, 1, 70)),
+        Case(
+            tensor(1, 4, 5, 8),
+            tensor(1, 2, 7, 8),
+            tensor(1, 2, 7, 8),
+            is_causal=True,
+            enable_gqa=True,
+        ),
+        Case(tensor(3, 5, 6), tensor(3, 2, 6), tensor(3, 2, 6), tensor(5, 2, dtype=torch.bool)),
+        Case(tensor(2, 2, 2, 1, 4), tensor(2, 2, 2, 99, 4), tensor(2, 2, 2, 99, 4), scale=4.0),
+    ],
+)
+
+
 def _sdpa(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -89,14 +96,17 @@ def _sdpa(
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask, scale=scale)
 
 
-@lowers(
-    "et_vk.sdpa",
-    _sdpa,
-    features=FLOAT_ROWS,
-    shape=_heads_first_shape,
-    cases=[Case(*[tensor(1, 2, 5, 8)] * 3, tensor(5, 5), 0.5)],
-)
 def _lower_sdpa(
     build: Builder, out: View, q: View, k: View, v: View, mask: View | None, scale: float
 ) -> None:
     _lower_heads_first(build, out, q, k, v, mask, scale=scale)
+
+
+register(
+    "et_vk.sdpa",
+    _sdpa,
+    features=FLOAT_ROWS,
+    shape=_heads_first_shape,
+    lower=_lower_sdpa,
+    cases=[Case(*[tensor(1, 2, 5, 8)] * 3, tensor(5, 5), 0.5)],
+)

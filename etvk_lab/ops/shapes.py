@@ -8,7 +8,7 @@ from typing import Any
 from ..base import sizes
 from ..base.errors import LabError
 from ..base.sizes import Size
-from .registry import Need, Spec
+from .registry import Need, Operand, Spec
 
 
 def axis_of(x: Any, dim: int, least_rank: int = 0) -> int:
@@ -32,8 +32,7 @@ def need_shape(need: Need, x: Any, shape: Sequence[Size]) -> None:
         need(sizes.equal(found, wanted), message)
 
 
-def need_broadcast(need: Need, x: Any, shape: Sequence[Size]) -> None:
-    message = f"{sizes.show_shape(x.shape)} does not broadcast to {sizes.show_shape(shape)}"
-    need(len(x.shape) <= len(shape), message)
-    for found, wanted in zip(reversed(x.shape), reversed(shape), strict=False):
-        need(found == 1 or sizes.equal(found, wanted), message)
+def need_broadcast(need: Need, x: Operand, shape: Sequence[Size], message: str = "") -> None:
+    usual = f"{sizes.show_shape(x.shape)} does not broadcast to {sizes.show_shape(shape)}"
+    for condition in sizes.broadcast_conditions(x.shape, shape):
+        need(condition, message or usual)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
-from .registry import OpFeatures, lowers
+from .registry import OpFeatures, register
 from .row_kernels import each_row
 
 
@@ -26,21 +27,26 @@ def softmax(build: Builder, out: View, x: View, variant: str = "softmax", **how:
     )
 
 
-def _softmax_op(name: str, variant: str, *extra: Any) -> None:
-    cases = [
-        Case(tensor(2, 3, 5, 7, low=-200, high=200), -1, *extra),
-        Case(tensor(2, 9, 5), 1, *extra),
-        Case(tensor(2, 1031), 1, *extra),
-    ]
-
-    @lowers(name, features=OpFeatures(supports_highdim=True), cases=cases)
-    def lower(build: Builder, out: View, x: View, dim: int, *ignored: Any) -> None:
-        out, x = (view.move_last(dim) if view.rank else view for view in (out, x))
-        softmax(build, out, x, variant)
+def _lower(variant: str, build: Builder, out: View, x: View, dim: int, *ignored: object) -> None:
+    out, x = (view.move_last(dim) if view.rank else view for view in (out, x))
+    softmax(build, out, x, variant)
 
 
-_softmax_op("aten._softmax", "softmax", False)
-_softmax_op("aten.softmax.int", "softmax")
-_softmax_op("aten._safe_softmax", "safe_softmax")
-_softmax_op("aten._log_softmax", "log_softmax", False)
-_softmax_op("aten.log_softmax.int", "log_softmax")
+_EXAMPLES = [
+    (tensor(2, 3, 5, 7, low=-200, high=200), -1),
+    (tensor(2, 9, 5), 1),
+    (tensor(2, 1031), 1),
+]
+for _name, _variant, _last_argument in [
+    ("aten._softmax", "softmax", False),
+    ("aten.softmax.int", "softmax", None),
+    ("aten._safe_softmax", "safe_softmax", None),
+    ("aten._log_softmax", "log_softmax", False),
+    ("aten.log_softmax.int", "log_softmax", None),
+]:
+    register(
+        _name,
+        features=OpFeatures(supports_highdim=True),
+        lower=partial(_lower, _variant),
+        cases=[Case(x, dim, _last_argument) for x, dim in _EXAMPLES],
+    )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
+from functools import partial
 from typing import Any
 
 from ..base.errors import LabError
-from .registry import REGISTRY, Op, full_name, torch_op
+from .registry import OP_LIBRARIES, REGISTRY, Op, full_name, torch_op
 
 _STATIC_INT8 = "the lab has no kernels for ET-VK's static int8 ops; export with float activations"
 _PER_TOKEN = "the lab has no kernels for the older per-token int8 ops; quantise with torchao"
@@ -24,36 +25,43 @@ class _Refused(Op):
             return inspect.signature(self.reference)
 
 
-def _refuse(name: str, reason: str, *mutates: str) -> None:
-    def reference(*args: Any, **kwargs: Any) -> Any:
-        try:
-            overload = torch_op(name)
-        except AttributeError:
-            raise LabError(
-                f"{reason}. To run it on the CPU, import executorch.backends.vulkan.custom_ops_lib"
-            ) from None
-        return overload(*args, **kwargs)
-
-    REGISTRY[full_name(name)] = _Refused(
-        full_name(name), reference, mutates=mutates, refusal=reason
-    )
+def _reference(name: str, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        overload = torch_op(name)
+    except AttributeError:
+        raise LabError(f"{reason}. To run it on the CPU, import {OP_LIBRARIES['et_vk']}") from None
+    return overload(*args, **kwargs)
 
 
-for _name in (
-    "linear_q8ta_q8csw",
-    "q8ta_add",
-    "q8ta_conv2d",
-    "q8ta_conv2d_dw",
-    "q8ta_conv2d_pw",
-    "q8ta_conv2d_transposed",
-    "q8ta_linear",
-    "q8ta_linear_gemv",
-    "q8ta_pixel_shuffle",
-    "q8ta_relu",
-):
-    _refuse(f"et_vk.{_name}", _STATIC_INT8)
-for _name in ("fused_ce", "linear_dW", "linear_q4gsw_backward", "q4gsw_requant"):
-    _refuse(f"et_vk.{_name}", _TRAINING)
-_refuse("et_vk.adamw_step", _TRAINING, "param", "m", "v")
-for _name in ("choose_qparams_per_token_asymmetric", "quantize_per_token", "dequantize_per_token"):
-    _refuse(f"quantized_decomposed.{_name}", _PER_TOKEN)
+_NAMES = {
+    _STATIC_INT8: [
+        "et_vk.linear_q8ta_q8csw",
+        *(
+            f"et_vk.q8ta_{name}"
+            for name in ("add", "linear", "linear_gemv", "pixel_shuffle", "relu")
+        ),
+        *(f"et_vk.q8ta_conv2d{form}" for form in ("", "_dw", "_pw", "_transposed")),
+    ],
+    _TRAINING: [
+        f"et_vk.{name}"
+        for name in (
+            "fused_ce",
+            "linear_dW",
+            "linear_q4gsw_backward",
+            "q4gsw_requant",
+            "adamw_step",
+        )
+    ],
+    _PER_TOKEN: [
+        f"quantized_decomposed.{name}"
+        for name in (
+            "choose_qparams_per_token_asymmetric",
+            "quantize_per_token",
+            "dequantize_per_token",
+        )
+    ],
+}
+for _reason, _names in _NAMES.items():
+    for _name in map(full_name, _names):
+        REGISTRY[_name] = _Refused(_name, partial(_reference, _name, _reason), refusal=_reason)
+REGISTRY["et_vk.adamw_step.default"].mutates = ("param", "m", "v")

@@ -9,27 +9,19 @@ import torch
 
 from ..base import sizes
 from ..base.sizes import Dim, Size
-from ..codegen.views import View
+from ..codegen.views import IndexMap
 from .cases import Case, tensor
-from .registry import ANY_TENSOR, Need, Op, Spec, register
+from .registry import ANY_TENSOR, REGISTRY, Need, Spec, register
 from .shapes import axis_of, with_length
 
 
-def view_op(name: str, view: Callable[..., Any], *cases: Case, **fields: Any) -> Op:
-    """`view(out, *arguments)` gives the result. The op's `_copy` form, if any, is the same op."""
-    namespace, short, *overload = name.split(".")
-    if hasattr(torch.ops.aten, f"{short}_copy"):
-        fields.setdefault("aliases", []).append(".".join([namespace, f"{short}_copy", *overload]))
-    return register(
-        name,
-        features=ANY_TENSOR,
-        lower=lambda build, *arguments: view(*arguments),
-        cases=cases,
-        **fields,
-    )
+def copy_form(name: str) -> list[str]:
+    """The name of an ATen view's `_copy` twin, if it has one. To the lab they are one op."""
+    short, dot, overload = name.partition(".")
+    return [f"aten.{short}_copy{dot}{overload}"] if hasattr(torch.ops.aten, f"{short}_copy") else []
 
 
-def reshaped(out: View, x: View, *ignored: Any) -> View:
+def reshaped(out: IndexMap, x: IndexMap, *ignored: Any) -> IndexMap:
     return x.reshape(*out.shape)
 
 
@@ -81,7 +73,7 @@ def slice_shape(need: Need, x: Any, dim: int, start: Size, end: Size, step: int)
     return Spec(tuple(shape), x.dtype)
 
 
-def _slice(out: View, x: View, dim: int, start: Size, end: Size, step: int) -> View:
+def _slice(out: IndexMap, x: IndexMap, dim: int, start: Size, end: Size, step: int) -> IndexMap:
     return x.narrow(dim, slice_ends(x.shape[dim], start, end)[0], out.shape[dim], step)
 
 
@@ -94,7 +86,7 @@ def select_shape(need: Need, x: Any, dim: int, index: Size) -> Spec:
     return Spec(tuple(shape), x.dtype)
 
 
-def _select(out: View, x: View, dim: int, index: Size) -> View:
+def _select(out: IndexMap, x: IndexMap, dim: int, index: Size) -> IndexMap:
     return x.narrow(dim, from_end(index, x.shape[dim]), 1).reshape(*out.shape)
 
 
@@ -106,7 +98,7 @@ def _narrow_shape(need: Need, x: Any, dim: int, start: Size, length: Size) -> Sp
     return with_length(x, dim, sizes.minimum(length, sizes.largest(whole)))
 
 
-def _narrow(out: View, x: View, dim: int, start: Size, length: Size) -> View:
+def _narrow(out: IndexMap, x: IndexMap, dim: int, start: Size, length: Size) -> IndexMap:
     return x.narrow(dim, from_end(start, x.shape[dim]), out.shape[dim])
 
 
@@ -145,7 +137,7 @@ def _chunk_shape(need: Need, x: Any, chunks: int, dim: int) -> list[Spec]:
     return _equal_parts(need, x, length, chunks if whole == 0 else _part_count(whole, length), dim)
 
 
-def _split(outs: Sequence[View], x: View, how: Any, dim: int) -> list[View]:
+def _split(outs: Sequence[IndexMap], x: IndexMap, how: Any, dim: int) -> list[IndexMap]:
     lengths = [out.shape[dim] for out in outs]
     return [x.narrow(dim, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
 
@@ -156,55 +148,71 @@ def _unbind_shape(need: Need, x: Any, dim: int) -> list[Spec]:
     return [select_shape(need, x, dim, 0) for _ in range(count)]
 
 
-def _unbind(outs: Sequence[View], x: View, dim: int) -> list[View]:
+def _unbind(outs: Sequence[IndexMap], x: IndexMap, dim: int) -> list[IndexMap]:
     return [_select(out, x, dim, index) for index, out in enumerate(outs)]
 
 
-def _transpose(out: View, x: View, first: int = 0, second: int = -1) -> View:
+def _transpose(out: IndexMap, x: IndexMap, first: int = 0, second: int = -1) -> IndexMap:
     order = list(range(x.rank))
     if order:
         order[first], order[second] = order[second], order[first]
     return x.permute(*order)
 
 
-def _broadcast(out: View, x: View, *ignored: Any) -> View:
+def _broadcast(out: IndexMap, x: IndexMap, *ignored: Any) -> IndexMap:
     return x.broadcast(*out.shape)
 
 
 _X = tensor(2, 3, 5, 7)
 
-VIEW = view_op(
+VIEW = register(
     "aten.view",
-    reshaped,
-    Case(_X, [7, -1, 3]),
-    Case(tensor(3, 5, 8), [15, 2, 4]),
-    reference=lambda x, size: x.reshape(size),
+    lambda x, size: x.reshape(size),
+    aliases=["aten.view_copy", "aten.reshape", "aten._unsafe_view"],
+    features=ANY_TENSOR,
     shape=_view_shape,
-    aliases=["aten.reshape", "aten._unsafe_view"],
+    view=reshaped,
+    cases=[Case(_X, [7, -1, 3]), Case(tensor(3, 5, 8), [15, 2, 4])],
 )
-view_op(
-    "aten.slice.Tensor",
-    _slice,
-    Case(_X, -1, 1, 100, 2),
-    Case(_X, 1, -2),
-    Case(tensor(3, 12), 1, 4, 10),
-    shape=slice_shape,
-)
-SELECT = view_op("aten.select.int", _select, Case(_X, 1, -1), Case(_X, 3, 2), shape=select_shape)
-view_op("aten.permute", lambda out, x, dims: x.permute(*dims), Case(_X, [3, 0, -2, 1]))
-view_op("aten.unsqueeze", reshaped, Case(_X, 2))
-view_op("aten.squeeze.dims", reshaped, Case(tensor(3, 1, 5, 1), [1, 3]))
-view_op("aten.squeeze.dim", reshaped, Case(tensor(3, 1, 5), -2))
-view_op("aten.squeeze", reshaped, Case(tensor(1, 3, 1, 5)))
-view_op("aten.flatten.using_ints", reshaped, Case(_X, 1, 2))
-view_op("aten.unflatten.int", reshaped, Case(tensor(3, 10), 1, [-1, 5]))
-view_op("aten.view_as", reshaped, Case(tensor(3, 10), tensor(6, 5)), aliases=["aten.reshape_as"])
-view_op("aten.expand", _broadcast, Case(tensor(3, 1), [2, -1, 5]), aliases=["aten.broadcast_to"])
-view_op("aten.expand_as", _broadcast, Case(tensor(5), tensor(3, 5)))
-view_op("aten.t", _transpose, Case(tensor(3, 5)))
-view_op("aten.transpose.int", _transpose, Case(_X, 1, -1), aliases=["aten.swapaxes"])
-view_op("aten.narrow", _narrow, Case(_X, 2, -4, 3), shape=_narrow_shape)
-view_op("aten.split_with_sizes", _split, Case(_X, [2, 0, 5], -1), shape=_sizes_shape)
-view_op("aten.split.Tensor", _split, Case(_X, 3, 2), shape=_split_shape)
-view_op("aten.chunk", _split, Case(tensor(3, 4), 3, 1), shape=_chunk_shape)
-view_op("aten.unbind.int", _unbind, Case(tensor(3, 2, 5), 1), shape=_unbind_shape)
+_SYNONYMS = {
+    "view_as": ["aten.reshape_as"],
+    "expand": ["aten.broadcast_to"],
+    "transpose.int": ["aten.swapaxes"],
+}
+# A shape rule of None leaves the shape to PyTorch.
+_OPS: list[tuple[str, Callable[..., Any], Callable[..., Any] | None, list[Case]]] = [
+    (
+        "slice.Tensor",
+        _slice,
+        slice_shape,
+        [Case(_X, -1, 1, 100, 2), Case(_X, 1, -2), Case(tensor(3, 12), 1, 4, 10)],
+    ),
+    ("select.int", _select, select_shape, [Case(_X, 1, -1), Case(_X, 3, 2)]),
+    ("permute", lambda out, x, dims: x.permute(*dims), None, [Case(_X, [3, 0, -2, 1])]),
+    ("unsqueeze", reshaped, None, [Case(_X, 2)]),
+    ("squeeze.dims", reshaped, None, [Case(tensor(3, 1, 5, 1), [1, 3])]),
+    ("squeeze.dim", reshaped, None, [Case(tensor(3, 1, 5), -2)]),
+    ("squeeze", reshaped, None, [Case(tensor(1, 3, 1, 5))]),
+    ("flatten.using_ints", reshaped, None, [Case(_X, 1, 2)]),
+    ("unflatten.int", reshaped, None, [Case(tensor(3, 10), 1, [-1, 5])]),
+    ("view_as", reshaped, None, [Case(tensor(3, 10), tensor(6, 5))]),
+    ("expand", _broadcast, None, [Case(tensor(3, 1), [2, -1, 5])]),
+    ("expand_as", _broadcast, None, [Case(tensor(5), tensor(3, 5))]),
+    ("t", _transpose, None, [Case(tensor(3, 5))]),
+    ("transpose.int", _transpose, None, [Case(_X, 1, -1)]),
+    ("narrow", _narrow, _narrow_shape, [Case(_X, 2, -4, 3)]),
+    ("split_with_sizes", _split, _sizes_shape, [Case(_X, [2, 0, 5], -1)]),
+    ("split.Tensor", _split, _split_shape, [Case(_X, 3, 2)]),
+    ("chunk", _split, _chunk_shape, [Case(tensor(3, 4), 3, 1)]),
+    ("unbind.int", _unbind, _unbind_shape, [Case(tensor(3, 2, 5), 1)]),
+]
+for _name, _view, _shape, _cases in _OPS:
+    register(
+        f"aten.{_name}",
+        aliases=[*_SYNONYMS.get(_name, ()), *copy_form(_name)],
+        features=ANY_TENSOR,
+        shape=_shape,
+        view=_view,
+        cases=_cases,
+    )
+SELECT = REGISTRY["aten.select.int"]

@@ -62,7 +62,7 @@ def capture(
         tier.record_downloads(commands, (view.tensor for view in segment.downloads.values()), dims)
         commands.finish().run()
 
-    executor.run(call, tier, executor.replays(tier, dims, record=False), submit)
+    executor.run(call, tier, submit=submit)
     if due[None]:
         run_and_read(Commands(tier.device), due[None])
     return found

@@ -6,22 +6,24 @@ import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from ..base import sizes
 from ..base.errors import LabError
+from ..base.options import Options
 from ..codegen.views import Tensor
-from ..compiler.lowering import Plan, Segment, fits_device, lower
-from ..compiler.partition import Partition
+from ..compiler.lowering import Plan, Segment, fits_device
 from ..gpu.commands import Commands
-from ..gpu.device import Device
+from ..gpu.device import open_device
 from ..gpu.memory import HostBuffer, Memory
 from ..graph.eager import run_node
+from ..graph.graph import Graph
 from ..graph.nodes import Value
 from .calls import Call, Signature
 from .persistent import Residents
+from .planning import lower_for_device, partition_for_device, require_vulkan
 from .specialization import Tier
 from .staging import Numbers
 from .storage import Storage, check_room
@@ -40,10 +42,18 @@ class Replay:
 
 
 class Executor:
-    def __init__(self, device: Device, partition: Partition) -> None:
-        self.device, self.partition, self.graph = device, partition, partition.graph
+    """A graph on a device: its weights, its state, and a recording for each set of input shapes.
+
+    With `fallback="error"`, `advice` joins the error about nodes that cannot run on Vulkan.
+    """
+
+    def __init__(self, graph: Graph, options: Options, advice: str = "") -> None:
+        self.partition = partition = partition_for_device(graph, options)
+        if options.fallback == "error":
+            require_vulkan(partition, advice)
+        self.device, self.graph = open_device(options.device), partition.graph
         self.signature = Signature(partition.original, partition.graph)
-        self.residents = Residents(device)
+        self.residents = Residents(self.device)
         self.lock = threading.RLock()
         self.closed = False
         self._persistent: dict[Hashable, Tensor] = {}
@@ -69,7 +79,7 @@ class Executor:
             raise LabError("The program is closed. Compile the graph again.")
         plan = next((plan for plan in self._plans if plan.serves(dims)), None)
         if plan is None:
-            plan = lower(self.partition, dims, self._persistent)
+            plan = lower_for_device(self.partition, dims, self._persistent)
             self._plans.append(plan)
         if plan not in self._tiers:
             tier = self._bind(plan)
@@ -148,10 +158,10 @@ class Executor:
         self,
         call: Call,
         tier: Tier,
-        replays: list[Replay],
+        replays: list[Replay] | None = None,
         submit: Callable[[Segment], None] | None = None,
     ) -> None:
-        """Leaves all that reached the host in `call`. `submit` replaces the recordings."""
+        """Run one call, leaving in it all that reaches the host. `submit` replaces recording."""
         tensors, numbers = call.tensors, call.numbers
         self.dims = call.dims
         for limit in tier.plan.ranges:
@@ -161,7 +171,7 @@ class Executor:
                 raise LabError(f"{limit.node}: {problem}")
         tensors.update(self._host_state)
         self.device.settle()
-        for replay in replays:
+        for replay in replays or self.replays(tier, call.dims, record=submit is None):
             for slot, name in enumerate(self._symbols):
                 tier.sizes[slot] = numbers.get(name, 0)
             for value, write in replay.writers:
@@ -251,6 +261,12 @@ class Executor:
                 tensor.copy_(saved)
 
         return restore
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def close(self) -> None:
         with self.lock:

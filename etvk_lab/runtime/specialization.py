@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..base import sizes
-from ..base.errors import LabError
+from ..base.errors import LabError, ShaderFault
 from ..codegen.dispatch import Dispatch
 from ..codegen.views import Tensor
 from ..compiler.lowering import Plan, Segment
@@ -91,8 +91,12 @@ class Tier:
 
     def raise_fault(self) -> None:
         dispatch, self.fault[0] = self.dispatches[self.fault[0] - 1], 0
-        advice = " The rest of the call ran, and may have changed state; see program.reset()."
-        raise LabError(f"{dispatch.node}: {dispatch.fault}.{advice * bool(self.residents.states)}")
+        message = f"{dispatch.node}: {dispatch.fault}."
+        if self.residents.states:
+            message += " The rest of the call ran, and may have changed state; see program.reset()."
+        error = ShaderFault(message)
+        error.fault = dispatch.fault
+        raise error
 
     # Recording
 

@@ -11,13 +11,12 @@ from typing import Any
 import pandas as pd
 
 from ..base.errors import LabError
-from ..base.options import Options
-from ..compiler.partition import partition
 from ..etvk.partitioner import Refusal, Verdict, ask_about_nodes, ask_about_program
-from ..gpu.device import open_device
 from ..graph.graph import Graph
 from ..graph.nodes import Node
 from ..measure.tables import support_table
+from ..program import graph_options
+from ..runtime.planning import partition_for_device
 
 _LEFT_BY_FILE = "the file leaves it on the CPU"
 
@@ -74,8 +73,7 @@ def explain(
             "partitioner= takes VulkanPartitioner's options as a dict, such as "
             f"{{'require_dynamic_shapes': True}}; got {partitioner!r}."
         )
-    chosen = Options.from_keywords({**getattr(graph, "options", {}), **options})
-    table = support_table(partition(graph, chosen, open_device(chosen.device).adapter.capabilities))
+    table = support_table(partition_for_device(graph, graph_options(graph, options)))
     verdict, origins = _verdict(graph, partitioner)
     reasons = _reasons(graph.nodes, origins, verdict.refusals)
     table["executorch_runs_on"] = ["cpu" if name in reasons else "vulkan" for name in table["node"]]

@@ -25,6 +25,7 @@ from ..base.errors import LabError, suggest
 from ..base.options import OPTION_NAMES
 from ..gpu.device import open_device
 from ..graph.graph import Graph
+from ..graph.scalars import scalar_inputs
 from ..program import Program, compile
 
 Point = dict[str, Any]
@@ -130,9 +131,7 @@ def _reason(error: BaseException) -> str:
 
 
 def _check_sizes(names: Iterable[str], graph: Graph, others: Iterable[str] = ()) -> None:
-    """A scalar is an int input, or an integer tensor from which the host reads one."""
-    read = {value for node in graph.nodes if node.defines_symbol for value in node.inputs}
-    known = [*graph.dims, *(v.name for v in graph.inputs if not v.is_tensor or v in read)]
+    known = [*graph.dims, *scalar_inputs(graph)]
     for name in names:
         if name not in known:
             raise LabError(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import sympy
@@ -12,6 +12,7 @@ import torch
 
 from ...base import sizes
 from ...base.sizes import Shape, Size
+from ...codegen.views import IndexMap
 from ...graph.nodes import Node, Value, leaves, map_arguments, with_sizes
 from ...ops.copies import COPIES
 from . import terms
@@ -23,28 +24,16 @@ _TENSOR = "tensor"
 _known: weakref.WeakKeyDictionary[Node, tuple[Term, ...]] = weakref.WeakKeyDictionary()
 
 
-def _start(index: Size | None, length: Size) -> Size:
-    return sizes.maximum(index + length, 0) if sizes.largest(index or 0) < 0 else index or 0
+def _views(
+    view: Callable[..., Any], several: bool, out: list[Shape], x: Term, *rest: Any
+) -> list[Term]:
+    """A view op's results, by the same function that lowers it."""
+    blanks = [IndexMap(shape, ()) for shape in out]
 
+    def arrange(place: int, index: IndexMap) -> IndexMap:
+        return view(blanks, index, *rest)[place] if several else view(blanks[0], index, *rest)
 
-def _slice(out: list[Shape], x: Term, dim: int, start: Size, end: Size, step: int) -> Term:
-    return x.narrow(dim, _start(start, x.shape[dim]), out[0][dim], step)
-
-
-def _select(out: list[Shape], x: Term, dim: int, index: Size) -> Term:
-    return x.narrow(dim, _start(index, x.shape[dim]), 1).reshape(*out[0])
-
-
-def _split(out: list[Shape], x: Term, how: Any, dim: int) -> list[Term]:
-    starts = itertools.accumulate((shape[dim] for shape in out), initial=0)
-    return [x.narrow(dim, start, shape[dim]) for start, shape in zip(starts, out, strict=False)]
-
-
-def _transpose(out: list[Shape], x: Term, first: int = 0, second: int = -1) -> Term:
-    order = list(range(len(x.shape)))
-    if order:
-        order[first], order[second] = order[second], order[first]
-    return x.permute(*order)
+    return [x.view(shape, partial(arrange, place)) for place, shape in enumerate(out)]
 
 
 def _broadcast(out: list[Shape], x: Term, *rest: Any) -> Term:
@@ -80,22 +69,6 @@ def _both(turn: Callable[..., Term]) -> Callable[..., list[Term]]:
     return lambda out, q, k, *tables: [turn(q, *tables), turn(k, *tables)]
 
 
-_MOVES: Spellings = {
-    **dict.fromkeys(
-        ["view", "view_as", "reshape_as", "unsqueeze", "squeeze", "flatten", "unflatten"],
-        lambda out, x, *rest: x.reshape(*out[0]),
-    ),
-    **dict.fromkeys(["split", "split_with_sizes", "chunk"], _split),
-    **dict.fromkeys(["t", "transpose", "swapaxes"], _transpose),
-    "permute": lambda out, x, order: x.permute(*order),
-    **dict.fromkeys(["expand", "expand_as", "broadcast_to"], _broadcast),
-    "slice": _slice,
-    "narrow": lambda out, x, dim, start, length: (
-        None if isinstance(start, Term) else _slice(out, x, dim, start, None, 1)
-    ),
-    "select": _select,
-    "unbind": lambda out, x, dim: [_select(out, x, dim, index) for index in range(len(out))],
-}
 _FLOAT_ARITHMETIC: Spellings = {
     "add": lambda out, x, y, alpha=1: Term.of(x) + _scaled(y, alpha),
     "sub": lambda out, x, y, alpha=1: Term.of(x) - _scaled(y, alpha),
@@ -165,10 +138,12 @@ def is_copy(node: Node) -> bool:
 
 
 def _spelling(node: Node) -> Callable[..., Any] | None:
-    aten = node.op.short_name.removesuffix("_copy") if node.op.name.startswith("aten.") else ""
+    aten = node.op.short_name if node.op.name.startswith("aten.") else ""
     source, target = (values[0].dtype if values else None for values in (node.inputs, node.outputs))
-    if source == target and (aten in _MOVES or is_copy(node)):
-        return _MOVES.get(aten, _MOVES["view"])
+    if node.op.view:
+        return partial(_views, node.op.view, node.returns_list)
+    if source == target and is_copy(node):
+        return lambda out, x, *rest: x.reshape(*out[0])
     if target is None or not target.is_floating_point:
         return None
     if is_copy(node) and source is not None and source.is_floating_point:

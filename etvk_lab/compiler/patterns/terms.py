@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -95,9 +94,7 @@ class Term:
 
 
 def pointwise(kind: str, operands: Sequence[Term], detail: Any = None) -> Term:
-    columns = itertools.zip_longest(*(operand.shape[::-1] for operand in operands), fillvalue=1)
-    shape = [next((size for size in column if size != 1), 1) for column in columns]
-    return Term(kind, tuple(shape[::-1]), tuple(operands), detail)
+    return Term(kind, sizes.broadcast(*(x.shape for x in operands)), tuple(operands), detail)
 
 
 def cat(parts: Sequence[Term], axis: int) -> Term:

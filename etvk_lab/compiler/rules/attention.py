@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from ...graph.nodes import Node, Value, with_sizes
-from ...ops.attention import ROTARY_ATTENTION
+from ...ops.attention import CUSTOM_SDPA, ROTARY_ATTENTION, SDPA_WITH_KV_CACHE, UPDATE_CACHE
 from ...ops.registry import REGISTRY
 from ..rewriter import Rewriter
 
-_UPDATE, _SDPA, _CACHED = (
-    REGISTRY[f"llama.{name}.default"]
-    for name in ("update_cache", "custom_sdpa", "sdpa_with_kv_cache")
-)
 _ROTARY = [
     REGISTRY[f"et_vk.{name}.default"] for name in ("apply_rotary_emb", "apply_rotary_emb_hf")
 ]
@@ -20,7 +16,7 @@ def _last_update(graph: Rewriter, cache: Value, reader: Node) -> Node | None:
     """The update of `cache` that nothing else sees before `reader` does."""
     earlier = [user for user in graph.users[cache] if graph.position[user] < graph.position[reader]]
     update = max(earlier, key=graph.position.__getitem__, default=None)
-    if update is None or update.op is not _UPDATE or update.arguments["cache"] is not cache:
+    if update is None or update.op is not UPDATE_CACHE or update.arguments["cache"] is not cache:
         return None
     rows, query = update.arguments["value"], reader.arguments["q"]
     same_place = with_sizes(update.arguments["pos"]) == with_sizes(reader.arguments["pos"])
@@ -30,7 +26,7 @@ def _last_update(graph: Rewriter, cache: Value, reader: Node) -> Node | None:
 
 def sdpa_with_kv_cache(graph: Rewriter, node: Node) -> Node | None:
     """Two update_cache nodes and the custom_sdpa after them, all at one position, become one op."""
-    if node.op is not _SDPA or not graph.supported(node):
+    if node.op is not CUSTOM_SDPA or not graph.supported(node):
         return None
     q, k_cache, v_cache, pos, *rest = node.arguments.values()
     k_update, v_update = (_last_update(graph, cache, node) for cache in (k_cache, v_cache))
@@ -38,19 +34,20 @@ def sdpa_with_kv_cache(graph: Rewriter, node: Node) -> Node | None:
         return None
     k, v = k_update.arguments["value"], v_update.arguments["value"]
     arguments = [q, k, v, k_cache, v_cache, pos, None, *rest]
-    return graph.fuse([k_update, v_update, node], _CACHED, arguments, node.outputs)
+    return graph.fuse([k_update, v_update, node], SDPA_WITH_KV_CACHE, arguments, node.outputs)
 
 
 def rotary_into_cache(graph: Rewriter, node: Node) -> Node | None:
     """The rotary embedding writes K straight to its cache, and carries V along."""
-    if node.op is not _CACHED or not graph.supported(node):
+    if node.op is not SDPA_WITH_KV_CACHE or not graph.supported(node):
         return None
-    q, k, v, k_cache, v_cache, *rest = node.arguments.values()
+    settings = dict(node.arguments)
+    q, k, v, k_cache, v_cache = map(settings.pop, ("q", "k", "v", "k_cache", "v_cache"))
     rotary = graph.absorbable(q, node)
     if rotary is None or rotary.op not in _ROTARY or rotary.outputs != (q, k):
         return None
     if v.shape[3] != k.shape[3] or node.inputs.count(q) + node.inputs.count(k) != 2:
         return None
     plain_q, plain_k, *tables = rotary.arguments.values()
-    arguments = [tables, plain_q, plain_k, v, k_cache, v_cache, rest]
+    arguments = [tables, plain_q, plain_k, v, k_cache, v_cache, settings]
     return graph.fuse([rotary, node], ROTARY_ATTENTION, arguments, node.outputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...graph.nodes import Node
+from ...graph.scalars import input_element
 from ...ops.scalars import ITEM, SELECT_AS_SYMINT
 from ...ops.views import SELECT
 from ..patterns.expressing import is_copy
@@ -25,13 +26,10 @@ def select_as_symint(graph: Rewriter, node: Node) -> Node | None:
     if node.op is not ITEM:
         return None
     source, *ends = node.arguments.values()
-    place, parts = [0, 0], [node]
-    select = graph.producer.get(source)
-    if select is not None and select.op is SELECT:
-        parts += [select] * graph.only_feeds(source, [node])
-        source, *place = select.arguments.values()
-    if source.kind != "input" or source in graph.mutable or not isinstance(place[1], int):
+    element = input_element(source, (), graph.producer, graph.mutable)
+    if element is None:
         return None
-    return graph.fuse(
-        parts, SELECT_AS_SYMINT, [source, *place, *ends], node.outputs, name=node.name
-    )
+    parts, select = [node], graph.producer.get(source)
+    if select is not None and select.op is SELECT and graph.only_feeds(source, [node]):
+        parts.append(select)
+    return graph.fuse(parts, SELECT_AS_SYMINT, [*element, *ends], node.outputs, name=node.name)

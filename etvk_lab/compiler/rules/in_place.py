@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ...graph.nodes import Node
-from ...ops.copies import IN_PLACE
 from ...ops.registry import REGISTRY
 from ..rewriter import Rewriter
 
@@ -29,7 +28,7 @@ def update_in_place(graph: Rewriter, node: Node) -> Node | None:
         return None
     state, value = node.arguments.values()
     update = graph.producer.get(value)
-    if update is None or update.op not in IN_PLACE or not graph.supported(update):
+    if update is None or update.op.in_place is None or not graph.supported(update):
         return None
     if update.inputs[0] is not state or update.inputs.count(state) > 1:
         return None
@@ -42,7 +41,7 @@ def update_in_place(graph: Rewriter, node: Node) -> Node | None:
             return None
     arguments = list(update.arguments.values())
     fused = graph.fuse(
-        [update, node], IN_PLACE[update.op], arguments, (), at=update, name=update.name
+        [update, node], update.op.in_place, arguments, (), at=update, name=update.name
     )
     graph.forward(value, state)
     return fused

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -134,8 +133,7 @@ def _add_node(graph: BaseGraph, entry: dict[str, Any]) -> None:
             raise LabError(f"{op.name} has no argument {key!r}.{suggest(key, parameters)}")
     except LabError as error:
         raise LabError(f"{name}: {error}") from error
-    bound = inspect.BoundArguments(op.signature, arguments)  # type: ignore[arg-type]
-    graph.add_node(op, bound.args, bound.kwargs, name, entry.get("results", ()))
+    graph.add_node(op, *op.split(arguments), name, entry.get("results", ()))
 
 
 def find_op(name: str) -> Op:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import inspect
 import json
 import keyword
 import math
@@ -128,13 +127,13 @@ class _Script:
                 del arguments[key]
             elif parameter.kind is not parameter.KEYWORD_ONLY:
                 break
-        bound = inspect.BoundArguments(op.signature, arguments)  # type: ignore[arg-type]
+        args, kwargs = op.split(arguments)
         tensors = any(value.is_tensor for value in node.inputs)
         name = op.name
         with contextlib.suppress(LabError):  # only aten's ops have a short name unless registered
             if choices_for(op.short_name, tensors)[0] is op:
                 name = op.short_name
-        text = self.call("g.op", name, *bound.args, **bound.kwargs, name=node.name)
+        text = self.call("g.op", name, *args, **kwargs, name=node.name)
         results = ", ".join(self.variable(value.name) for value in node.outputs)
         if node.returns_list and len(node.outputs) == 1:
             results = f"[{results}]"

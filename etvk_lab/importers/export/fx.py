@@ -15,10 +15,12 @@ from torch.export import ExportedProgram
 from ...base import sizes
 from ...base.errors import LabError
 from ...base.sizes import INT_MAX
+from ...graph.arguments import bind
 from ...graph.constant_folding import fold_constants
-from ...graph.decomposition import add_pieces, bind, can_decompose, split
+from ...graph.decomposition import add_pieces, can_decompose
 from ...graph.graph import Graph
 from ...graph.nodes import Value, leaves, map_arguments, with_sizes
+from ...graph.scalars import input_element
 from ...ops import registry
 from ...ops.scalars import ITEM, SELECT_AS_SYMINT, as_integer
 from .numbers import Numbers
@@ -190,7 +192,7 @@ class _Importer:
         if overload.namespace != "aten" and op.reference is not overload:
             # The lab has its own names and defaults for the parameters of ExecuTorch's ops.
             schema = registry.Op(op.name, overload)
-            args, keywords = split(schema, bind(schema, args, kwargs))
+            args, keywords = schema.split(bind(schema, args, kwargs))
             kwargs = {name: item for name, item in keywords.items() if name in kwargs}
         if op.lower is None and can_decompose(op, arguments := bind(op, args, kwargs)):
             return add_pieces(self.graph, self._name, op, arguments)
@@ -226,7 +228,7 @@ class _Importer:
             is_bool = args[0].dtype == torch.bool
             ends = (0, 1) if is_bool else self._ranges.get(key, (-INT_MAX, INT_MAX))
             op = SELECT_AS_SYMINT if len(args) > 1 else ITEM
-            if op is SELECT_AS_SYMINT and (args[0].kind != "input" or args[0] in self.writable):
+            if op is SELECT_AS_SYMINT and not input_element(args[0], args[1:], {}, self.writable):
                 op, args = ITEM, [self._add_piece(aten.select.int, *args)]
             name = self.graph.unique_name(node.name)
             self._reads[key] = self.graph.op(op, *args, *ends, name=name)

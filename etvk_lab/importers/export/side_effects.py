@@ -15,7 +15,7 @@ import sympy
 import torch
 
 _TORCH = str(Path(torch.__file__).parent)
-_LIBRARIES = sysconfig.get_path("purelib")
+OP_LIBRARIES = sysconfig.get_path("purelib")
 
 
 @contextlib.contextmanager
@@ -59,7 +59,7 @@ def recording_branches(taken: list[Any]) -> Iterator[None]:
             if not only_excludes_one(relied_on):
                 taken.append(relied_on)
             # Libraries test for a single token to skip a mask, and both ways agree there.
-            elif not caller.filename.startswith(_LIBRARIES):
+            elif not caller.filename.startswith(OP_LIBRARIES):
                 warnings.warn(
                     f"{Path(caller.filename).name}, line {caller.lineno}, tests whether a dynamic "
                     "length is 1. The graph keeps the branch for longer inputs, at length 1 too. "

@@ -20,17 +20,12 @@ from torch.export.graph_signature import InputKind
 from ...base.errors import LabError
 from ...graph.fakes import quietly
 from ...graph.graph import Graph
+from ...ops.registry import OP_LIBRARIES
 from .dynamic import DynamicShapes
 from .fx import import_program, needs_functionalizing
 from .placeholders import Example
 from .wrapper import FlatModel, tensor_key
 
-# Importing one of these registers a namespace's ops with PyTorch.
-_OP_LIBRARIES = {
-    "llama": "executorch.extension.llm.custom_ops.custom_ops",
-    "et_vk": "executorch.backends.vulkan.custom_ops_lib",
-    "cadence": "executorch.backends.cadence.aot.ops_registrations",
-}
 _MOST_CHARACTERS = 600
 
 
@@ -68,7 +63,7 @@ def load_exported(path: Path) -> Graph:
     try:
         with zipfile.ZipFile(path) as archive:
             text = b"".join(archive.read(n) for n in archive.namelist() if n.endswith(".json"))
-        for namespace, library in _OP_LIBRARIES.items():
+        for namespace, library in OP_LIBRARIES.items():
             if f"torch.ops.{namespace}.".encode() in text:
                 importlib.import_module(library)
         with _silenced(), path.open("rb") as file:

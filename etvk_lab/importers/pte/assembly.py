@@ -13,7 +13,7 @@ from ...base import sizes
 from ...base.errors import LabError
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value, leaves, map_arguments
-from ...ops.copies import COPIES
+from ...graph.scalars import input_element
 from ...ops.registry import REGISTRY, Op
 from ...ops.scalars import ITEM, SELECT_AS_SYMINT, on_host
 from ...ops.views import SELECT
@@ -85,21 +85,10 @@ class Assembly:
 
     def _integer_read(self, source: Value, *place: Any) -> tuple[Op, list[Any]]:
         """The host reads an input's element itself. For any other, it waits for the GPU."""
-        origin = source
-        while (node := self._producers.get(origin)) and not origin.dtype.is_floating_point:
-            if node.op is SELECT and not place:
-                origin, *place = node.arguments.values()  # type: ignore[assignment]
-            elif node.op in COPIES and origin.dtype.itemsize >= 4:
-                origin = node.inputs[0]
-            else:
-                break
-        dim, index = place[:2] or (0, 0)
-        readable = origin.kind == "input" and origin.dtype in (torch.int32, torch.int64)
-        if readable and isinstance(index, int):
-            length = origin.shape[dim] if origin.shape else 1
-            index += length if index < 0 and isinstance(length, int) else 0
-            return SELECT_AS_SYMINT, [origin, dim % max(len(origin.shape), 1), index]
+        if element := input_element(source, place, self._producers):
+            return SELECT_AS_SYMINT, list(element)
         if place and sizes.product(source.shape) != 1:
+            dim, index = place[:2]
             key = (SELECT, source, dim, index)
             if key not in self._shared:
                 self._shared[key] = self.add(SELECT, [source, dim, index])

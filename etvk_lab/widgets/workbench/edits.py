@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...base.errors import LabError, check_choice
+from ...base.errors import ArgumentError, LabError, check_choice
 from ...graph.graph import Graph, rebuild
 from ...graph.nodes import Node
 from ...graph.serialize import encoding
@@ -263,13 +263,9 @@ class _Draft:
     def built(self) -> Graph:
         try:
             graph = rebuild(self.description, self.tensors)
-        except LabError as error:
+        except ArgumentError as error:
             # An editor shows the arguments already, so only the node and the reason are kept.
-            subject, refused, _ = str(error).partition(" cannot take (")
-            if not (refused and error.__cause__):
-                raise
-            reason = str(error.__cause__).strip().partition("\n")[0].rstrip(".")
-            raise LabError(f"{subject.rpartition(': ')[0]} cannot take that: {reason}.") from error
+            raise LabError(f"{error.node} cannot take that: {error.reason}.") from error
         # Options that name what is gone would stop the graph from compiling.
         for option, known in (("layouts", graph.values), ("pad", graph.dims)):
             if named := graph.options.get(option):

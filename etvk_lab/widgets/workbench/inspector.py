@@ -91,11 +91,11 @@ def _measured(node: Node, run: Run) -> dict[str, Any]:
                 f"Matches PyTorch: error {row.own_error:.2g}, or {row.total_error:.2g} end to end."
             )
             notes.append({"tone": "good", "text": text})
-    table = run.profile.table
+    table = run.profile.by_shader()
     dispatches = [
         {
             "index": index,
-            "kernel": row["kernel"].rpartition(":")[2],
+            "kernel": row["shader"],
             "note": row["note"] or f"{show_number(row['gb_per_s'])} GB/s",
             "time": show_microseconds(row["us"]),
         }

@@ -7,9 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import pandas as pd
-
 from ...base.text import show_bytes, show_microseconds
+from ...codegen.dispatch import CONVERSION
 from ...display.boxes import Box
 from ...display.drawing import Mark
 from ...display.style import BLUE, GREEN, ORANGE, RED
@@ -17,10 +16,6 @@ from .runs import Run
 
 COLOURINGS = ("latency", "memory", "error", "runs on", "plain")
 _ERROR_DECADES = (-8, -2)
-
-
-def is_conversion(kernels: pd.Series) -> pd.Series:
-    return kernels.astype(str).str.endswith(":convert")
 
 
 def fused_groups(run: Run) -> list[tuple[str, ...]]:
@@ -42,8 +37,8 @@ class Marker:
         for host, members in run.members.items():
             for member in members:
                 self.hosts[member].append(host)
-        table = run.profile.table
-        self.conversions = table[is_conversion(table["kernel"])]["node"].value_counts().to_dict()
+        table = run.profile.by_shader()
+        self.conversions = table[table["shader"] == CONVERSION]["node"].value_counts().to_dict()
         self.microseconds = table.groupby("node")["us"].sum().to_dict()
         self.bytes = run.tensors.groupby("owner")["allocated_bytes"].sum().to_dict()
         self.verdicts = {row.node: row for row in run.check.table.itertuples()}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 from ...base.sizes import Bounded, evaluate, symbols_in
 from ...graph.graph import Graph
+from ...graph.scalars import scalar_inputs
 
 _FIRST_LENGTH = 16
 _FARTHEST_SCALAR, _FREE_SCALAR = 2**20, 128
@@ -14,14 +15,7 @@ _FARTHEST_SCALAR, _FREE_SCALAR = 2**20, 128
 
 def adjustable(graph: Graph) -> dict[str, Bounded]:
     """The symbol of each dim, scalar, and input from which the host reads a position."""
-    symbols: dict[str, Bounded] = {**graph.dims}
-    symbols |= {value.name: value.size for value in graph.inputs if value.size is not None}
-    for node in graph.nodes:
-        if node.inputs and node.inputs[0].kind == "input" and node.defines_symbol:
-            source, read = node.inputs[0], node.outputs[0].size
-            if isinstance(read, Bounded) and not source.dtype.is_floating_point:
-                symbols.setdefault(source.name, read)
-    return symbols
+    return {**graph.dims, **scalar_inputs(graph)}
 
 
 def _validity(graph: Graph) -> Callable[[Mapping[str, int]], bool]:

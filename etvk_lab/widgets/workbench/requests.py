@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...base.errors import LabError, check_choice
 from ...base.options import Layout
@@ -16,24 +16,42 @@ from ...importers.load import load
 from ...models.presets import PRESETS
 from . import edits, palette
 from .edits import Declaration
+from .experiment import Experiment
 from .inspector import preview, selection
 from .marks import COLOURINGS
 from .runs import Run, Step
 
-if TYPE_CHECKING:
-    from .widget import Workbench
-
 _MODEL_SUFFIXES = (".etvk", ".pte", ".pt2", ".ptd")
 _MOST_LISTED = 200
+_EXPERIMENT_METHODS = ("set", "start", "cancel", "release", "undo", "redo", "to_python")
+"""Requests that the experiment answers by itself."""
 
 
 def _arguments(given: dict[str, Any]) -> edits.Arguments:
     return {name: Declaration(**a) if isinstance(a, dict) else a for name, a in given.items()}
 
 
+@dataclass
+class ViewState:
+    """How the page shows the graph. None of it changes what is measured."""
+
+    selected: str | None = None
+    opened: set[str] = field(default_factory=set)
+    """Nodes whose layers are drawn in full, though the others are collapsed."""
+    folded: bool = True
+    colouring: str = COLOURINGS[0]
+
+
 class Requests:
-    def __init__(self, bench: Workbench) -> None:
-        self._bench = bench
+    def __init__(self, bench: Experiment, view: ViewState) -> None:
+        self._bench, self._view = bench, view
+
+    def _handler(self, name: str) -> Callable[..., Any]:
+        if name in _EXPERIMENT_METHODS:
+            return getattr(self._bench, name)
+        if name.startswith("_") or not hasattr(Requests, name):
+            raise LabError(f"The Workbench has no request {name!r}.")
+        return getattr(self, name)
 
     @property
     def _graph(self) -> Graph:
@@ -47,9 +65,6 @@ class Requests:
 
     # Options and runs
 
-    def set(self, settings: dict[str, Any]) -> None:
-        self._bench.set(**settings)
-
     def pad(self, dim: str, multiple: int) -> None:
         pad = {**self._graph.options.get("pad", {}), dim: multiple}
         self._bench.set(pad={name: each for name, each in pad.items() if each != 1})
@@ -60,15 +75,6 @@ class Requests:
         axes = layout.pad if pad is None else {n: each for n, each in enumerate(pad) if each != 1}
         layout = replace(layout, pad=axes, **changes)
         self._bench.set(layouts=layouts if layout == Layout() else layouts | {name: layout})
-
-    def run(self) -> None:
-        self._bench.start()
-
-    def cancel(self) -> None:
-        self._bench.cancel()
-
-    def release(self) -> None:
-        self._bench.release()
 
     def automatic(self, on: bool) -> None:
         self._bench.automatic = bool(on)
@@ -88,14 +94,8 @@ class Requests:
 
     # Edits
 
-    def undo(self) -> None:
-        self._bench.undo()
-
-    def redo(self) -> None:
-        self._bench.redo()
-
     def _edit(self, graph: Graph, selected: str | None) -> None:
-        self._bench._selected = selected
+        self._view.selected = selected
         self._bench._commit(graph)
 
     def declare(self, **declaration: str) -> None:
@@ -107,7 +107,7 @@ class Requests:
 
     def draft(self, op: str, chosen: dict[str, str]) -> list[dict[str, Any]]:
         """A new node reads what is selected, or else the graph's last output."""
-        node, value = selection(self._graph, self._bench._selected)
+        node, value = selection(self._graph, self._view.selected)
         sources = node.outputs if node else [value] if value else self._graph.outputs[-1:]
         tensors = [source for source in sources if source.is_tensor and not chosen]
         return palette.draft_fields(self._graph, find_op(op), tensors, chosen)
@@ -145,20 +145,20 @@ class Requests:
     # Looking
 
     def select(self, name: str | None) -> None:
-        self._bench._selected = name
+        self._view.selected = name
         if node := selection(self._graph, name)[0]:
             self.unfold(node.name)
 
     def unfold(self, name: str) -> None:
-        self._bench._opened.add(name)
+        self._view.opened.add(name)
 
     def fold(self, on: bool) -> None:
-        self._bench._folded = bool(on)
-        self._bench._opened.clear()
+        self._view.folded = bool(on)
+        self._view.opened.clear()
 
     def colour(self, colouring: str) -> None:
         check_choice("colouring", colouring, COLOURINGS)
-        self._bench._colouring = colouring
+        self._view.colouring = colouring
 
     def search(self, text: str) -> list[dict[str, str]]:
         named = {value.name: value.type for value in self._graph.values.values()}
@@ -177,9 +177,6 @@ class Requests:
     def values(self, name: str) -> Future[dict[str, Any]]:
         bench, graph, sizes = self._bench, self._graph, self._bench.sizes
         return bench._submit("Reading values", lambda _: preview(*bench._read(graph, sizes, name)))
-
-    def python(self) -> str:
-        return self._bench.to_python()
 
     # Files
 

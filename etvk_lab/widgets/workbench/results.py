@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +10,9 @@ import pandas as pd
 
 from ...base.options import Layout
 from ...base.text import counted, show_bytes, show_microseconds, show_number
-from .marks import is_conversion
+from ...display.bars import Bar, bars_html, latency_bars, layer_pattern, summed
+from ...display.style import KIND_COLOURS
+from ...measure.memory import kind_of
 from .runs import Run, difference, differing_settings
 
 _MOST_BARS = 60
@@ -52,62 +52,48 @@ def _leaders(run: Run) -> dict[str, str]:
     }
 
 
-def _latency_bars(run: Run) -> list[dict[str, Any]]:
-    """A bar for each dispatch, or in a long program, for each kernel."""
-    table = run.profile.table.assign(count=1)
-    if len(table) > _MOST_BARS:
-        by_kernel = table.sort_values("us", ascending=False).groupby("kernel", as_index=False)
-        table = by_kernel.agg({"node": "first", "us": "sum", "count": "sum"})
-        table = table.nlargest(_MOST_BARS, "us").assign(note="")
-    bars, leaders = [], _leaders(run)
-    for row, converts in zip(table.to_dict("records"), is_conversion(table["kernel"]), strict=True):
-        leader = leaders.get(row["node"], row["node"])
-        others = len(run.members.get(row["node"], [leader])) - 1
-        op, _, kernel = row["kernel"].rpartition(":")
-        name = f"{leader} +{others} fused" if others else leader
+def _latency_bars(run: Run) -> list[Bar]:
+    leaders = _leaders(run)
+
+    def name(node: str) -> tuple[str, str]:
+        leader, others = leaders.get(node, node), len(run.members.get(node, [node])) - 1
+        return f"{leader} +{others} fused" if others else leader, leader
+
+    return latency_bars(run.profile, _MOST_BARS, name)
+
+
+def _memory_bars(run: Run) -> list[Bar]:
+    """A bar for each tensor. In a large program, those that repeat by layer share one."""
+    leaders, table = _leaders(run), run.tensors
+    if table.empty:
+        return []
+    owners = [leaders.get(owner, owner) for owner in table["owner"]]
+    names = zip(table["name"], table["owner"], owners, strict=True)
+    table = table.assign(leader=owners, label=[name.replace(old, new) for name, old, new in names])
+    table["pattern"] = layer_pattern(table["label"]) if len(table) > _MOST_BARS else table["name"]
+    groups = summed(
+        table, ["pattern", "shape", "storage", "packing"], ["allocated_bytes", "logical_bytes"]
+    )
+    bars = []
+    for row in groups[:_MOST_BARS].to_dict("records"):
+        size = row["allocated_bytes"]
+        padding = max(size - row["logical_bytes"], 0)
+        layout = f"{row['storage']}, {row['packing']}-packed {row['dtype']}"
+        shapes = f"{list(row['shape'])} in {list(row['padded_shape'])}"
+        lines = (row["name"], layout, f"{shapes}: {show_bytes(padding)} of padding", row["note"])
         bars.append(
-            {
-                "label": name if row["count"] == 1 else f"{row['count']}× {op}",
-                "detail": kernel,
-                "tooltip": "\n".join(filter(None, (row["node"], row["kernel"], row["note"]))),
-                "target": leader,
-                "amount": row["us"],
-                "text": show_microseconds(row["us"]),
-                "kind": "conversion" if converts else "dispatch",
-            }
+            Bar(
+                row["label"] if row["count"] == 1 else f"{row['pattern']} ×{row['count']}",
+                size,
+                show_bytes(size),
+                f"{row['packing']} {row['storage']}",
+                KIND_COLOURS[kind_of(row["role"])],
+                faint=padding,
+                tooltip="\n".join(filter(None, lines)),
+                target=row["name"] if row["name"] in run.graph.values else row["leader"],
+            )
         )
     return bars
-
-
-def _memory_bars(run: Run) -> list[dict[str, Any]]:
-    """A bar for each tensor. In a large program, those that differ only by a number share one."""
-    leaders, table = _leaders(run), run.tensors
-    groups: defaultdict[tuple[Any, ...], list[Any]] = defaultdict(list)
-    for row in table.itertuples():
-        name = row.name.replace(row.owner, leaders.get(row.owner, row.owner))
-        pattern = re.sub(r"\d+", "*", name) if len(table) > _MOST_BARS else row.name
-        groups[pattern, row.shape, row.storage, row.packing].append((name, row))
-    bars: list[dict[str, Any]] = []
-    for (pattern, *_), members in groups.items():
-        name, row = members[0]
-        size = sum(each.allocated_bytes for _, each in members)
-        padding = max(size - sum(each.logical_bytes for _, each in members), 0)
-        layout = f"{row.storage}, {row.packing}-packed {row.dtype}"
-        shapes = f"{list(row.shape)} in {list(row.padded_shape)}: {show_bytes(padding)} of padding"
-        is_value = row.name in run.graph.values
-        bars.append(
-            {
-                "label": name if len(members) == 1 else f"{len(members)}× {pattern}",
-                "detail": f"{row.packing} {row.storage}",
-                "tooltip": "\n".join(filter(None, (row.name, layout, shapes, row.note))),
-                "target": row.name if is_value else leaders.get(row.owner, row.owner),
-                "amount": size,
-                "padding": padding,
-                "text": show_bytes(size),
-                "kind": {"weight": "weights", "state": "caches"}.get(row.role, "activations"),
-            }
-        )
-    return sorted(bars, key=lambda bar: -bar["amount"])[:_MOST_BARS]
 
 
 def _change(before: int, after: int) -> str:
@@ -135,16 +121,15 @@ def summary(run: Run, previous: Run | None) -> dict[str, Any]:
         "verdict": _verdict(run),
         "on_cpu": [{"node": node, "reason": reason} for node, reason in run.on_cpu.items()][:50],
         "cpu_note": f"{counted(len(run.on_cpu), 'node')} on the CPU" * bool(run.on_cpu),
-        "latency_title": "Latency per "
-        + ("kernel" if len(profile.table) > _MOST_BARS else "dispatch"),
+        "latency_title": "Latency per dispatch",
         "latency_note": f"{counted(len(profile.table), 'dispatch')}, each timed alone",
-        "latency": _latency_bars(run),
+        "latency": bars_html(_latency_bars(run)),
         "kinds": [
             {"kind": kind, "amount": int(size), "text": show_bytes(size)}
             for kind, size in memory.by_kind.items()
             if size
         ],
-        "memory": _memory_bars(run),
+        "memory": bars_html(_memory_bars(run)),
     }
 
 
@@ -183,13 +168,8 @@ def comparison(pins: Sequence[Run], current: Run | None) -> dict[str, Any]:
     ]
     devices = [run.profile.device for run in runs]
     measured += [row("device", devices)] * (len(set(devices)) > 1)
-    tables = (run.profile.table for run in runs)
-    by_kernel = pd.DataFrame(
-        [
-            t.groupby([k.rpartition(":")[2] for k in t["kernel"]] or "kernel")["us"].sum()
-            for t in tables
-        ]
-    ).fillna(0)
+    totals = (summed(run.profile.by_shader(), ["shader"], ["us"]) for run in runs)
+    by_kernel = pd.DataFrame([table.set_index("shader")["us"] for table in totals]).fillna(0)
     kernels = [
         row(
             name,

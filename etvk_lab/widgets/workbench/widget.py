@@ -16,7 +16,6 @@ from ...base.errors import LabError
 from ...base.options import Options
 from ...display.boxes import can_fold
 from ...display.drawing import draw
-from ...display.style import image_html
 from ...graph.graph import Graph
 from ...models.presets import PRESETS
 from ...ops.registry import REGISTRY
@@ -29,7 +28,7 @@ from .marks import COLOURINGS, Marker, fused_groups
 from .palette import catalogue
 from .picture import picture
 from .ranges import size_ranges
-from .requests import Requests
+from .requests import Requests, ViewState
 
 _STATIC = Path(__file__).with_name("static")
 _MODULES = (
@@ -77,13 +76,11 @@ class Workbench(Experiment, anywidget.AnyWidget):
 
     def __init__(self, graph: Graph | None = None, /, **settings: Any) -> None:
         anywidget.AnyWidget.__init__(self)
-        self._selected: str | None = None
-        self._opened: set[str] = set()
-        self._folded, self._colouring = True, COLOURINGS[0]
+        self._view = ViewState()
         self._graphs_adopted = 0
         self._progress_sent = 0.0
         self._shown: dict[str, tuple[Any, ...]] = {}
-        self._requests = Requests(self)
+        self._requests = Requests(self, self._view)
         Experiment.__init__(self, graph, **settings)
         self.on_msg(self._on_request)
 
@@ -107,11 +104,9 @@ class Workbench(Experiment, anywidget.AnyWidget):
 
         outcome: Future[Any] = Future()
         try:
-            name = message["request"]
-            if name.startswith("_") or not hasattr(Requests, name):
-                raise LabError(f"The Workbench has no request {name!r}.")
+            handler = self._requests._handler(message["request"])
             with self._lock:
-                result = getattr(self._requests, name)(**message.get("details", {}))
+                result = handler(**message.get("details", {}))
                 self._changed()
             if isinstance(result, Future):
                 outcome = result
@@ -125,7 +120,7 @@ class Workbench(Experiment, anywidget.AnyWidget):
 
     def _adopted(self, graph: Graph) -> Graph:
         adopted = super()._adopted(graph)
-        self._selected, self._opened = None, set()
+        self._view.selected, self._view.opened = None, set()
         self._run = self._previous = None
         self._graphs_adopted += 1
         return adopted
@@ -133,15 +128,20 @@ class Workbench(Experiment, anywidget.AnyWidget):
     def _changed(self) -> None:
         graph, run = self._graph, self._run
         current = run if self._is_current else None
-        view = (self._colouring, self._folded, frozenset(self._opened), self._graphs_adopted)
+        view = (
+            self._view.colouring,
+            self._view.folded,
+            frozenset(self._view.opened),
+            self._graphs_adopted,
+        )
         parts = {
             "_catalogue": ((len(REGISTRY),), _catalogue),  # a custom op may come at any time
             "_values": ((graph,), self._listed_values),
             "_canvas": ((graph, run, *view), self._drawn),
             "_results": ((run,), lambda: results.summary(run, self._previous) if run else {}),
             "_inspector": (
-                (graph, self._selected, current),
-                lambda: inspected(graph, self._selected, current),
+                (graph, self._view.selected, current),
+                lambda: inspected(graph, self._view.selected, current),
             ),
             "_comparison": ((current, *self.pins), lambda: results.comparison(self.pins, current)),
         }
@@ -182,16 +182,22 @@ class Workbench(Experiment, anywidget.AnyWidget):
 
     def _drawn(self) -> dict[str, Any]:
         run = self._run
-        marker = Marker(run, self._colouring) if run else None
+        marker = Marker(run, self._view.colouring) if run else None
         groups = fused_groups(run) if run else ()
-        svg = draw(self._graph, fold=self._folded, opened=self._opened, groups=groups, mark=marker)
+        svg = draw(
+            self._graph,
+            fold=self._view.folded,
+            opened=self._view.opened,
+            groups=groups,
+            mark=marker,
+        )
         return {
             "svg": svg,
             "empty": not self._graph.values,
             "identity": self._graphs_adopted,
-            "colouring": self._colouring,
+            "colouring": self._view.colouring,
             "legend": marker.legend if marker else [],
-            "folded": self._folded,
+            "folded": self._view.folded,
             "foldable": can_fold(self._graph),
         }
 
@@ -227,8 +233,7 @@ class Workbench(Experiment, anywidget.AnyWidget):
                 f"{name}={value}" for name, value in (*plain, *self._sizes.items())
             )
             shown = self._results if self._is_current else {}
-            svg = picture(self._canvas.get("svg", ""), settings, shown)
-        html = image_html(svg.encode(), "svg+xml", "The Workbench: a graph and its measurements")
+            html = picture(self._canvas.get("svg", ""), settings, shown)
         return {**data, "text/html": html}, metadata
 
     def __repr__(self) -> str:

@@ -10,7 +10,7 @@ function labelled(label, title, ...controls) {
 
 function toggles(bench, options) {
   const toggle = (label, name, choices, title) => labelled(label, title,
-    segments(label, choices, options[name], (value) => bench.ask("set", { settings: { [name]: value } })));
+    segments(label, choices, options[name], (value) => bench.ask("set", { [name]: value })));
   const storages = ["auto", "buffer", "texture", ...(options.exported ? ["exported"] : [])];
   return [
     toggle("Storage", "storage", storages, "Where activations and caches live"),
@@ -23,7 +23,7 @@ function toggles(bench, options) {
 }
 
 function slider(bench, { name, pad }) {
-  const send = (event) => bench.ask("set", { settings: { [name]: event.target.valueAsNumber } })
+  const send = (event) => bench.ask("set", { [name]: event.target.valueAsNumber })
     .then(({ error }) => error && (number.value = range.value));
   const number = h("input", { type: "number", "aria-label": `Value of ${name}`, onchange: send });
   const range = h("input", {

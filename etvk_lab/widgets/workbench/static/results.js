@@ -26,15 +26,14 @@ export function headline(bench) {
   return element;
 }
 
-function bars(bench, label, rows) {
-  const most = Math.max(...rows.map((row, n) => row.amount));
-  return h(".wb-bars", { role: "list", "aria-label": label }, rows.map((row, n) =>
-    h(".wb-bar-row", { role: "listitem", title: row.tooltip, onclick: () => bench.select(row.target) },
-      h("span.wb-name", {}, row.label !== rows[n - 1]?.label && row.label),
-      h("span.wb-name.etvk-faint", {}, row.detail),
-      h(".wb-track", {}, h(`.wb-bar.${row.kind}`, { style: share(row.amount, most) },
-        row.padding && h(".wb-padding", { style: share(row.padding, row.amount) }))),
-      h("span.wb-figure", {}, row.text))));
+function bars(bench, label, html) {
+  const onclick = (event) => {
+    const target = event.target.closest("tr")?.dataset.target;
+    if (target) bench.select(target);
+  };
+  const element = h(".wb-bars", { role: "group", "aria-label": label, onclick });
+  element.innerHTML = html; // Python escapes all the text in it
+  return element;
 }
 
 function plots(bench, results) {
@@ -50,7 +49,7 @@ function plots(bench, results) {
       heading(results.latency_title, results.latency_note),
       bars(bench, "Latency", results.latency)),
     h("section.wb-plot.memory", {},
-      heading("Memory", "by kind, then by tensor; padding is hatched"),
+      heading("Memory", "by kind, then by tensor; padding is fainter"),
       h(".wb-stacked", {}, results.kinds.map(({ kind, amount }) => h(`.wb-bar.${kind}`, { style: share(amount, total) }))),
       h(".wb-keys.etvk-faint", {}, results.kinds.map(({ kind, text }) => key(kind, `${kind} ${text}`))),
       bars(bench, "Memory", results.memory)),

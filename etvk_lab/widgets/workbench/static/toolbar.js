@@ -10,7 +10,7 @@ export function toolbar(bench) {
   });
   presets.options[0].hidden = true;
   async function copyPython() {
-    const { result } = await bench.ask("python");
+    const { result } = await bench.ask("to_python");
     if (result) showCode(bench, "The graph and its options, as Python", result, true);
   }
   async function pin() {
@@ -19,7 +19,7 @@ export function toolbar(bench) {
   const undo = button("Undo", () => bench.ask("undo"), { title: "Ctrl+Z" });
   const redo = button("Redo", () => bench.ask("redo"), { title: "Ctrl+Shift+Z" });
   const pinButton = button("Pin run", pin, { title: "Keep this run, to compare others with" });
-  const run = button("Run", () => bench.ask("run"), { primary: true, title: "Measure again" });
+  const run = button("Run", () => bench.ask("start"), { primary: true, title: "Measure again" });
   const automatic = h("input", {
     type: "checkbox",
     onchange: () => bench.ask("automatic", { on: automatic.checked }),

@@ -1,4 +1,4 @@
-"""Rules that fold what follows a convolution or a matrix product into it."""
+"""The rule that merges a batch norm into the convolution before it."""
 
 from __future__ import annotations
 
@@ -7,13 +7,9 @@ from typing import Any
 import torch
 
 from ...graph.nodes import Node, Value
-from ...ops.convolution import CONVOLUTIONS
-from ...ops.matmul import TAKES_TAIL, WITH_TAIL
+from ...ops.convolution import Convolution
 from ...ops.norms import BATCH_NORMS
 from ..rewriter import Rewriter
-from .merging import chain_steps, pointwise_nodes
-
-_MOST_OPERANDS = 4  # with the product's own, within the 8 storage images of small devices
 
 
 def _wide(value: Value | None, default: float) -> Any:
@@ -26,9 +22,11 @@ def fold_batch_norm(graph: Rewriter, node: Node) -> Node | None:
         return None
     given, (result, *statistics) = node.arguments, node.outputs
     convolution = graph.absorbable(given["input"], node)
-    if convolution is None or convolution.op not in CONVOLUTIONS or not given["running_mean"]:
+    if convolution is None or not convolution.op.takes_epilogue or not given.get("running_mean"):
         return None
-    call = CONVOLUTIONS[convolution.op](*convolution.arguments.values())
+    call = convolution.op.gather(convolution.arguments)[0]
+    if not isinstance(call, Convolution):
+        return None
     parameters = (*node.inputs[1:], *filter(None, (call.weight, call.bias)))
     if (
         any(value.kind != "constant" or value.name in graph.keep for value in parameters)
@@ -52,19 +50,3 @@ def fold_batch_norm(graph: Rewriter, node: Node) -> Node | None:
         for role, data in folded.items()
     }
     return graph.fuse([convolution, node], convolution.op, list(arguments.values()), [result])
-
-
-def product_epilogue(graph: Rewriter, node: Node) -> Node | None:
-    """An activation, scale or residual after a convolution or matmul runs before its store."""
-    chain = pointwise_nodes(graph, node)
-    if not chain or not node.outputs[0].dtype.is_floating_point:
-        return None
-    for value in reversed(node.inputs):
-        product = graph.absorbable(value, node)
-        if product is None or product.op not in TAKES_TAIL or value.shape != node.outputs[0].shape:
-            continue
-        steps, operands = chain_steps(chain, [value])
-        if len(operands) <= _MOST_OPERANDS:
-            arguments = [product.op, product.arguments, steps, operands]
-            return graph.fuse([product, node], WITH_TAIL, arguments, node.outputs)
-    return None

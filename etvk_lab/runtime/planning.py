@@ -1,0 +1,57 @@
+"""Compiles a graph for a real device. The compiler itself knows only a device's capabilities."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+from ..base.errors import LabError
+from ..base.options import Options
+from ..base.text import counted
+from ..codegen.views import Tensor
+from ..compiler.lowering import Plan, lower
+from ..compiler.partition import Partition, partition
+from ..gpu.device import open_device
+from ..graph.graph import Graph
+
+_MOST_REASONS = 5
+
+
+def partition_for_device(graph: Graph, options: Options) -> Partition:
+    """The rewritten graph, and where each node runs, on the device that the options choose."""
+    adapter = open_device(options.device).adapter
+    split = partition(graph, options, adapter.capabilities)
+    ops = {node.op for node in split.graph.nodes}
+    return replace(split, tuned={op: op.tuned(adapter.label) for op in ops if op.tuned})
+
+
+def lower_for_device(
+    split: Partition, dims: Mapping[str, int], persistent: dict[Hashable, Tensor]
+) -> Plan:
+    """`lower`, and then a check of each shader that a user wrote."""
+    plan, version = (
+        lower(split, dims, persistent),
+        open_device(split.options.device).adapter.version,
+    )
+    for dispatch in plan.dispatches:
+        if dispatch.validate:
+            try:
+                dispatch.validate(dispatch.shader.source, version)
+            except LabError as error:
+                error.args = (f"{dispatch.node}: {error}",)
+                raise
+    return plan
+
+
+def list_cpu_nodes(split: Partition) -> str:
+    """The first few nodes that run in PyTorch, each on a line with its reason."""
+    lines = [f"  {name}: {reason}" for name, reason in split.reasons.items()]
+    if len(lines) > _MOST_REASONS:
+        lines[_MOST_REASONS:] = ["  ..."]
+    return "\n".join(lines)
+
+
+def require_vulkan(split: Partition, advice: str = "") -> None:
+    if split.reasons:
+        count = counted(len(split.reasons), "node")
+        raise LabError(f"{count} cannot run on Vulkan{advice}:\n{list_cpu_nodes(split)}")
