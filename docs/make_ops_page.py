@@ -57,17 +57,19 @@ def listing(ops: list[Op]) -> str:
         name, _, overload = op.name.removeprefix("aten.").rpartition(".")
         overloads[name].append(overload)
 
-    def spelt(name: str, forms: list[str]) -> str:
+    def listed(name: str, forms: list[str]) -> str:
         suffix = forms[0] if len(forms) == 1 else f"{{{','.join(forms)}}}"
         return f"`{name}.{suffix}`".replace(".default`", "`")
 
-    return ", ".join(spelt(*item) for item in overloads.items())
+    return ", ".join(listed(*item) for item in overloads.items())
 
 
 def page() -> str:
     families, refused = defaultdict(lambda: defaultdict(list)), defaultdict(list)
     for op in REGISTRY.values():
-        (families[family(op)][accepted(op)] if op.lower else refused[op.refusal]).append(op)
+        (families[family(op)][accepted(op)] if op.lower else refused[op.unsupported_reason]).append(
+            op
+        )
     lines = [PAGE.read_text().partition(MARK)[0] + MARK]
     for title, groups in sorted(families.items()):
         lines += ["", f"### {title}", "", "| Ops | Input dtypes | Packing |"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from .display import cards
 from .display.drawing import draw
 from .display.style import BLUE, ORANGE
 from .gpu.adapter import adapters
+from .graph.arguments import Input
 from .graph.graph import Graph
 from .measure import tables
 from .measure.check import Check, check
@@ -33,7 +35,7 @@ class Program:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Input) -> Any:
         outputs = self._executor(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -65,14 +67,17 @@ class Program:
 
     @property
     def graph(self) -> Graph:
+        """The graph as it was when it was compiled."""
         return self._executor.partition.original
 
     @property
     def options(self) -> Options:
+        """The options that it was compiled with, defaults included."""
         return self._executor.partition.options
 
     @property
     def device(self) -> str:
+        """The name of the device that it runs on."""
         return self._executor.device.adapter.label
 
     @property
@@ -84,29 +89,32 @@ class Program:
     def tensors(self) -> pd.DataFrame:
         """Every buffer and image, scratch included. A view that costs no dispatch has no row."""
         executor = self._executor
-        return tables.tensor_table(executor.tier(executor.dims), executor.partition)
+        return tables.tensor_table(executor.specialization(executor.dims), executor.partition)
 
     @property
     def dispatches(self) -> tables.DispatchTable:
         """The dispatches at the last call's sizes; before any call, at the largest."""
         executor = self._executor
-        return tables.dispatch_table(executor.tier(executor.dims), executor.dims)
+        return tables.dispatch_table(executor.specialization(executor.dims), executor.dims)
 
     @property
     def memory(self) -> MemoryReport:
+        """Where its device memory goes."""
         return memory_report(self._executor)
 
-    def example_inputs(self, /, **sizes: int) -> list[Any]:
+    def example_inputs(self, /, **sizes: int) -> list[Input]:
         """Seeded inputs, at the dims and scalars that are named."""
         return seeded_inputs(self._executor, sizes)
 
-    def profile(self, *inputs: Any) -> Profile:
+    def profile(self, *inputs: Input) -> Profile:
+        """Time a call, as a whole and dispatch by dispatch. State is left as it was."""
         return profile(self._executor, inputs or self.example_inputs())
 
-    def check(self, *inputs: Any) -> Check:
+    def check(self, *inputs: Input) -> Check:
+        """Compare a call with PyTorch, node by node, to find the first that is wrong."""
         return check(self._executor, inputs or self.example_inputs())
 
-    def read(self, name: str, *inputs: Any, padded: bool = False) -> Any:
+    def read(self, name: str, *inputs: Input, padded: bool = False) -> Any:
         """A value of the graph or a row of `tensors`, after a call. `padded` includes padding."""
         return read(self._executor, name, inputs or self.example_inputs(), padded)
 
@@ -172,8 +180,8 @@ class Rewrite:
         )
 
 
-def rewrite(graph: Graph, fuse: Any = None, **options: Any) -> Rewrite:
-    """What `compile` would make of the graph with these rules: by default, those it would use."""
+def rewrite(graph: Graph, fuse: bool | Collection[str] | None = None, **options: Any) -> Rewrite:
+    """Show what the rewrite rules do to a graph. By default they are those of `compile`."""
     chosen = graph_options(graph, options if fuse is None else {"fuse": fuse, **options})
     split = partition_for_device(graph, chosen)
     return Rewrite(split.original, split.graph, split.applied)

@@ -3,47 +3,50 @@
 //   asymmetric: scale = (max - min) / (HIGH - LOW), zero = LOW - round(min / scale)
 //   symmetric:  scale = max(|x|) / ((HIGH - LOW) / 2), zero = the middle
 //
-// x: [ROWS, LENGTH]; scales, zeros: [ROWS]. A team of threads shares a row.
+// x: [ROWS, LENGTH]; scales, zeros: [ROWS]. A cluster of threads shares a row.
 {% if rounded %}
 // rounded: [ROWS, LENGTH] is x, quantised with these and turned back into floats.
 {% endif %}
-{% include "include/team.glsl" %}
+{% include "include/cluster.glsl" %}
+
+#define ASYMMETRIC 0
+#define SYMMETRIC 1
 
 void main() {
-  int row = GROUP.x * (THREADS / LANES) + TEAM;
-  // A team past the last row has nothing to read, but must still join the others.
+  int row = GROUP.x * (THREADS / CLUSTER_SIZE) + CLUSTER_ID;
+  // A cluster past the last row has nothing to read, but must still join the others.
   int end = row < ROWS ? LENGTH : 0;
 
   float above = 0.0, below = 0.0;
-  for (int i = 4 * LANE; i < end; i += 4 * LANES) {
+  for (int i = 4 * THREAD_IN_CLUSTER; i < end; i += 4 * CLUSTER_SIZE) {
     vec4 values = x_load4(row, i);
     above = max(above, max4(values));
     below = max(below, max4(-values));
   }
-  above = team_max(above);
-  below = team_max(below);
+  above = cluster_max(above);
+  below = cluster_max(below);
 
-{% if mapping == "ASYMMETRIC" %}
+#if MAPPING == ASYMMETRIC
   float scale = max(precise_divide(above + below, float(HIGH - LOW)), EPSILON);
   float zero = clamp(float(LOW) + roundEven(precise_divide(below, scale)), float(LOW), float(HIGH));
-{% else %}
-{% if mapping == "SYMMETRIC" %}
+#else
+#if MAPPING == SYMMETRIC
   float scale = precise_divide(max(above, below), float(HIGH - LOW) / 2.0);
-{% else %}
+#else
   float scale = max(precise_divide(-below, float(LOW)), precise_divide(above, float(HIGH)));
-{% endif %}
+#endif
   scale = max(scale, EPSILON);
   float zero = trunc(float(HIGH + LOW + 1) / 2.0);
-{% endif %}
+#endif
 
 {% if rounded %}
   float inverse = precise_divide(1.0, scale);
-  for (int i = 4 * LANE; i < end; i += 4 * LANES) {
+  for (int i = 4 * THREAD_IN_CLUSTER; i < end; i += 4 * CLUSTER_SIZE) {
     vec4 levels = clamp(roundEven(x_load4(row, i) * inverse) + zero, float(LOW), float(HIGH));
     rounded_store4(row, i, (levels - zero) * scale);
   }
 {% else %}
-  if (LANE == 0 && row < ROWS) {
+  if (THREAD_IN_CLUSTER == 0 && row < ROWS) {
     scales_store(row, scale);
     zeros_store(row, {{ zeros.type }}(zero));
   }

@@ -15,8 +15,8 @@ float element(int n, int c{{ each("int p") }}) {
     product0 += w_load(c, 0{{ each("k") }}) * x_load(n, divide(c, MULTIPLIER){{ each("at") }});
   {{ "}" * axes | length }}
 
-{% for port in ports if port.name in operands %}
-  {{ port.type }} {{ port.name }} = {{ port.name }}_load(n, c{{ each("p") }});
+{% for binding in bindings if binding.name in operands %}
+  {{ binding.type }} {{ binding.name }} = {{ binding.name }}_load(n, c{{ each("p") }});
 {% endfor %}
   float result;
   {{ epilogue | indent(2) }}

@@ -2,8 +2,8 @@
 //
 // x: [N, C, *space]; out: [N, *padded space, C]. A convolution is a matrix product of its filters
 // with the patches of its input. Once the input has its border of zeros, and its channels side by
-// side, those patches are a plain view of it: the product reads them in place, four channels a load.
-// A transposed convolution is an ordinary one over an input that is spaced out with zeros.
+// side, those patches are a plain view of it: the product reads them in place, four channels a
+// load. A transposed convolution is an ordinary one over an input that is spaced out with zeros.
 {% set axes = range(before | length) %}
 
 float element(int n{% for a in axes %}, int p{{ a }}{% endfor %}, int c) {

@@ -26,22 +26,22 @@ float element_at(int n, int c, vec2 point) {
 
 float element(int n, int c, int i, int j) {
   precise vec2 point = (vec2(grid_load(n, i, j, 0), grid_load(n, i, j, 1)) + 1.0) * (0.5 * EXTENT) - MARGIN;
-{% if TAPS == 1 %}
+#if TAPS == 1
   return element_at(n, c, roundEven(padded(point)));
-{% else %}
-{% if TAPS == 2 %}
+#else
+#if TAPS == 2
   point = padded(point);
   vec2 t = fract(point), across = vec2(1.0 - t.x, t.x), down = vec2(1.0 - t.y, t.y);
-{% else %}
+#else
   vec4 across = cubic_weights(fract(point.x)), down = cubic_weights(fract(point.y));
-{% endif %}
+#endif
   float total = 0.0;
   for (int k = 0; k < TAPS * TAPS; k++) {
     vec2 tap = floor(point) + vec2(k % TAPS, k / TAPS) - float(TAPS / 2 - 1);
     total += across[k % TAPS] * down[k / TAPS] * element_at(n, c, {{ "padded(tap)" if TAPS == 4 else "tap" }});
   }
   return total;
-{% endif %}
+#endif
 }
 
 {% include "include/each_element.glsl" %}

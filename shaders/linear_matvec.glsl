@@ -1,12 +1,12 @@
 // out[batch, m, n] = finish(sum over k of x[batch, m, k] * w[batch, n, k]), for very few rows m.
 //
 // x: [B, M, K]; w: [B, PARTS * N, K]; out: [B, M, N]. Each weight is used once, so memory sets the
-// speed. A team of threads walks along COLUMNS rows of w together, CHUNK weights to a thread, which
-// makes neighbouring threads read neighbouring bytes.
-{% if EPSILON is not none %}
-// An RMS norm of x is folded in: its weight scales x, and its divisor scales the sum.
-{% endif %}
-{% include "include/team.glsl" %}
+// speed. A cluster of threads walks along COLUMNS rows of w together, CHUNK weights to a thread,
+// which makes neighbouring threads read neighbouring bytes.
+#ifdef EPSILON
+// An RMS norm of x is merged in: its weight scales x, and its divisor scales the sum.
+#endif
+{% include "include/cluster.glsl" %}
 {% include "include/weights.glsl" %}
 {% include "include/epilogue.glsl" %}
 
@@ -25,42 +25,42 @@ float chunk_product(int batch, int n, int k, vec4 inputs[CHUNK / 4]) {
 }
 
 void main() {
-  int first = (GROUP.x * (THREADS / LANES) + TEAM) * COLUMNS, m = GROUP.y, batch = GROUP.z;
+  int first = (GROUP.x * (THREADS / CLUSTER_SIZE) + CLUSTER_ID) * COLUMNS, m = GROUP.y, batch = GROUP.z;
   if (m >= M || batch >= {{ out.shape[0] }}) return;
 
   float sums[PARTS][COLUMNS], squares = 0.0;
   [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) sums[i / COLUMNS][i % COLUMNS] = 0.0;
 
   // A count that all threads share lets the compiler unroll, and so start all the loads at once.
-  {{ gpu_unroll ~ " " if K is integer and K <= 8 * CHUNK * LANES else "" }}for (int start = 0; start < K; start += CHUNK * LANES) {
-    int k = start + CHUNK * LANE;
+  {{ gpu_unroll ~ " " if K is integer and K <= 8 * CHUNK * CLUSTER_SIZE else "" }}for (int start = 0; start < K; start += CHUNK * CLUSTER_SIZE) {
+    int k = start + CHUNK * THREAD_IN_CLUSTER;
     if (k >= K) break;
     vec4 inputs[CHUNK / 4];
     [[unroll]] for (int i = 0; i < CHUNK / 4; i++) {
       inputs[i] = x_load4(batch, m, k + 4 * i);
-{% if EPSILON is not none %}
+#ifdef EPSILON
       squares += dot(inputs[i], inputs[i]);
-{% endif %}
-{% if norm_weight %}
+#endif
+#if HAS_NORM_WEIGHT
       inputs[i] *= norm_weight_load4(k + 4 * i);
-{% endif %}
+#endif
     }
     [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) {
-      // Teams past the last column repeat it, and store nothing.
+      // Clusters past the last column repeat it, and store nothing.
       int n = i / COLUMNS * N + min(first + i % COLUMNS, N - 1);
       sums[i / COLUMNS][i % COLUMNS] += chunk_product(batch, n, k, inputs);
     }
   }
 
-{% if EPSILON is not none %}
-  float scale = inversesqrt(team_sum(squares) / float(K) + EPSILON);
-{% else %}
+#ifdef EPSILON
+  float scale = inversesqrt(cluster_sum(squares) / float(K) + EPSILON);
+#else
   float scale = 1.0;
-{% endif %}
+#endif
   [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) {
-    sums[i / COLUMNS][i % COLUMNS] = scale * team_sum(sums[i / COLUMNS][i % COLUMNS]);
+    sums[i / COLUMNS][i % COLUMNS] = scale * cluster_sum(sums[i / COLUMNS][i % COLUMNS]);
   }
-  if (LANE != 0 || first >= N) return;
+  if (THREAD_IN_CLUSTER != 0 || first >= N) return;
 
   vec4 results = vec4(0.0);
   [[unroll]] for (int i = 0; i < COLUMNS; i++) {

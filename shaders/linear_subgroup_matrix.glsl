@@ -1,8 +1,8 @@
 // out[batch, m, n] = finish(sum over k of x[batch, m, k] * w[batch, n, k]), on the matrix units.
 //
 // x: [B, M, K]; w: [B, N, K]; out: [B, M, N]. As in linear_tiled.glsl, a workgroup owns a tile and
-// stages its operands in shared memory, here as halves. Each of its four subgroups sums a quarter of
-// the tile in KHR cooperative matrices, in fp32.
+// stages its operands in shared memory, here as halves. Each of its four subgroups sums a quarter
+// of the tile in KHR cooperative matrices, in fp32.
 {% set store_four = true %}
 {% include "include/weights.glsl" %}
 {% include "include/epilogue.glsl" %}

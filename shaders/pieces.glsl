@@ -4,7 +4,7 @@
 // constant padding and replacing a slice are all of this form.
 {{ out.type }} element({% for axis in range(rank) %}int i{{ axis }}{{ "" if loop.last else ", " }}{% endfor %}) {
 {% for starts, step in places %}
-{% set x, cut = ports[loop.index0], dict(starts) %}
+{% set x, cut = bindings[loop.index0], dict(starts) %}
   {
     bool inside = true;
 {% for axis, start in starts %}

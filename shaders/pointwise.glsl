@@ -2,7 +2,7 @@
 //
 // The operands arrive broadcast to the output's shape, with columns along the output's packed
 // dim. A thread computes one texel: four neighbouring columns.
-{% set operands = ports | rejectattr("written") | list %}
+{% set operands = bindings | rejectattr("written") | list %}
 {% include "include/own_texel.glsl" %}
 
 {{ out.type }} element({% for x in operands %}{{ x.type }} {{ x.name }}{{ "" if loop.last else ", " }}{% endfor %}) {

@@ -1,8 +1,8 @@
-// x[at0, at1, ...] = combine(old, values[line, turn]), where each `at` follows from the line, or is
-// index[line, turn]
+// x[at0, at1, ...] = combine(old, values[line, step]), where each `at` follows from the line, or is
+// index[line, step]
 //
-// values and the index tensors: [LINES, turns]. Two lines never meet in x, but two turns may. So a
-// thread takes one line, turn by turn: sums need no atomics, and of equal indices the last wins.
+// values and the index tensors: [LINES, steps]. Two lines never meet in x, but two steps may. So a
+// thread takes one line, step by step: sums need no atomics, and of equal indices the last wins.
 {% set position, escape = "i0, i1", "return;" %}
 {% set at = "at" ~ range(places | length) | join(", at") %}
 void put(int i0, int i1) {
@@ -16,5 +16,5 @@ void put(int i0, int i1) {
 
 void main() {
   if (GLOBAL.x >= LINES) return;
-  for (int turn = FIRST; turn < END; turn++) put(GLOBAL.x, turn);
+  for (int step = FIRST; step < END; step++) put(GLOBAL.x, step);
 }

@@ -1,33 +1,34 @@
-// out[row, run] = finish(the sum, product, maximum or minimum over the run of term(x[row, i]))
+// out[row, partition] = finish(the sum, product, maximum or minimum of term(x[row, i]) over it)
 //
-// x: [ROWS, LENGTH]; out, indices: [ROWS, runs]. A run is RUN elements: the whole row, unless rows
-// are few and long, when a second dispatch folds the runs' results. `indices` gets the place of the
-// first extreme. Each thread folds its own elements, and then the team halves its results in turn.
-{% include "include/fold.glsl" %}
+// x: [ROWS, LENGTH]; out, indices: [ROWS, partitions]. A partition is PARTITION_LENGTH elements:
+// the whole row, unless rows are few and long, when a second dispatch reduces the partitions'
+// results. `indices` gets the place of the first extreme. Each thread reduces its own elements,
+// and then the cluster combines its threads' results in pairs.
+{% include "include/reduction.glsl" %}
 
-shared VALUE totals[TEAMS][LANES];
+shared VALUE totals[CLUSTERS][CLUSTER_SIZE];
 VALUE total = IDENTITY;
-{% if indices %}
-shared int winners[TEAMS][LANES];
-int winner = 0x7fffffff;
+#if HAS_INDICES
+shared int places_of_best[CLUSTERS][CLUSTER_SIZE];
+int place_of_best = 0x7fffffff;
 
 void take(VALUE value, int index) {
-  if (beats(value, total) || !beats(total, value) && index < winner) {
+  if (beats(value, total) || !beats(total, value) && index < place_of_best) {
     total = value;
-    winner = index;
+    place_of_best = index;
   }
 }
-{% else %}
+#else
 
 void take(VALUE value) { total = join(total, value); }
-{% endif %}
+#endif
 
 void main() {
-  int row = GROUP.x * TEAMS + TEAM, run = GROUP.y;
-  // A team past the last row has nothing to read, but must still reach the barriers.
-  int end = row < ROWS ? min((run + 1) * RUN, LENGTH) : 0;
+  int row = GROUP.x * CLUSTERS + CLUSTER_ID, part = GROUP.y;
+  // A cluster past the last row has nothing to read, but must still reach the barriers.
+  int end = row < ROWS ? min((part + 1) * PARTITION_LENGTH, LENGTH) : 0;
 
-  for (int start = run * RUN + 4 * LANE; start < end; start += 4 * LANES) {
+  for (int start = part * PARTITION_LENGTH + 4 * THREAD_IN_CLUSTER; start < end; start += 4 * CLUSTER_SIZE) {
     {{ x.type4 }} values = x_load4(row, start);
     [[unroll]] for (int lane = 0; lane < 4; lane++) {
       int i = start + lane;
@@ -36,22 +37,23 @@ void main() {
     }
   }
 
-  [[unroll]] for (int step = LANES / 2; step > 0; step /= 2) {
-    if (LANE >= step && LANE < 2 * step) {
-      totals[TEAM][LANE] = total;
-{% if indices %}
-      winners[TEAM][LANE] = winner;
-{% endif %}
+  [[unroll]] for (int step = CLUSTER_SIZE / 2; step > 0; step /= 2) {
+    if (THREAD_IN_CLUSTER >= step && THREAD_IN_CLUSTER < 2 * step) {
+      totals[CLUSTER_ID][THREAD_IN_CLUSTER] = total;
+#if HAS_INDICES
+      places_of_best[CLUSTER_ID][THREAD_IN_CLUSTER] = place_of_best;
+#endif
     }
     barrier();
-    if (LANE < step) take(totals[TEAM][LANE + step]{{ ", winners[TEAM][LANE + step]" if indices else "" }});
+    if (THREAD_IN_CLUSTER < step)
+      take(totals[CLUSTER_ID][THREAD_IN_CLUSTER + step]{{ ", places_of_best[CLUSTER_ID][THREAD_IN_CLUSTER + step]" if indices else "" }});
   }
 
-  if (LANE != 0 || row >= ROWS) return;
+  if (THREAD_IN_CLUSTER != 0 || row >= ROWS) return;
 {% if out %}
-  out_store(row, run, {{ finish }});
+  out_store(row, part, {{ finish }});
 {% endif %}
-{% if indices %}
-  indices_store(row, run, winner);
-{% endif %}
+#if HAS_INDICES
+  indices_store(row, part, place_of_best);
+#endif
 }

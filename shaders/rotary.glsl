@@ -1,4 +1,4 @@
-// Turns each pair (a, b) of a head's elements by its position's angle:
+// Rotates each pair (a, b) of a head's elements by its position's angle:
 //
 //   a' = a cos - b sin        b' = a sin + b cos
 //

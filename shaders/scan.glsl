@@ -1,23 +1,24 @@
 // out[row, i] = the sum or product of x[row, 0], ..., x[row, i]
 //
-// x, out: [ROWS, LENGTH]; earlier: [ROWS, runs], the total of each run of RUN elements, if rows are
-// cut into runs. A team walks along its run, four elements to a thread. At each stop its threads
-// combine their totals over distances 1, 2, 4, ..., so that each learns what lies before it.
-{% include "include/fold.glsl" %}
+// x, out: [ROWS, LENGTH]; earlier: [ROWS, partitions], the total of each partition of
+// PARTITION_LENGTH elements, if rows are cut into partitions. A cluster walks along its partition,
+// four elements to a thread. At each stop its threads combine their totals over distances 1, 2, 4,
+// ..., so that each learns what lies before it.
+{% include "include/reduction.glsl" %}
 
-shared VALUE totals[TEAMS][LANES];
+shared VALUE totals[CLUSTERS][CLUSTER_SIZE];
 
 void main() {
-  int row = GROUP.x * TEAMS + TEAM, run = GROUP.y;
-  int end = row < ROWS ? min((run + 1) * RUN, LENGTH) : 0;
+  int row = GROUP.x * CLUSTERS + CLUSTER_ID, part = GROUP.y;
+  int end = row < ROWS ? min((part + 1) * PARTITION_LENGTH, LENGTH) : 0;
 
   VALUE carried = IDENTITY;
-{% if earlier %}
-  for (int other = 0; other < run && row < ROWS; other++) carried = join(carried, earlier_load(row, other));
-{% endif %}
+#if HAS_EARLIER
+  for (int other = 0; other < part && row < ROWS; other++) carried = join(carried, earlier_load(row, other));
+#endif
 
-  for (int stop = 0; stop < RUN; stop += 4 * LANES) {
-    int start = run * RUN + stop + 4 * LANE;
+  for (int stop = 0; stop < PARTITION_LENGTH; stop += 4 * CLUSTER_SIZE) {
+    int start = part * PARTITION_LENGTH + stop + 4 * THREAD_IN_CLUSTER;
     {{ x.type4 }} values = start < end ? x_load4(row, start) : {{ x.type4 }}(0);
     {{ out.type4 }} results;
     VALUE own = IDENTITY;
@@ -26,16 +27,16 @@ void main() {
       results[lane] = own = join(own, {{ term }});
     }
 
-    [[unroll]] for (int step = 1; step < LANES; step *= 2) {
-      totals[TEAM][LANE] = own;
+    [[unroll]] for (int step = 1; step < CLUSTER_SIZE; step *= 2) {
+      totals[CLUSTER_ID][THREAD_IN_CLUSTER] = own;
       barrier();
-      if (LANE >= step) own = join(totals[TEAM][LANE - step], own);
+      if (THREAD_IN_CLUSTER >= step) own = join(totals[CLUSTER_ID][THREAD_IN_CLUSTER - step], own);
       barrier();
     }
-    totals[TEAM][LANE] = own;
+    totals[CLUSTER_ID][THREAD_IN_CLUSTER] = own;
     barrier();
-    VALUE before = LANE > 0 ? join(carried, totals[TEAM][LANE - 1]) : carried;
-    carried = join(carried, totals[TEAM][LANES - 1]);
+    VALUE before = THREAD_IN_CLUSTER > 0 ? join(carried, totals[CLUSTER_ID][THREAD_IN_CLUSTER - 1]) : carried;
+    carried = join(carried, totals[CLUSTER_ID][CLUSTER_SIZE - 1]);
     barrier();
 
     [[unroll]] for (int lane = 0; lane < 4; lane++) {

@@ -22,25 +22,25 @@ float ratio(int a, int b) {
 
 float element(int n, int c{{ each("int p") }}) {
 {% for a in axes %}
-{% if TAPS == 1 %}
+#if TAPS == 1
   precise float point{{ a }} = (float(p{{ a }}) + {{ shift }}) * {{ steps[a] }};
   int at{{ a }} = min(int(point{{ a }}), {{ x.shape[2 + a] }} - 1);
-{% else %}
+#else
   float point{{ a }} = (float(p{{ a }}) + {{ shift }}) * {{ steps[a] }} - {{ shift }};
-{% if TAPS == 2 %}
+#if TAPS == 2
   // An axis that keeps its length is copied, whatever its scale factor.
   point{{ a }} = {{ space[a] }} == {{ x.shape[2 + a] }} ? float(p{{ a }}) : max(point{{ a }}, 0.0);
   vec2 weights{{ a }} = vec2(1.0 - fract(point{{ a }}), fract(point{{ a }}));
-{% else %}
+#else
   vec4 weights{{ a }} = cubic_weights(fract(point{{ a }}));
-{% endif %}
+#endif
   int first{{ a }} = int(floor(point{{ a }})) - (TAPS / 2 - 1);
-{% endif %}
+#endif
 {% endfor %}
 
-{% if TAPS == 1 %}
+#if TAPS == 1
   return x_load(n, c{{ each("at") }});
-{% else %}
+#else
   float total = 0.0;
 {% for a in axes %}
   for (int k{{ a }} = 0; k{{ a }} < TAPS; k{{ a }}++) {
@@ -49,7 +49,7 @@ float element(int n, int c{{ each("int p") }}) {
     total += x_load(n, c{{ each("at") }}){% for a in axes %} * weights{{ a }}[k{{ a }}]{% endfor %};
   {{ "}" * axes | length }}
   return total;
-{% endif %}
+#endif
 }
 
 {% include "include/each_element.glsl" %}

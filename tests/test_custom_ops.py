@@ -458,3 +458,32 @@ def test_export(tmp_path, storage):
     vectors = np.load(files[".npz"])
     assert np.array_equal(vectors["input_w"], inputs[2])
     assert np.array_equal(vectors["expected_normed"], add_norm(*inputs, eps=0.5)[1])
+
+
+@pytest.mark.parametrize(
+    ("size", "place", "row", "total"),
+    [
+        ("CLUSTER_SIZE", "THREAD_IN_CLUSTER", "CLUSTER_ID", "cluster_sum"),
+        ("LANES", "LANE", "TEAM", "team_sum"),
+        ("LANES", "LANE", "TEAM", "cluster_sum"),
+    ],
+)
+def test_clusters_go_by_their_standard_names_and_their_first(size, place, row, total):
+    body = f"""
+    int row = GROUP.x * (THREADS / {size}) + {row};
+    float sum = 0.0;
+    for (int i = {place}; i < x_columns; i += {size}) sum += x_load(row, i);
+    sum = {total}(sum);
+    if ({place} == 0 && row < x_rows) out_store(row, sum);
+    """
+
+    @lab.custom_op(
+        glsl=body, tune={size: [4]}, threads=lambda x, CLUSTER_SIZE: x.rows * CLUSTER_SIZE
+    )
+    def row_sums(x):
+        return x.sum(-1)
+
+    graph, x = lab.Graph(), torch.randn(67, 37)
+    graph.output(graph.op(row_sums, graph.input("x", x.shape)))
+    assert_close(on_vulkan(graph)(x), x.sum(-1))
+    row_sums.remove()

@@ -10,6 +10,7 @@ ROOT = Path(__file__).parent.parent
 
 def test_links_lead_to_files():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("data/*.md")]
+    pages.append(ROOT / "shaders" / "README.md")
     links = [
         page.parent / target
         for page in pages

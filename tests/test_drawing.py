@@ -52,10 +52,10 @@ def test_a_thousand_nodes_fold_to_one_layer_and_open_again():
     graph = stack_of(250)
     [stack] = repeated_layers(graph.nodes)
     assert stack == [range(first, first + 4) for first in range(1, 1001, 4)]
-    assert (len(names(draw(graph), "node")), names(draw(graph), "fold")) == (6, ["silu1"])
+    assert (len(names(draw(graph), "node")), names(draw(graph), "collapsed")) == (6, ["silu1"])
     opened = draw(graph, opened={"silu100"})
-    assert "silu100" in names(opened, "node") and names(opened, "fold") == ["silu1", "silu101"]
-    assert len(names(draw(graph, fold=False), "node")) == 1002
+    assert "silu100" in names(opened, "node") and names(opened, "collapsed") == ["silu1", "silu101"]
+    assert len(names(draw(graph, collapse=False), "node")) == 1002
 
 
 def test_an_empty_graph_and_a_repeated_operand():

@@ -38,7 +38,9 @@ def may_be_refused(name):
 def test_upstream_op_is_implemented_to_its_floor_or_refused_by_name(row):
     op = registered(row["op"])
     if may_be_refused(op.name):
-        assert op.lower is None and ("int8 ops" in op.refusal or "training ops" in op.refusal)
+        assert op.lower is None and (
+            "int8 ops" in op.unsupported_reason or "training ops" in op.unsupported_reason
+        )
         return
     assert op.lower
     if op.lower is on_host:

@@ -87,7 +87,7 @@ def test_simplified_sizes_keep_their_values_and_bounds(factors, divisor, length,
         (sizes.remainder(linear, divisor), number % divisor),
         (sizes.divide(linear * dim + offset, dim), (number * length + scalar) // length),
         (
-            sizes.minimum(sizes.round_up(sizes.tidy(linear), divisor), dim),
+            sizes.minimum(sizes.round_up(sizes.simplify(linear), divisor), dim),
             min(-(-number // divisor) * divisor, length),
         ),
     ):

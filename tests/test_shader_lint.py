@@ -14,12 +14,13 @@ from unittest import mock
 import pytest
 from support import LAYOUTS
 
+import etvk_lab as lab
 from etvk_lab.base.capabilities import FEATURES, Capabilities, Limits
 from etvk_lab.base.options import Options
-from etvk_lab.codegen import source
+from etvk_lab.codegen import prelude, source, templates
 from etvk_lab.compiler.lowering import lower
 from etvk_lab.compiler.partition import partition
-from etvk_lab.gpu.shaderc import compile_glsl
+from etvk_lab.gpu.shaderc import ShaderError, compile_glsl
 from etvk_lab.graph.examples import example_graph
 from etvk_lab.ops.registry import REGISTRY
 
@@ -54,7 +55,7 @@ DEVICES = {
 }
 SETTINGS = list(itertools.product(DEVICES, [None, "fp16"], LAYOUTS))
 CASES = [(op, case) for op in REGISTRY.values() for case in op.cases]
-KERNELS = sorted(source.SHADERS.glob("*.glsl"))
+KERNELS = sorted(templates.SHADERS.glob("*.glsl"))
 DEBUG_CODE = re.compile("DEBUG_MODE|GL_EXT_debug_printf|debugPrintf")
 
 EXTENSIONS = {
@@ -90,7 +91,7 @@ def lint(dispatch, device):
 
 
 def test_no_shader_holds_debug_code():
-    files = [*source.SHADERS.rglob("*.glsl"), *Path(source.__file__).parents[1].rglob("*.py")]
+    files = [*templates.SHADERS.rglob("*.glsl"), *Path(source.__file__).parents[1].rglob("*.py")]
     assert [path.name for path in files if DEBUG_CODE.search(path.read_text())] == []
 
 
@@ -134,8 +135,8 @@ def setting_id(setting):
 @pytest.mark.slow
 def test_the_cases_reach_every_shader():
     assert set(first_case_of_each_shader()) == {path.name for path in KERNELS}
-    texts = "".join(path.read_text() for path in source.SHADERS.rglob("*.glsl"))
-    shared = {f"include/{path.name}" for path in source.SHADERS.glob("include/*")}
+    texts = "".join(path.read_text() for path in templates.SHADERS.rglob("*.glsl"))
+    shared = {f"include/{path.name}" for path in templates.SHADERS.glob("include/*")}
     framing = {"include/frame.glsl", "include/prelude.glsl"}
     assert shared - set(re.findall(r"include/\w+\.glsl", texts)) <= framing
 
@@ -153,3 +154,72 @@ def test_every_shader_compiles_in_every_setting(setting):
 @pytest.mark.parametrize("setting", SETTINGS, ids=setting_id)
 def test_every_case_compiles_in_every_setting(setting):
     lint_cases(CASES, setting)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("rms_norm.glsl", "float squares = 0.0;"),
+        ("rms_norm.glsl", "out_store4(row, i, x_load4(row, i) * scale * weight_load4(i));"),
+        ("include/cluster.glsl", "return value;"),
+        ("include/frame.glsl", "layout(local_size_x"),
+    ],
+)
+def test_an_error_in_a_library_shader_names_its_file_and_line(file, text):
+    op = REGISTRY["et_vk.rms_norm.default"]
+    (dispatch,) = dispatches(op, op.cases[0], DESKTOP)
+    lines = (templates.SHADERS / file).read_text().splitlines()
+    number = next(n for n, line in enumerate(lines, 1) if text in line)
+    with pytest.raises(ShaderError, match=f"{file}:{number}: error"):
+        compile_glsl(dispatch.shader.source.replace(text, f"@ {text}", 1), (1, 3))
+
+
+@pytest.mark.slow
+def test_every_line_of_every_shader_is_counted_as_in_its_file():
+    """Lines that Jinja leaves as they are must stand at the place that `#line` gives them."""
+    checked = 0
+    for op, case in first_case_of_each_shader().values():
+        for dispatch in dispatches(op, case, DESKTOP, precision="fp16"):
+            own, number = [], 0
+            for line in dispatch.shader.source.splitlines():
+                if directive := re.fullmatch(r'#line (\d+) "(.*)"', line):
+                    path, number = templates.SHADERS / directive[2], int(directive[1]) - 1
+                    own = path.read_text().splitlines() if path.exists() else []
+                    continue
+                if line.strip() and own.count(line) == 1:
+                    assert own[number] == line
+                    checked += 1
+                number += 1
+    assert checked > 1000
+
+
+def test_the_prelude_links_without_blank_lines():
+    text = (templates.SHADERS / "include" / "prelude.glsl").read_text()
+    spaced, dense = (prelude.definitions(t) for t in (text, re.sub(r"\n+", "\n", text)))
+    assert list(spaced) == list(dense) and len(dense) > 40
+    for name in dense:
+        assert (
+            len({tuple(templates.without_comments(d[name]).split()) for d in (spaced, dense)}) == 1
+        )
+
+
+def test_the_guide_lists_every_kernel():
+    guide = (templates.SHADERS / "README.md").read_text()
+    files = templates.SHADERS.rglob("*.glsl")
+    assert [path.name for path in files if f"`{path.stem}`" not in guide] == []
+
+
+def test_lowering_a_custom_op_needs_no_device_and_no_disk():
+    @lab.custom_op(glsl="if (GLOBAL.x < x_numel) out_store(GLOBAL.x, -x_load(GLOBAL.x));")
+    def negated(x):
+        return -x
+
+    graph = lab.Graph()
+    graph.output(graph.op(negated, graph.input("x", (3, 5))))
+    with (
+        mock.patch("etvk_lab.gpu.device.choose", side_effect=AssertionError),
+        mock.patch("etvk_lab.custom.autotune_cache.recall", side_effect=AssertionError),
+    ):
+        (dispatch,) = lower(partition(graph, Options(), DESKTOP), {}, {}).dispatches
+    negated.remove()
+    lint(dispatch, DESKTOP)

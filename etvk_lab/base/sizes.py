@@ -10,14 +10,14 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 
 from .errors import LabError
 
-Size = Any  # int | sympy.Expr
-Condition = Any  # bool | sympy.Rel
+Size: TypeAlias = int | sympy.Expr
+Condition: TypeAlias = bool | sympy.Rel
 Shape = tuple[Size, ...]
 
 INT_MAX = 2**31 - 1
@@ -69,12 +69,12 @@ class Maximum(sympy.Function):
     is_integer = True
 
 
-def tidy(size: Size) -> Size:
+def simplify(size: Size) -> Size:
     """The normal form of a size, in which equal sizes compare equal."""
     return size if isinstance(size, int) else substitute(size, {})
 
 
-def substitute(size: Size, values: Mapping[Any, Size]) -> Size:
+def substitute(size: Size, values: Mapping[sympy.Expr, Size]) -> Size:
     """Replace symbols, and simplify. SymPy's and PyTorch's own functions become the lab's."""
     if isinstance(size, int):
         return size
@@ -121,6 +121,7 @@ def bounds(size: Size) -> tuple[int, int]:
 
 
 def largest(size: Size) -> int:
+    """The upper bound of a size, for which memory is planned."""
     return size if isinstance(size, int) else bounds(size)[1]
 
 
@@ -128,7 +129,7 @@ def divide(dividend: Size, divisor: Size) -> Size:
     """`dividend // divisor`, with the terms that divide exactly taken out."""
     if isinstance(dividend, int) and isinstance(divisor, int):
         return dividend // divisor if divisor else 0  # only empty tensors divide by zero
-    return _divide(tidy(dividend), tidy(divisor)) if divisor != 0 else 0
+    return _divide(simplify(dividend), simplify(divisor)) if divisor != 0 else 0
 
 
 @functools.lru_cache(maxsize=8192)
@@ -185,7 +186,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def expand(size: Size) -> Size:
-    """`tidy` for sums and products of sizes that are tidy already."""
+    """A quicker `simplify`, for sums and products of sizes that are simplified already."""
     if isinstance(size, int):
         return size
     size = sympy.expand_mul(sympy.sympify(size, strict=True))  # SymPy would evaluate a string
@@ -206,7 +207,7 @@ def decided(condition: Condition) -> bool | None:
     """The value of a comparison when the bounds settle it for every call, else None."""
     if not isinstance(condition, sympy.Rel):
         return bool(condition)
-    low, high = bounds(tidy(condition.lhs - condition.rhs))
+    low, high = bounds(simplify(condition.lhs - condition.rhs))
     samples = (low, high, 0) if low < 0 < high else (low, high)
     answers = {bool(condition.func(sample, 0)) for sample in samples}
     return answers.pop() if len(answers) == 1 else None
@@ -216,7 +217,7 @@ def symbols_in(*sizes: Size) -> set[Bounded]:
     return {s for size in sizes if isinstance(size, sympy.Basic) for s in size.free_symbols}
 
 
-def to_code(size: Size, name: Callable[[Any], str], quotient: Callable[[Any], str]) -> str:
+def to_code(size: Size, name: Callable[[Bounded], str], quotient: Callable[[Quotient], str]) -> str:
     """Source text for a size. `quotient` gives a division's format in the target language."""
     if isinstance(size, int) or size.is_Integer:
         return str(int(size)) if size >= 0 else f"({int(size)})"

@@ -42,5 +42,5 @@ def short_name(name: str, most: int) -> str:
     paths = [part.split(".") for part in name.split("+")]
     if len(name) > most // 2 and len(paths) > 1 and all(p[-1].isidentifier() for p in paths):
         layer = ".".join(os.path.commonprefix([path[:-1] for path in paths]))
-        name = f"{layer}: " * bool(layer) + "+".join(path[-1] for path in paths)
+        name = (f"{layer}: " if layer else "") + "+".join(path[-1] for path in paths)
     return shortened(name, most)

@@ -92,5 +92,5 @@ def _trial() -> Finding:
                 raise LabError(f"{program.device} gave a wrong result. Update its driver.")
     except LabError as error:
         return Finding("runs on", str(error), blocks=True)
-    caveat = ". No GPU was found, so timings will be a CPU's." * (choose(None).kind == "CPU")
+    caveat = ". No GPU was found, so timings will be a CPU's." if choose(None).kind == "CPU" else ""
     return Finding("runs on", program.device + caveat)

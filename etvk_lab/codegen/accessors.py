@@ -30,7 +30,7 @@ _USES = ("load", "load4", "store", "store4", "offset", "data", "data4", "words")
 
 
 @dataclass(frozen=True)
-class Port:
+class Binding:
     """A view under the name that a shader gives it: all that the shader's text depends on."""
 
     name: str
@@ -40,7 +40,7 @@ class Port:
     written: bool
 
     @classmethod
-    def of(cls, name: str, view: View, written: bool) -> Port:
+    def of(cls, name: str, view: View, written: bool) -> Binding:
         return cls(name, view.format, view.shape, view.address, written)
 
     @property
@@ -56,7 +56,7 @@ class Port:
         return lanes(self.format, self.shape, self.address)
 
     @property
-    def bindings(self) -> tuple[str, ...]:
+    def descriptors(self) -> tuple[str, ...]:
         return ("image",) if self.format.is_texture else ("buffer",) * len(self.format.page_bytes)
 
     def uses(self, body: str) -> set[str]:
@@ -68,23 +68,23 @@ class Port:
         return not self.format.is_texture or self.uses(body) <= allowed
 
 
-def generate(port: Port, binding: int, body: str, checked: bool) -> str:
-    """Declarations and functions for one port. `checked` ones guard every index."""
-    return _Accessors(port, binding, port.uses(body), checked).text()
+def generate(binding: Binding, number: int, body: str, checked: bool) -> str:
+    """Declarations and functions for one binding. `checked` ones guard every index."""
+    return _Accessors(binding, number, binding.uses(body), checked).text()
 
 
 class _Accessors:
-    def __init__(self, port: Port, binding: int, uses: set[str], checked: bool) -> None:
-        self.port, self.binding, self.uses, self.checked = port, binding, uses, checked
-        self.name, self.form = port.name, port.format
-        self.index = [f"i{axis}" for axis in range(len(port.shape))]
+    def __init__(self, binding: Binding, number: int, uses: set[str], checked: bool) -> None:
+        self.binding, self.number, self.uses, self.checked = binding, number, uses, checked
+        self.name, self.form = binding.name, binding.format
+        self.index = [f"i{axis}" for axis in range(len(binding.shape))]
         self.scalar, self.vector, self.texel_format = glsl.STORED[self.form.stored]
-        self.width = literal(port.shape[-1]) if port.shape else "1"
-        self.ragged = not port.shape or not sizes.divisible(port.shape[-1], 4)
+        self.width = literal(binding.shape[-1]) if binding.shape else "1"
+        self.ragged = not binding.shape or not sizes.divisible(binding.shape[-1], 4)
 
     def text(self) -> str:
         form, uses = self.form, self.uses
-        whole = self.port.lanes in ("texel", "shared")
+        whole = self.binding.lanes in ("texel", "shared")
         functions = {
             "load": "load" in uses or ("load4" in uses and not whole),
             "load4": "load4" in uses,
@@ -93,13 +93,14 @@ class _Accessors:
         }
         code = "".join(getattr(self, f"_{name}")() for name, used in functions.items() if used)
         where = self._texture() if form.is_texture else self._buffer(code)
-        shape = ", ".join(map(literal, self.port.shape))
-        return f"// {self.name}[{shape}]: {form.packing}-packed {form.storage}\n{where}{code}"
+        shape = ", ".join(map(literal, self.binding.shape))
+        heading = f"// {self.name}[{shape}]: {form.packing}-packed {form.storage}"
+        return f'#line 1 "generated accessors"\n{heading}\n{where}{code}'
 
     def _function(self, result: str, suffix: str, lines: list[str], value: str = "") -> str:
-        parameters = ", ".join([f"int {i}" for i in self.index] + [value] * bool(value))
+        parameters = ", ".join([f"int {i}" for i in self.index] + ([value] if value else []))
         if self.checked and self.index and suffix.startswith(("load", "store")):
-            pairs = zip(self.index, self.port.shape, strict=True)
+            pairs = zip(self.index, self.binding.shape, strict=True)
             outside = " || ".join(f"uint({i}) >= uint({literal(size)})" for i, size in pairs)
             if suffix.endswith("4"):
                 outside += f" || ({self.index[-1]} & 3) != 0"
@@ -110,21 +111,21 @@ class _Accessors:
 
     def _call(self, suffix: str, lane: int = 0, value: str = "") -> str:
         index = [*self.index[:-1], f"{self.index[-1]} + {lane}"] if lane else self.index
-        return f"{self.name}_{suffix}({', '.join(index + [value] * bool(value))})"
+        return f"{self.name}_{suffix}({', '.join(index + ([value] if value else []))})"
 
     def _qualifiers(self) -> str:
-        return "" if self.port.written else "readonly "
+        return "" if self.binding.written else "readonly "
 
     def _texture(self) -> str:
         kind = {"f": "", "i": "i", "ui": "u"}[self.texel_format.lstrip("rgba0123456789")]
-        n, c, h, w = map(literal, self.port.address)
+        n, c, h, w = map(literal, self.binding.address)
         packed = self.form.packed_axis
         c, h, w = (
             f"({at} >> 2)" if axis == packed else at for axis, at in enumerate((c, h, w), -3)
         )
         depth = f"{n} * {literal(self.form.texels[1])} + {c}"
         return (
-            f"layout(binding = {self.binding}, {self.texel_format}) uniform "
+            f"layout(binding = {self.number}, {self.texel_format}) uniform "
             f"{self._qualifiers()}{kind}image3D {self.name}_image;\n"
             + self._function("ivec3", "texel", [f"return ivec3({w}, {h}, {depth});"])
         )
@@ -137,10 +138,10 @@ class _Accessors:
                 name = f"{self.name}_{suffix}{self._page(page)}"
                 if suffix in self.uses or f"{name}[" in code or suffix == "data":
                     lines.append(
-                        f"layout(binding = {self.binding + page}) {self._qualifiers()}"
+                        f"layout(binding = {self.number + page}) {self._qualifiers()}"
                         f"buffer {name}_block {{ {element} {name}[]; }};\n"
                     )
-        offset = self._function("int", "offset", [f"return {literal(self.port.address[0])};"])
+        offset = self._function("int", "offset", [f"return {literal(self.binding.address[0])};"])
         return "".join(lines) + offset
 
     def _page(self, page: int) -> str:
@@ -156,24 +157,24 @@ class _Accessors:
         for page in range(count):
             test = f"if (at < {(page + 1) * length}) " if page < count - 1 else ""
             element = f"{array}{self._page(page)}[(at - {page * length}){shift}]"
-            lines.append(f"{'else ' * bool(page)}{test}{statement.format(element)}")
+            lines.append(f"{'else ' if page else ''}{test}{statement.format(element)}")
         return lines
 
     def _load(self) -> str:
-        kind = self.port.type
+        kind = self.binding.type
         if self.form.is_texture:
-            lane = literal(self.port.address[self.form.packed_axis])
+            lane = literal(self.binding.address[self.form.packed_axis])
             texel = f"imageLoad({self.name}_image, {self._call('texel')})"
             return self._function(kind, "load", [f"return {kind}({texel}[{lane} & 3]);"])
         return self._function(kind, "load", self._in_buffer(f"return {kind}({{}});", False))
 
     def _load4(self) -> str:
-        kind, placement = self.port.type4, self.port.lanes
+        kind, placement = self.binding.type4, self.binding.lanes
         lines = [f"{kind} values = {kind}(0);"]
         if placement == "apart":
             lines.append(f"values[0] = {self._call('load')};")
             for lane in range(1, 4 * bool(self.index)):
-                guard = f"if ({self.index[-1]} + {lane} < {self.width}) " * self.ragged
+                guard = f"if ({self.index[-1]} + {lane} < {self.width}) " if self.ragged else ""
                 lines.append(f"{guard}values[{lane}] = {self._call('load', lane)};")
         elif placement == "same":
             lines.append(f"values = {kind}({self._call('load')});")
@@ -198,22 +199,22 @@ class _Accessors:
 
     def _store(self) -> str:
         lines = self._in_buffer(f"{{}} = {self._narrowed(self.scalar, 'value')};", False)
-        return self._function("void", "store", lines, f"{self.port.type} value")
+        return self._function("void", "store", lines, f"{self.binding.type} value")
 
     def _store4(self) -> str:
         if self.form.is_texture:
-            kind = "uvec4" if self.form.stored == torch.uint8 else self.port.type4
+            kind = "uvec4" if self.form.stored == torch.uint8 else self.binding.type4
             texel = self._narrowed(kind, "values")
             lines = [f"imageStore({self.name}_image, {self._call('texel')}, {texel});"]
         else:
             whole = self._in_buffer(f"{{}} = {self._narrowed(self.vector, 'values')};", True)
             lines = [f"{self._call('store', 0, 'values[0]')};"]
             for lane in range(1, 4 * bool(self.index)):
-                guard = f"if ({self.index[-1]} + {lane} < {self.width}) " * self.ragged
+                guard = f"if ({self.index[-1]} + {lane} < {self.width}) " if self.ragged else ""
                 lines.append(f"{guard}{self._call('store', lane, f'values[{lane}]')};")
-            if self.port.lanes == "texel":
+            if self.binding.lanes == "texel":
                 lines = whole
-            elif self.port.lanes == "shared":
+            elif self.binding.lanes == "shared":
                 test = f"if ({self.index[-1]} + 3 < {self.width}) {{"
                 lines = [test, *(f"  {line}" for line in [*whole, "return;"]), "}", *lines]
-        return self._function("void", "store4", lines, f"{self.port.type4} values")
+        return self._function("void", "store4", lines, f"{self.binding.type4} values")

@@ -14,7 +14,7 @@ from ..base.errors import LabError
 from ..base.options import Layout, Options
 from ..base.sizes import Condition, Size
 from . import source
-from .accessors import Port
+from .accessors import Binding
 from .dispatch import CONVERSION, Dispatch, ElementRange, Validator, holds
 from .formats import choose_format, padding_multiples, stored_dtype
 from .host import strided_view
@@ -26,13 +26,16 @@ PATCH_ROWS = 8
 
 
 class Builder:
-    """Collects the dispatches of one tier: all the dims at which each `when` answers as it did."""
+    """Collects the dispatches of one specialization of a graph.
+
+    A specialization serves all the dims at which each `when` gives the answer that it gave here.
+    """
 
     def __init__(
         self,
         device: Capabilities,
         options: Options,
-        symbols: Sequence[Any],
+        symbols: Sequence[sizes.Bounded],
         dims: Mapping[str, int],
         persistent: dict[Hashable, Tensor],
     ) -> None:
@@ -49,7 +52,7 @@ class Builder:
         self.guards: dict[Condition, bool] = {}
 
     def when(self, condition: Condition) -> bool:
-        """Choose a kernel by size. A call that would answer otherwise gets a tier of its own."""
+        """Choose a kernel by size. Sizes with the other answer get another specialization."""
         answer = sizes.decided(condition)
         if answer is None:
             answer = self.guards[condition] = holds(condition, self._dims)
@@ -86,8 +89,8 @@ class Builder:
         note: str = "",
     ) -> Tensor:
         """`exact` keeps fp32 under `precision="fp16"`."""
-        shape = tuple(map(sizes.tidy, shape))
-        form, obstacle = choose_format(
+        shape = tuple(map(sizes.simplify, shape))
+        form, reason = choose_format(
             shape,
             dtype,
             stored_dtype(dtype, self.device, self.options.precision == "fp16" and not exact),
@@ -96,14 +99,14 @@ class Builder:
             padding_multiples(shape, layout.pad),
             self.device,
         )
-        return Tensor(name, form, role, "; ".join(filter(None, (note, obstacle))))
+        return Tensor(name, form, role, "; ".join(filter(None, (note, reason))))
 
     def scratch(self, name: str, shape: Sequence[Size], dtype: torch.dtype, **how: Any) -> View:
         """A tensor that lives only within this node. `how` goes to `tensor`."""
         return self.tensor(f"{self.node}.{name}", shape, dtype, "scratch", **how).view()
 
-    def lasting(self, key: Hashable, make: Callable[[], Tensor]) -> View:
-        """A weight or a state, made once and shared by all tiers."""
+    def persistent(self, key: Hashable, make: Callable[[], Tensor]) -> View:
+        """A weight or a state, made once and shared by all specializations."""
         if key not in self._persistent:
             self._persistent[key] = make()
         return self._persistent[key].view()
@@ -124,7 +127,7 @@ class Builder:
             tensor.data = lambda: pack(*map(constant_data, sources))
             return tensor
 
-        return self.lasting((name, *sources), make)
+        return self.persistent((name, *sources), make)
 
     def converted(self, view: View, layout: Layout, dtype: torch.dtype | None = None) -> View:
         """A copy in another layout, shared until the source is next written."""
@@ -196,22 +199,22 @@ class Builder:
         """
         views = {name: view for name, view in {**reads, **writes}.items() if view is not None}
         constants |= {name: None for name in {**reads, **writes} if name not in views}
-        groups = (*map(sizes.tidy, groups), 1, 1)[:3]
+        groups = (*map(sizes.simplify, groups), 1, 1)[:3]
         if 0 in groups:
             return
         threads = (*threads, 1, 1)[:3]
         limits = self.device.max_workgroup_count
-        folded = any(
+        flattened = any(
             sizes.largest(count) > most for count, most in zip(groups, limits, strict=True)
         )
 
-        def recipe() -> source.Recipe:
-            return source.Recipe(
+        def shader_key() -> source.ShaderKey:
+            return source.ShaderKey(
                 shader,
-                tuple(Port.of(name, view, name in writes) for name, view in views.items()),
-                tuple((name, type(value), _tidy(value)) for name, value in constants.items()),
+                tuple(Binding.of(name, view, name in writes) for name, view in views.items()),
+                tuple((name, type(value), _simplified(value)) for name, value in constants.items()),
                 threads,
-                groups if folded else None,
+                groups if flattened else None,
                 self.device,
                 self._symbols,
                 body,
@@ -223,9 +226,9 @@ class Builder:
         # A texture that the body cannot write in whole texels is written through a buffer.
         twins: dict[Tensor, Tensor] = {}
         if any(view.format.is_texture for view in views.values()):
-            for name in source.unserved_ports(recipe()):
+            for name in source.unserved_bindings(shader_key()):
                 views[name] = self._through_buffer(views[name], name in writes, twins)
-        final = recipe()
+        final = shader_key()
         if shader_name is None:
             shader_name = kernel or shader
             kernel = kernel or (shader if self.op in shader else None)
@@ -235,11 +238,11 @@ class Builder:
                 kernel or f"{self.op}:{shader_name}",
                 shader_name,
                 source.assemble(final),
-                final.ports,
+                final.bindings,
                 tuple(view.tensor for view in views.values()),
                 groups,
                 threads,
-                folded,
+                flattened,
                 flops,
                 bytes_moved,
                 note,
@@ -282,7 +285,7 @@ class Builder:
         self, shader: str, out: View, reads: Views, shape: Sequence[Size] | None = None, **how: Any
     ) -> None:
         """Run a shader that gives `element(i0, ...)` of `out`, seen as `shape`, in any layout."""
-        seen = tuple(map(sizes.tidy, out.shape if shape is None else shape))
+        seen = tuple(map(sizes.simplify, out.shape if shape is None else shape))
         arrange = _texel_order(out)
         index = arrange(IndexMap(seen, indices(seen)).reshape(*out.shape)).address
         self._each_texel(shader, reads, arrange(out), element_index=index, **how)
@@ -309,8 +312,8 @@ class Builder:
         self.copy(out, view, shader_name=CONVERSION, note="{} to {}".format(*ends))
 
 
-def _tidy(value: Any) -> Any:
-    return sizes.tidy(value) if sizes.symbols_in(value) else value
+def _simplified(value: object) -> Any:
+    return sizes.simplify(value) if sizes.symbols_in(value) else value
 
 
 def _texel_order(out: View) -> Callable[[Any], Any]:
@@ -321,7 +324,9 @@ def _texel_order(out: View) -> Callable[[Any], Any]:
         axes = [axis for axis, i in enumerate(index) if isinstance(i, Index) and i in packed]
     else:
         strides = out.strided[1] if out.strided else ()
-        axes = [axis for axis, stride in enumerate(strides) if stride == 1] or [-1] * bool(index)
+        axes = [axis for axis, stride in enumerate(strides) if stride == 1] or (
+            [-1] if index else []
+        )
     if not axes:
         return lambda view: view.reshape(out.numel, 1)
     return lambda view: view.move_last(axes[-1]).rows()

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import sympy
 import torch
 
 from ..base import sizes
-from ..base.sizes import Condition, Shape, Size
+from ..base.sizes import Shape, Size
 from . import source
-from .accessors import Port
+from .accessors import Binding
 from .views import Tensor
 
 CONVERSION = "convert"
@@ -29,12 +30,12 @@ class Dispatch:
     """Its name in tables: `shader_name`, after the op's if that says something more."""
     shader_name: str
     shader: source.Shader
-    ports: tuple[Port, ...]
+    bindings: tuple[Binding, ...]
     tensors: tuple[Tensor, ...]
-    """One for each port."""
+    """One for each binding."""
     groups: Shape
     threads: tuple[int, ...]
-    folded: bool
+    flattened: bool
     flops: Size
     bytes_moved: Size
     note: str
@@ -45,7 +46,9 @@ class Dispatch:
 
     @property
     def written(self) -> list[Tensor]:
-        return [t for t, port in zip(self.tensors, self.ports, strict=True) if port.written]
+        return [
+            t for t, binding in zip(self.tensors, self.bindings, strict=True) if binding.written
+        ]
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class ElementRange:
         return None
 
 
-def holds(condition: Condition, dims: Mapping[str, int]) -> bool:
+def holds(condition: sympy.Rel, dims: Mapping[str, int]) -> bool:
     """Whether a condition is true at these dims, whatever the scalars are."""
     try:
         return bool(sizes.evaluate(condition, dims))

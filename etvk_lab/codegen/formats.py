@@ -114,10 +114,10 @@ def choose_format(
         if len(shape) >= -form.packed_axis:
             padded[form.packed_axis] = sizes.round_up(padded[form.packed_axis], 4)
         texture = replace(form, storage="texture", padded=tuple(padded))
-        obstacle = _texture_obstacle(texture, device)
-        if not obstacle:
+        reason = _why_not_a_texture(texture, device)
+        if not reason:
             return texture, "; ".join(notes)
-        notes.append(f"a buffer, because {obstacle}")
+        notes.append(f"a buffer, because {reason}")
     elements = sizes.largest(form.elements)
     page = device.max_buffer_bytes // _SLACK_BYTES * _SLACK_BYTES // stored.itemsize
     most = min(sizes.INT_MAX, page * min(_MAX_PAGES, device.max_buffer_bindings // 2))
@@ -135,7 +135,7 @@ def choose_format(
     return form, "; ".join(notes)
 
 
-def _texture_obstacle(form: Format, device: Capabilities) -> str:
+def _why_not_a_texture(form: Format, device: Capabilities) -> str:
     if len(form.shape) > 4:
         return f"its rank is {len(form.shape)} and a texture's is at most 4"
     if form.stored == torch.int64:

@@ -1,4 +1,4 @@
-"""GLSL spellings of dtypes, numbers and sizes."""
+"""Dtypes, numbers and sizes as GLSL."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import sympy
 import torch
 
 from ..base import sizes
+from ..base.sizes import Size
 from .views import Index
 
 # In memory: the scalar type, its vector, and the image format.
@@ -40,7 +41,7 @@ def cast(code: str, dtype: torch.dtype) -> str:
     return pattern.get(dtype, value_type(dtype) + "({})").format(code)
 
 
-def symbol_name(symbol: Any) -> str:
+def symbol_name(symbol: sizes.Bounded) -> str:
     """A user's name for a dim never reaches GLSL unless it is a plain word."""
     if isinstance(symbol, Index):
         return symbol.name
@@ -53,7 +54,7 @@ def _quotient(quotient: Any) -> str:
     return "floor_divide({}, {})" if signed else "divide({}, {})"
 
 
-def literal(value: Any) -> str:
+def literal(value: object) -> str:
     """GLSL for a number or a size. Text is taken to be GLSL already."""
     if isinstance(value, bool):
         return str(int(value))
@@ -73,7 +74,7 @@ def literal(value: Any) -> str:
     return str(value)
 
 
-def constant(value: Any, dtype: torch.dtype) -> str:
+def constant(value: Size | float, dtype: torch.dtype) -> str:
     """A Python number or a size as a value of `dtype`."""
     if isinstance(value, sympy.Basic):
         return cast(literal(value), dtype)

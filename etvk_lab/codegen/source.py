@@ -1,4 +1,4 @@
-"""Assembles a whole shader from a body, its ports and its constants."""
+"""Assembles a whole shader from a body, its bindings and its constants."""
 
 from __future__ import annotations
 
@@ -8,26 +8,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
-
 from ..base.capabilities import Capabilities
-from ..base.files import bundled
-from ..base.sizes import Shape, largest
-from . import accessors, glsl
-from .accessors import Port
-
-SHADERS = bundled("shaders")
-
-_templates = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(SHADERS),
-    undefined=jinja2.StrictUndefined,
-    finalize=glsl.literal,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
-
-_templates.globals["largest"] = largest
+from ..base.sizes import Bounded, Shape
+from . import accessors, glsl, prelude, templates
+from .accessors import Binding
+from .templates import without_comments
 
 # An extension is enabled when the shader's text needs it.
 _EXTENSIONS = {
@@ -43,19 +28,19 @@ _EXTENSIONS = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ShaderKey:
     """Everything that a shader's text depends on, so that equal layers share one shader."""
 
     shader: str
     """A file in `shaders/`, without its suffix."""
-    ports: tuple[Port, ...]
+    bindings: tuple[Binding, ...]
     constants: tuple[tuple[str, type, Any], ...]
     """Names, types and values. The types keep 1, 1.0 and True apart as cache keys."""
     threads: tuple[int, ...]
-    folded_groups: Shape | None
-    """The launch that the body sees, when it must be folded to fit the device's grid."""
+    flattened_groups: Shape | None
+    """The launch that the body sees, when it must be flattened to fit the device's grid."""
     device: Capabilities
-    symbols: tuple[Any, ...]
+    symbols: tuple[Bounded, ...]
     """The program's dims and scalars, in their order in the sizes buffer."""
     body: str | None = None
     """A user's GLSL, which replaces the file and is not a template."""
@@ -65,89 +50,76 @@ class Recipe:
 @dataclass(frozen=True)
 class Shader:
     source: str
-    bindings: tuple[str, ...]
+    descriptors: tuple[str, ...]
     reads_sizes: bool
     can_fault: bool
 
 
 @functools.lru_cache(maxsize=2048)
-def render_body(recipe: Recipe) -> str:
-    if recipe.body is not None:
-        return recipe.body
-    context = {name: value for name, _, value in recipe.constants}
-    context |= {port.name: port for port in recipe.ports}
+def render_body(key: ShaderKey) -> str:
+    if key.body is not None:
+        return key.body
+    context = {name: value for name, _, value in key.constants}
+    context |= {binding.name: binding for binding in key.bindings}
     # A GPU needs these loops unrolled to keep arrays in registers. A CPU driver, whose subgroups
     # are narrow, would run no faster, and takes several times as long to compile them.
-    context["gpu_unroll"] = "[[dont_unroll]]" if recipe.device.narrow_subgroups else "[[unroll]]"
-    return _templates.get_template(f"{recipe.shader}.glsl").render(
-        context, ports=recipe.ports, device=recipe.device, THREADS=math.prod(recipe.threads)
-    )
+    context["gpu_unroll"] = "[[dont_unroll]]" if key.device.narrow_subgroups else "[[unroll]]"
+    context |= {"bindings": key.bindings, "device": key.device, "THREADS": math.prod(key.threads)}
+    return templates.render(f"{key.shader}.glsl", context)
 
 
-def _without_comments(code: str) -> str:
-    return re.sub(r"//[^\n]*|/\*.*?\*/", "", code, flags=re.DOTALL)
-
-
-def unserved_ports(recipe: Recipe) -> list[str]:
-    code = _without_comments(render_body(recipe))
-    return [port.name for port in recipe.ports if not port.serves(code)]
-
-
-@functools.cache
-def _helpers() -> dict[str, str]:
-    """The functions of `prelude.glsl` by name, each after those that it calls."""
-    paragraphs = (SHADERS / "include" / "prelude.glsl").read_text().split("\n\n")[1:]
-    return {re.findall(r"(\w+)\(", _without_comments(text))[0]: text.strip() for text in paragraphs}
-
-
-def _needed_helpers(code: str) -> str:
-    needed: list[str] = []
-    for name, text in reversed(_helpers().items()):
-        if re.search(rf"\b{name}\s*\(", code) and not re.search(rf"^\w+ {name}\s*\(", code, re.M):
-            needed.insert(0, text + "\n")
-            code += re.sub(rf"^\w+ {name}\(", "", _without_comments(text), flags=re.M)
-    return "\n".join(needed)
+def unserved_bindings(key: ShaderKey) -> list[str]:
+    code = without_comments(render_body(key))
+    return [binding.name for binding in key.bindings if not binding.serves(code)]
 
 
 @functools.lru_cache(maxsize=2048)
-def assemble(recipe: Recipe) -> Shader:
-    body = render_body(recipe)
-    code = _without_comments(body)
-    bindings: list[str] = []
-    ports = []
-    for port in recipe.ports:
-        ports.append(accessors.generate(port, len(bindings), code, recipe.checked))
-        bindings += port.bindings
+def assemble(key: ShaderKey) -> Shader:
+    body = render_body(key)
+    code = without_comments(body)
+    descriptors: list[str] = []
+    bindings = []
+    for binding in key.bindings:
+        bindings.append(accessors.generate(binding, len(descriptors), code, key.checked))
+        descriptors += binding.descriptors
     defines = {
         name: glsl.literal(value)
-        for name, _, value in recipe.constants
+        for name, _, value in key.constants
         if name.isupper() and value is not None
     }
-    folded = [glsl.literal(count) for count in recipe.folded_groups or ()]
-    code = _without_comments("\n".join([*ports, *defines.values(), *folded])) + code
-    helpers = _needed_helpers(code)
+    given = {binding.name.upper() for binding in key.bindings}
+    for name in re.findall(r"#if !?HAS_(\w+)", code) if key.body is None else ():
+        defines[f"HAS_{name}"] = glsl.literal(name in given)
+    flattened = [glsl.literal(count) for count in key.flattened_groups or ()]
+    code = without_comments("\n".join([*bindings, *defines.values(), *flattened])) + code
+    helpers = prelude.link(code)
     slots = {
         name: slot
-        for slot, name in enumerate(map(glsl.symbol_name, recipe.symbols))
+        for slot, name in enumerate(map(glsl.symbol_name, key.symbols))
         if re.search(rf"\b{name}\b", code)
     }
-    can_fault = bool(re.search(r"\bfault\(", code + _without_comments(helpers)))
-    text = _templates.get_template("include/frame.glsl").render(
-        device=recipe.device,
-        threads=recipe.threads,
-        THREADS=math.prod(recipe.threads),
+    can_fault = bool(re.search(r"\bfault\(", code + without_comments(helpers)))
+    frame = dict(
+        device=key.device,
+        threads=key.threads,
+        THREADS=math.prod(key.threads),
         uses_subgroups=bool(re.search(r"subgroup[A-Z]|gl_Subgroup", code)),
         slots=slots,
         can_fault=can_fault,
-        first_free_binding=len(bindings),
+        first_free_binding=len(descriptors),
         defines=defines,
-        folded=folded,
+        flattened=flattened,
         helpers=helpers,
-        accessors="\n".join(ports),
+        accessors="\n".join(bindings),
         body=body,
     )
-    code = _without_comments(text)
+    text = templates.render("include/frame.glsl", frame)
+    code = without_comments(text)
     needed = " ".join(names for pattern, names in _EXTENSIONS.items() if re.search(pattern, code))
+    needed += " GOOGLE_cpp_style_line_directive"  # it lets #line name a file
     extensions = "".join(f"#extension GL_{name} : require\n" for name in needed.split())
-    bindings += ["uniform"] * bool(slots) + ["buffer"] * can_fault
-    return Shader(f"#version 450\n{extensions}{text}", tuple(bindings), bool(slots), can_fault)
+    if slots:
+        descriptors.append("uniform")
+    if can_fault:
+        descriptors.append("buffer")
+    return Shader(f"#version 450\n{extensions}{text}", tuple(descriptors), bool(slots), can_fault)

@@ -39,7 +39,7 @@ def flat_index(index: Sequence[Size], shape: Sequence[Size]) -> Size:
 
 
 def split_index(flat: Size, shape: Sequence[Size]) -> list[Size]:
-    """The inverse of `flat_index`, spelt so that flattening it again cancels exactly."""
+    """The inverse of `flat_index`, written so that flattening it again cancels exactly."""
     index = []
     for size in reversed(shape[1:]):
         outer = sizes.divide(flat, size)
@@ -50,13 +50,13 @@ def split_index(flat: Size, shape: Sequence[Size]) -> list[Size]:
 
 @functools.lru_cache(maxsize=8192)
 def _compose(shape: Shape, address: Shape, index: Shape) -> Shape:
-    values = dict(zip(indices(shape), map(sizes.tidy, index), strict=True))
+    values = dict(zip(indices(shape), map(sizes.simplify, index), strict=True))
     return tuple(sizes.substitute(part, values) for part in address)
 
 
 @functools.lru_cache(maxsize=8192)
 def _reshaped_index(old: Shape, new: Shape) -> Shape:
-    """Runs of axes with equal products map onto each other, which keeps divisions few."""
+    """Groups of axes with equal products map onto each other, so that few divisions are needed."""
     if 0 in old:
         return (0,) * len(old)
     new_ends = {sizes.product(new[:end]): end for end in range(len(new) + 1)}
@@ -89,11 +89,11 @@ class IndexMap:
 
     def remap(self, shape: Sequence[Size], source: Callable[..., Sequence[Size]]) -> Self:
         """A view of `shape` whose element [i, j, ...] is this one's `source(i, j, ...)`."""
-        shape = tuple(map(sizes.tidy, shape))
+        shape = tuple(map(sizes.simplify, shape))
         return replace(self, shape=shape, address=self.at(*source(*indices(shape))))
 
     def reshape(self, *shape: Size) -> Self:
-        new = tuple(map(sizes.tidy, shape))
+        new = tuple(map(sizes.simplify, shape))
         return (
             self
             if new == self.shape
@@ -187,7 +187,7 @@ def linear_terms(address: Size, shape: Shape) -> tuple[Size, Shape] | None:
     if any(call.atoms(Index) for call in address.atoms(sympy.Function)):
         return None
     index = indices(shape)
-    strides = tuple(0 if i == 0 else sizes.tidy(address.coeff(i)) for i in index)
+    strides = tuple(0 if i == 0 else sizes.simplify(address.coeff(i)) for i in index)
     return sizes.substitute(address, dict.fromkeys(index, 0)), strides
 
 

@@ -1,4 +1,4 @@
-"""Replaces each ATen node that has no kernel with its pieces, if the device runs them all."""
+"""Replaces each ATen node that has no kernel with its parts, if the device runs them all."""
 
 from __future__ import annotations
 
@@ -7,37 +7,39 @@ from dataclasses import replace
 
 from ..base import sizes
 from ..base.errors import LabError
-from ..graph.decomposition import add_pieces, can_decompose
+from ..graph.decomposition import add_decomposed, can_decompose
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value, leaves, map_arguments
 
 
-def expand(graph: Graph, refusal: Callable[[Node], str | None]) -> tuple[Graph, dict[str, str]]:
-    """The graph with those pieces, and by node name, why others' pieces would not do.
+def expand(
+    graph: Graph, unsupported_reason: Callable[[Node], str | None]
+) -> tuple[Graph, dict[str, str]]:
+    """The graph with those parts, and by node name, why others' parts would not do.
 
-    Each piece has the user's node as its part, and the last ones make that node's own outputs.
+    Each part has the user's node as its part, and the last ones make that node's own outputs.
     """
     nodes: list[Node] = []
     reasons: dict[str, str] = {}
     scratch = graph.derive(graph.nodes, graph.outputs)
     for node in graph.nodes:
-        pieces = _pieces(scratch, node) if can_decompose(node.op, node.arguments) else []
-        for piece in pieces:
-            if reason := refusal(piece):
-                reasons[node.name] = f"it decomposes to {piece.op.name}, whose {reason}"
-                pieces = []
+        parts = _decomposed(scratch, node) if can_decompose(node.op, node.arguments) else []
+        for part in parts:
+            if reason := unsupported_reason(part):
+                reasons[node.name] = f"it decomposes to {part.op.name}, whose {reason}"
+                parts = []
                 break
-        nodes += pieces or [node]
+        nodes += parts or [node]
     return graph.derive(nodes, graph.outputs), reasons
 
 
-def _pieces(scratch: Graph, node: Node) -> list[Node]:
+def _decomposed(scratch: Graph, node: Node) -> list[Node]:
     first = len(scratch.nodes)
     try:
-        results = list(leaves(add_pieces(scratch, node.name, node.op, node.arguments)))
-    except LabError:  # a piece's shape rule may be stricter than PyTorch's
+        results = list(leaves(add_decomposed(scratch, node.name, node.op, node.arguments)))
+    except LabError:  # a part's shape rule may be stricter than PyTorch's
         return []
-    made = {value for piece in scratch.nodes[first:] for value in piece.outputs}
+    made = {value for part in scratch.nodes[first:] for value in part.outputs}
     own: dict[Value, Value] = {}
     for output, result in zip(node.outputs, results, strict=False):
         if not isinstance(result, Value) or not _agree(output, result):
@@ -51,16 +53,16 @@ def _pieces(scratch: Graph, node: Node) -> list[Node]:
 
     return [
         replace(
-            piece,
-            arguments=map_arguments(renamed, piece.arguments),
-            outputs=tuple(own.get(value, value) for value in piece.outputs),
+            part,
+            arguments=map_arguments(renamed, part.arguments),
+            outputs=tuple(own.get(value, value) for value in part.outputs),
             parts=(node,),
         )
-        for piece in scratch.nodes[first:]
+        for part in scratch.nodes[first:]
     ]
 
 
 def _agree(first: Value, second: Value) -> bool:
-    """Two rules may spell one size in different ways, so this goes by the largest."""
+    """Two rules may express one size in different ways, so this goes by the largest."""
     ours, theirs = ([*map(sizes.largest, value.shape)] for value in (first, second))
     return first.is_tensor and (ours, first.dtype) == (theirs, second.dtype)

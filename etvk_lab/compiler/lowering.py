@@ -87,7 +87,7 @@ class _Lowering:
     def plan(self) -> Plan:
         for node in self.graph.nodes:
             try:
-                if node in self.partition.refusals:
+                if node in self.partition.unsupported:
                     self._on_cpu(node)
                 elif node.op.lower is not on_host:
                     self._on_gpu(node)
@@ -150,7 +150,7 @@ class _Lowering:
         if value not in self.views:
             if value.kind in ("constant", "state"):
                 role = "weight" if value.kind == "constant" else "state"
-                self.views[value] = self.build.lasting(value, lambda: self._tensor(value, role))
+                self.views[value] = self.build.persistent(value, lambda: self._tensor(value, role))
             else:
                 role = "input" if value.kind == "input" else "activation"
                 self.views[value] = self.segment.uploads[value] = self._tensor(value, role).view()
@@ -178,7 +178,7 @@ class _Lowering:
         build.tuned = self.partition.tuned.get(node.op)
         first = len(build.dispatches)
 
-        def operand(argument: Any) -> Any:
+        def operand(argument: object) -> Any:
             if not isinstance(argument, Value):
                 return argument
             view = self._view(argument)

@@ -18,7 +18,7 @@ from ..ops.scalars import SELECT_AS_SYMINT
 from .expansion import expand
 from .passes import apply_rules, chosen_rules
 from .precision import beyond_half
-from .support import refusal
+from .support import unsupported_reason
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Partition:
     """After the rewrites."""
     options: Options
     device: Capabilities
-    refusals: dict[Node, str]
+    unsupported: dict[Node, str]
     """The nodes of `graph` that run on the CPU, with the reason."""
     applied: dict[str, int]
     tuned: Mapping[Op, Mapping[str, Any]] = field(default_factory=dict)
@@ -36,14 +36,14 @@ class Partition:
 
     @functools.cached_property
     def wide(self) -> frozenset[Value]:
-        """What keeps fp32 under `precision=`. Finding it reads every weight, so tiers share it."""
+        """The values kept in fp32 under `precision=`. Finding them reads every weight."""
         return beyond_half(self.original, self.graph) if self.options.precision else frozenset()
 
     @functools.cached_property
     def reasons(self) -> dict[str, str]:
-        """`refusals` by the names of the user's own nodes."""
+        """`unsupported` by the names of the user's own nodes."""
         return {
-            own.name: reason for node, reason in self.refusals.items() for own in node.originals
+            own.name: reason for node, reason in self.unsupported.items() for own in node.originals
         }
 
 
@@ -62,29 +62,29 @@ def partition(graph: Graph, options: Options, device: Capabilities) -> Partition
     _check_names(graph, options)
     _check_writes(graph)
     device = device.within(options.limits)
-    verdict = functools.cache(lambda node: refusal(node, device))
-    expanded, obstacles = expand(graph, verdict)
+    verdict = functools.cache(lambda node: unsupported_reason(node, device))
+    expanded, decomposition_reasons = expand(graph, verdict)
     rewritten, applied = apply_rules(
         expanded,
         chosen_rules(options.fuse),
         pinned(graph, options),
         lambda node: verdict(node) is None,
     )
-    refusals = {
-        node: obstacles.get(node.name, reason)
+    unsupported = {
+        node: decomposition_reasons.get(node.name, reason)
         for node in rewritten.nodes
         if (reason := verdict(node))
     }
-    return Partition(_snapshot(graph, expanded), rewritten, options, device, refusals, applied)
+    return Partition(_snapshot(graph, expanded), rewritten, options, device, unsupported, applied)
 
 
 def _snapshot(graph: Graph, expanded: Graph) -> Graph:
-    """A copy, as the user may go on editing. Each node gains the conditions of its pieces."""
+    """A copy, as the user may go on editing. Each node gains the conditions of its parts."""
     nodes = {node: node for node in graph.nodes}
-    for piece in expanded.nodes:
-        if piece.conditions and piece not in nodes:
-            whole = nodes[piece.parts[0]]
-            nodes[piece.parts[0]] = replace(whole, conditions=whole.conditions + piece.conditions)
+    for part in expanded.nodes:
+        if part.conditions and part not in nodes:
+            whole = nodes[part.parts[0]]
+            nodes[part.parts[0]] = replace(whole, conditions=whole.conditions + part.conditions)
     return graph.derive(list(nodes.values()), graph.outputs)
 
 
@@ -115,7 +115,8 @@ def _check_names(graph: Graph, options: Options) -> None:
         raise LabError(
             'storage="exported" needs a graph from a .pte file. Use "buffer" or "texture".'
         )
-    for name in options.pad.keys() - graph.dims.keys():
+    if unexpected := options.pad.keys() - graph.dims.keys():
+        name = next(iter(unexpected))
         advice = (
             suggest(name, graph.dims) or " Declare one with lab.Dim, or pad an axis with layouts=."
         )
@@ -123,7 +124,8 @@ def _check_names(graph: Graph, options: Options) -> None:
     for name, layout in options.layouts.items():
         shape = graph[name].shape
         axes = {*range(-len(shape), len(shape)), *(getattr(size, "name", None) for size in shape)}
-        for axis in layout.pad.keys() - axes:
+        if strays := layout.pad.keys() - axes:
+            axis = next(iter(strays))
             raise LabError(
                 f"The layout of {name!r} pads {axis!r}, and the tensor is {graph[name].type}."
             )

@@ -14,7 +14,8 @@ _LARGEST_EXACT_INTEGER = 2048
 
 
 def beyond_half(original: Graph, rewritten: Graph) -> frozenset[Value]:
-    """Constants that a half would make infinite, or other integers, and what follows from them.
+    """The values kept in fp32: constants that fp16 would overflow or round, and their
+    elementwise results.
 
     Models mask with numbers such as -1e9 because, unlike -inf, those survive a product with zero
     and a row that is all masked. The first op that is more than elementwise ends the exception.

@@ -60,7 +60,7 @@ class Rewriter:
             return False
         return all(user in users for user in self.users[value])
 
-    def absorbable(self, value: Any, user: Node) -> Node | None:
+    def absorbable(self, value: object, user: Node) -> Node | None:
         """The producer of `value`, if it runs on the GPU and can become part of `user`."""
         node = self.producer.get(value) if isinstance(value, Value) else None
         if node is None or not self.can_move(node) or not self.supported(node):

@@ -13,16 +13,16 @@ from ..codegen.views import Tensor
 from .lowering import Plan, Segment
 
 Key = TypeVar("Key", bound=Hashable)
-Wave = list[Dispatch]
+Phase = list[Dispatch]
 
 
-def waves(dispatches: Sequence[Dispatch]) -> list[Wave]:
-    """Runs of dispatches that may overlap. A barrier stands only where one needs an earlier one."""
-    result: list[Wave] = []
+def phases(dispatches: Sequence[Dispatch]) -> list[Phase]:
+    """Groups consecutive dispatches that may overlap. A barrier is needed only between phases."""
+    result: list[Phase] = []
     used: set[object] = set()
     written: set[object] = set()
     for dispatch in dispatches:
-        writes = {*dispatch.written, *["faults"] * dispatch.shader.can_fault}
+        writes = {*dispatch.written, *(["faults"] if dispatch.shader.can_fault else [])}
         uses = {*dispatch.tensors, *writes}
         if not result or writes & used or uses & written:
             result.append([])
@@ -34,20 +34,20 @@ def waves(dispatches: Sequence[Dispatch]) -> list[Wave]:
 
 
 class Schedule:
-    """Lifetimes count waves, so tensors that share memory always have a barrier between them."""
+    """Lifetimes count phases, so tensors that share memory always have a barrier between them."""
 
     def __init__(self, plan: Plan) -> None:
-        self.waves: dict[Segment, list[Wave]] = {s: waves(s.dispatches) for s in plan.segments}
+        self.phases: dict[Segment, list[Phase]] = {s: phases(s.dispatches) for s in plan.segments}
         self.first: dict[Tensor, int] = {}
         self.last: dict[Tensor, int] = {}
         self.first_writer: dict[Tensor, Dispatch] = {}
         self.step_of: dict[Dispatch, int] = {}
         step = 0
-        for segment, segment_waves in self.waves.items():
+        for segment, segment_phases in self.phases.items():
             self._touch((view.tensor for view in segment.uploads.values()), step)
-            for wave in segment_waves:
+            for phase in segment_phases:
                 step += 1
-                for dispatch in wave:
+                for dispatch in phase:
                     self.step_of[dispatch] = step
                     self.first_writer |= {
                         t: dispatch for t in dispatch.written if t not in self.first

@@ -15,22 +15,22 @@ from ..ops.scalars import on_host
 MAX_RANK = 8
 
 
-def refusal(node: Node, device: Capabilities) -> str | None:
+def unsupported_reason(node: Node, device: Capabilities) -> str | None:
     """Why the node runs on the CPU, or None. The checks are dtype, arguments, rank and resize."""
     if node.op.lower is None:
         if node.defines_symbol and node.outputs[0].is_tensor:
             return "the shape of its result depends on the data, so the host must wait for it"
-        return node.op.refusal
+        return node.op.unsupported_reason
     if node.op.lower is on_host:
         return None
-    return next(_objections(node, device), None)
+    return next(_reasons(node, device), None)
 
 
-def _objections(node: Node, device: Capabilities) -> Iterator[str]:
+def _reasons(node: Node, device: Capabilities) -> Iterator[str]:
     features = node.op.features
     inputs, outputs = ([v for v in values if v.is_tensor] for values in (node.inputs, node.outputs))
-    yield from _dtype_objections("input", inputs, features.input_dtypes, device)
-    yield from _dtype_objections("output", outputs, features.output_dtypes, device)
+    yield from _dtype_reasons("input", inputs, features.input_dtypes, device)
+    yield from _dtype_reasons("output", outputs, features.output_dtypes, device)
     if features.check and (reason := features.check(*node.op.gather(with_sizes(node.arguments)))):
         yield reason
     places = [
@@ -50,7 +50,7 @@ def _objections(node: Node, device: Capabilities) -> Iterator[str]:
             yield f"{place} has a length with no upper bound; give its scalar a max"
 
 
-def _dtype_objections(
+def _dtype_reasons(
     side: str, values: Sequence[Value], accepted: DtypeSets, device: Capabilities
 ) -> Iterator[str]:
     for position, value in enumerate(values):
@@ -62,7 +62,7 @@ def _dtype_objections(
         found = f"{side} {position} ({value.name}) has dtype {dtypes.name(value.dtype)}"
         if value.dtype not in allowed:
             other_float = value.dtype.is_floating_point and value.dtype not in dtypes.FLOATS
-            advice = " (.float() converts a model or a tensor)" * other_float
+            advice = " (.float() converts a model or a tensor)" if other_float else ""
             yield f"{found}; allowed: {dtypes.names(allowed)}{advice}"
         elif value.dtype == torch.int64 and not device.int64:
             yield f"{found}, which the device lacks (shaderInt64); narrowing it could change values"

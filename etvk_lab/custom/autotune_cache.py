@@ -1,4 +1,4 @@
-"""The constants that won a tuning, kept between processes. Losing them costs only speed."""
+"""The autotune cache: the fastest constants, kept on disk. Losing them costs only speed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _this_process: dict[Path, dict[str, Any]] = {}
 
 
 def _path(kernel: str, device: str) -> Path:
-    """A file for each winner, so that two processes never overwrite each other's."""
+    """A file for each result, so that two processes never overwrite each other's."""
     digest = hashlib.sha256(f"{kernel}\n{device}".encode()).hexdigest()[:32]
     return cache_folder() / f"tuned-v{_VERSION}" / f"{digest}.json"
 

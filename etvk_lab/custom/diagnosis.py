@@ -13,7 +13,7 @@ from ..base.errors import LabError
 from ..gpu.shaderc import ShaderError, compile_glsl
 from .language import SOURCE_NUMBER, VARIABLE, Body
 
-_MOST_ERRORS = 3
+_MAX_ERRORS = 3
 # SPIR-V's opcodes, and its number for the storage class of shared memory.
 _BOOL, _INT, _FLOAT, _VECTOR, _MATRIX = range(20, 25)
 _ARRAY, _STRUCT, _POINTER, _CONSTANT, _VARIABLE = 28, 30, 32, 43, 59
@@ -31,7 +31,7 @@ def compiled(source: str, body: Body, vulkan: tuple[int, int]) -> bytes:
             message = re.sub(rf"\b{VARIABLE}|_\d+d(?=_(load|store))|^'' : +", "", message)
             if "compilation terminated" not in message:
                 found.setdefault(int(line), message.strip())
-        places = [body.point_at(*item) for item in list(found.items())[:_MOST_ERRORS]]
+        places = [body.point_at(*item) for item in list(found.items())[:_MAX_ERRORS]]
         report = "\n".join(places) or error.log
         raise ShaderError(f"The shader does not compile.\n{report}", error.log) from None
 

@@ -41,13 +41,13 @@ def dispatches(
 
 def _bindings(dispatch: Dispatch, names: dict[str, str]) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
-    for port, tensor in zip(dispatch.ports, dispatch.tensors, strict=True):
-        form = port.format
+    for binding, tensor in zip(dispatch.bindings, dispatch.tensors, strict=True):
+        form = binding.format
         # A conversion on the way is named after the tensor that it converts.
         stems = [stem for stem in names if f"{tensor.name}.".startswith(f"{stem}.")]
         row = {
             "tensor": names[max(stems, key=len)] if stems else tensor.name.rpartition(".")[2],
-            "access": "write" if port.written else "read",
+            "access": "write" if binding.written else "read",
             "dtype": dtypes.name(form.stored),
             "shape": form.shape,
             "packing": form.packing,
@@ -60,7 +60,7 @@ def _bindings(dispatch: Dispatch, names: dict[str, str]) -> list[dict[str, Any]]
     if dispatch.shader.can_fault:
         note = "zero it first; a stray store writes the int push constant here"
         rows.append({"type": "storage buffer", "access": "write", "bytes": 4, "note": note})
-    return [{"binding": binding, **row} for binding, row in enumerate(rows)]
+    return [{"binding": number, **row} for number, row in enumerate(rows)]
 
 
 def export(
@@ -70,7 +70,7 @@ def export(
     found, names = dispatches(kernel, constants, arguments, options)
     files: dict[str, bytes] = {}
     for dispatch, output in zip(found, kernel.outputs, strict=False):
-        stem = kernel.name + f".{output}" * (len(found) > 1)
+        stem = kernel.name + (f".{output}" if len(found) > 1 else "")
         limits = adapter.capabilities.within(options.limits).max_workgroup_count
         table = {
             "op": kernel.name,

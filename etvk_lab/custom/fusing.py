@@ -19,7 +19,7 @@ from ..ops.registry import Op, Spec
 from ..program import rewrite
 from .reference import Arguments, Reference
 
-_MOST_PATHS = 4096
+_MAX_PATHS = 4096
 
 
 def traced(reference: Reference, arguments: Arguments) -> Graph:
@@ -48,11 +48,12 @@ def _pattern(reference: Reference, op: Op) -> Pattern:
     paths = dict.fromkeys(sketch.inputs, 1)
     for node in sketch.nodes:
         paths |= dict.fromkeys(node.outputs, sum(paths.get(value, 0) for value in node.inputs))
-    if sum(paths.get(value, 0) for value in sketch.outputs) > _MOST_PATHS:
+    if sum(paths.get(value, 0) for value in sketch.outputs) > _MAX_PATHS:
         raise LabError(f"{reference} is too intricate to search for. Call it where you need it.")
     names = {v.name: name for v, name in zip(sketch.inputs, reference.tensors, strict=True)}
     used = {value for node in sketch.nodes for value in node.inputs}
-    for value in set(sketch.inputs) - used:
+    if unexpected := set(sketch.inputs) - used:
+        value = next(iter(unexpected))
         raise LabError(
             f"{reference} never uses {names[value.name]!r}, so no match could supply it."
         )
@@ -63,7 +64,7 @@ def _pattern(reference: Reference, op: Op) -> Pattern:
         return _normalised(reference, dict(zip(reference.example, values, strict=True)))
 
     def expand(node: Node, numbers: Mapping[str, int]) -> Graph:
-        def fixed(argument: Any) -> Any:
+        def fixed(argument: object) -> Any:
             if isinstance(argument, Value):
                 return Spec(sizes.evaluate_shape(argument.shape, numbers), argument.dtype)
             return argument

@@ -17,16 +17,16 @@ import torch
 from ..base import dtypes, sizes
 from ..base.errors import LabError
 from ..base.sizes import Shape, Size
-from ..codegen import glsl, source
+from ..codegen import glsl
 from ..codegen.builder import Builder
 from ..codegen.dispatch import Validator
 from ..codegen.views import View
 from ..graph.nodes import Value
 from ..measure.op_reports import Constants
 from ..ops.registry import Op, OpFeatures
-from . import autotune_cache, diagnosis, language
+from . import autotune_cache, clusters, diagnosis, language
 from .language import Body
-from .reference import Reference, common_shape, folded
+from .reference import Reference, common_shape, flattened
 
 NAMESPACE, OVERLOAD = "custom", "glsl"
 STRAY = "an index lies outside a tensor that the shader stores to, or outside one of its own arrays"
@@ -55,7 +55,7 @@ class Sizes:
         return sizes.product(self.shape)
 
 
-def _search_space(tune: Any) -> dict[str, list[Any]]:
+def _search_space(tune: object) -> dict[str, list[Any]]:
     if not isinstance(tune, Mapping):
         raise LabError(f"tune= maps names to values, as in {{'TILE': [4, 8]}}; got {tune!r}.")
     space = {}
@@ -87,7 +87,7 @@ class Kernel:
         elementwise: bool,
         threads: Any = None,
         workgroup: Any = None,
-        tune: Any = None,
+        tune: object = None,
         outputs: Sequence[str] | str | None = None,
     ) -> None:
         self.reference, self.body, self.elementwise = reference, body, elementwise
@@ -105,7 +105,7 @@ class Kernel:
         plain = all(isinstance(name, str) and name.isidentifier() for name in names)
         if not plain or len(self.outputs) != count or len(set(names)) != len(names):
             raise LabError(
-                f"{reference} has {count} result{'s' * (count > 1)}, known to its GLSL as "
+                f"{reference} has {count} result{'s' if count > 1 else ''}, known to its GLSL as "
                 f"{self.outputs}. Each needs a name that no argument has: give outputs=(...)."
             )
 
@@ -120,7 +120,7 @@ class Kernel:
     def identity(self) -> str:
         """Differs whenever an edit could change which constants are right or fastest."""
 
-        def text(setting: Any) -> Any:
+        def text(setting: object) -> Any:
             code = getattr(setting, "__code__", None)
             if code is None:
                 return setting
@@ -131,9 +131,9 @@ class Kernel:
         return repr((self.name, self.body.text, self.space, [*map(text, settings)]))
 
     def constants(self, device: str) -> Constants:
-        """The winner of a tuning on the device, or else the first of each constant's values."""
-        winner, variants = autotune_cache.recall(self.identity, device), self.variants
-        return variants[variants.index(winner) if winner in variants else 0]
+        """The constants that tuning chose on the device, or else the first value of each."""
+        tuned, variants = autotune_cache.recall(self.identity, device), self.variants
+        return variants[variants.index(tuned) if tuned in variants else 0]
 
     # The op
 
@@ -143,7 +143,7 @@ class Kernel:
             _accepted(reference.example[name] for name in reference.tensors),
             _accepted(reference.results),
             supports_highdim=True,
-            check=self._refusal,
+            check=self._unsupported_reason,
         )
         tuned = self.constants if constants is None else lambda device: constants
         name = f"{NAMESPACE}.{self.name}.{OVERLOAD}"
@@ -158,7 +158,7 @@ class Kernel:
         shapes = tuple(tensor.shape for tensor in tensors.values())
         return self.reference.framing(shapes, tuple(scalars.values()))
 
-    def _refusal(self, *arguments: Any) -> str | None:
+    def _unsupported_reason(self, *arguments: Any) -> str | None:
         tensors, scalars = self._split(arguments)
         for name, argument in (tensors | scalars).items():
             kind = type(self.reference.example[name])
@@ -182,7 +182,7 @@ class Kernel:
             for name, number in scalars.items()
         }
         if re.search(r"subgroup[A-Z]|gl_Subgroup", self.body.code) and not build.device.subgroups:
-            raise LabError("The device lacks subgroup operations. team_sum works without them.")
+            raise LabError("The device lacks subgroup operations. cluster_sum works without them.")
         if self.elementwise:
             self._each_element(build, tensors, outputs, numbers, constants)
         else:
@@ -233,32 +233,30 @@ class Kernel:
             name: like.dim() for name, like in zip(outputs, self.reference.results, strict=True)
         }
         shapes = {name: view.shape for name, view in tensors.items()}
-        shapes |= {name: folded(view.shape, ranks[name]) for name, view in outputs.items()}
+        shapes |= {name: flattened(view.shape, ranks[name]) for name, view in outputs.items()}
         known = {**{name: Sizes(shape) for name, shape in shapes.items()}, **scalars, **constants}
         workgroup = self._workgroup(build, known, constants)
         known["THREADS"] = math.prod(workgroup)
-        known.setdefault("LANES", known["THREADS"])
+        cluster_size = known.get("CLUSTER_SIZE", known.get("LANES", known["THREADS"]))
+        known = {"CLUSTER_SIZE": cluster_size, "LANES": cluster_size} | known
         wanted = known[self.outputs[0]].numel() if self.threads is None else self.threads
         threads = self._launch("threads", wanted, known)
         # With no dispatch at all, nothing could show that the outputs were never written.
         least = int(any(view.numel != 0 for view in outputs.values()))
         axes = itertools.zip_longest(threads, workgroup, fillvalue=1)
         groups = [sizes.divide_up(count, size) or least for count, size in axes]
-        library = ""
-        if re.search(r"\b(team_sum|team_max|LANES?|TEAM)\b", self.body.code):
-            constants["LANES"] = known["LANES"]
-            library = _team_functions(build, known["LANES"], workgroup)
-        text, ports = language.program(self.body, shapes, outputs, numbers, constants, library)
+        library = clusters.library(self.body, constants, known, workgroup, build.device)
+        text, bindings = language.program(self.body, shapes, outputs, numbers, constants, library)
         views = {**tensors, **outputs}
         for name, out in outputs.items():
-            # Ports that write one texture in different ways would overwrite each other.
-            if out.format.is_texture and sum(tensor == name for tensor, _ in ports.values()) > 1:
+            # Bindings that write one texture in different ways would overwrite each other.
+            if out.format.is_texture and sum(tensor == name for tensor, _ in bindings.values()) > 1:
                 views[name] = build.scratch(name, out.shape, out.dtype)
         reads: dict[str, View] = {}
         writes: dict[str, View] = {}
-        for port, (name, rank) in ports.items():
-            (writes if name in outputs else reads)[port] = views[name].reshape(
-                *folded(shapes[name], rank)
+        for binding, (name, rank) in bindings.items():
+            (writes if name in outputs else reads)[binding] = views[name].reshape(
+                *flattened(shapes[name], rank)
             )
         build.dispatch(
             self.name,
@@ -286,7 +284,7 @@ class Kernel:
         diagnosis.check_workgroup(size, build.device)
         return size
 
-    def _launch(self, keyword: str, setting: Any, known: Mapping[str, Any]) -> Shape:
+    def _launch(self, keyword: str, setting: object, known: Mapping[str, Any]) -> Shape:
         if callable(setting):
             names = inspect.signature(setting).parameters
             if unknown := [name for name in names if name not in known]:
@@ -306,19 +304,10 @@ class Kernel:
                 f"{keyword}= must be, or return, one to three counts of threads; got {setting!r}. "
                 "For example: threads=lambda out: out.numel()."
             )
-        return tuple(map(sizes.tidy, counts))
+        return tuple(map(sizes.simplify, counts))
 
 
 def _bytes(view: View) -> Size:
     """A tensor that is broadcast is counted once."""
     elements = sizes.minimum(view.numel, sizes.product(view.format.shape))
     return elements * view.format.stored.itemsize
-
-
-def _team_functions(build: Builder, lanes: Any, workgroup: Shape) -> str:
-    threads = math.prod(workgroup)
-    if not isinstance(lanes, int) or lanes < 1 or lanes & (lanes - 1) or threads % lanes:
-        raise LabError(f"LANES must be a power of two that divides {threads} threads; got {lanes}.")
-    constants = (("LANES", int, lanes),)
-    recipe = source.Recipe("include/team", (), constants, workgroup, None, build.device, ())
-    return source.render_body(recipe)

@@ -61,7 +61,7 @@ class Body:
     def point_at(self, line: int, message: str) -> str:
         lines = self.text.rstrip().split("\n")
         line = min(max(line, 1), len(lines))
-        where = f" (line {self.first_line + line - 1} of {self.place})" * bool(self.place)
+        where = f" (line {self.first_line + line - 1} of {self.place})" if self.place else ""
         shown = range(max(line - 1, 1), line + 1)
         quoted = [
             f"{'>' if n == line else ' '} {n:3} | {lines[n - 1]}"
@@ -175,7 +175,7 @@ def statement(
     return "\n".join(
         [
             *_definitions(numbers, constants),
-            *["#define contained(i, length) clamp(i, 0, length - 1)"] * bool(guards),
+            *(["#define contained(i, length) clamp(i, 0, length - 1)"] if guards else []),
             *(
                 f"{kind} {variable(name)} = {unset.get(kind, -1)};"
                 for name, kind in outputs.items()
@@ -197,12 +197,12 @@ def program(
     constants: Mapping[str, Any],
     library: str,
 ) -> tuple[str, dict[str, tuple[str, int]]]:
-    """A whole shader body, and for each of its ports the tensor and the number of indices."""
+    """A whole shader body, and for each of its bindings the tensor and the number of indices."""
     _refuse_raw_memory(body, shapes)
-    code, ports = body.code, {}
+    code, bindings = body.code, {}
     guards = list(_guards(code))
     edits = [*_renames(code, numbers), *guards]
-    lines = _definitions(numbers, constants) + [_CONTAINED] * bool(guards)
+    lines = _definitions(numbers, constants) + ([_CONTAINED] if guards else [])
     for name, shape in shapes.items():
         for call in re.finditer(rf"{_NAME}{name}_(load|store)4?\s*\(", code):
             if call[1] == "store" and name not in outputs:
@@ -211,26 +211,27 @@ def program(
             rank = _bracketed(code, call.end() - 1)[1] - (call[1] == "store")
             if rank < min(len(shape), 1):
                 raise body.error(call.start(), "it needs an index: x_load(i), out_store(i, value).")
-            port = _stem(name) + f"_{rank}d" * (rank != len(shape))
-            ports[port] = name, rank
-            edits.append((call.start(), call.start() + len(name), port))
-        if name in outputs and name not in (tensor for tensor, _ in ports.values()):
-            ports[_stem(name)] = name, len(shape)
+            binding = _stem(name) + (f"_{rank}d" if rank != len(shape) else "")
+            bindings[binding] = name, rank
+            edits.append((call.start(), call.start() + len(name), binding))
+        if name in outputs and name not in (tensor for tensor, _ in bindings.values()):
+            bindings[_stem(name)] = name, len(shape)
         for word, text in _sizes(shape).items():
             uses = list(re.finditer(rf"{_NAME}{name}(?=_{word.partition('(')[0]}\b)", code))
-            lines += [f"#define {_stem(name)}_{word} {text}"] * bool(uses)
+            if uses:
+                lines.append(f"#define {_stem(name)}_{word} {text}")
             edits += [(use.start(), use.end(), _stem(name)) for use in uses]
     text = _edited(body.text, edits)
     start = f"#line 1 {SOURCE_NUMBER}"
     if re.search(r"\bvoid\s+main\s*\(", code):
-        return "\n".join([*lines, library, start, text]), ports
+        return "\n".join([*lines, library, start, text]), bindings
     # Bare statements become `main`. Shared memory must be declared outside it.
     rows, statements = text.split("\n"), Body(text).code.split("\n")
     for row, line in enumerate(statements):
         if found := re.match(r"(\s*shared\s[^;]*;)+", line):
             lines += [f"#line {row + 1} {SOURCE_NUMBER}", found[0]]
             rows[row] = rows[row][found.end() :]
-    return "\n".join([*lines, library, "void main() {", start, *rows, "}"]), ports
+    return "\n".join([*lines, library, "void main() {", start, *rows, "}"]), bindings
 
 
 def _sizes(shape: Shape) -> dict[str, str]:

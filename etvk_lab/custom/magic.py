@@ -33,7 +33,8 @@ def install(shell: Any) -> None:
             given = shell.ev(f"(lambda **keywords: keywords)({keywords}\n)")
         except Exception as error:  # it is the user's code
             raise LabError(f"%%glsl cannot read the keywords after {name}: {error!r}.") from None
-        for key in given.keys() - _KEYWORDS:
+        if unexpected := given.keys() - _KEYWORDS:
+            key = next(iter(unexpected))
             raise LabError(f"%%glsl has no keyword {key!r}.{suggest(key, _KEYWORDS)}")
         known = isinstance(target, CustomOp)
         kept = target.settings if known else {}

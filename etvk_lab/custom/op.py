@@ -111,7 +111,8 @@ class CustomOp:
         groups = (self._reference.example, self._kernel.space, OPTION_NAMES)
         rest = dict(keywords)
         named, fixed, chosen = ({k: rest.pop(k) for k in group if k in rest} for group in groups)
-        for key in rest:
+        if unexpected := rest:
+            key = next(iter(unexpected))
             known = [name for group in groups for name in group]
             raise LabError(f"{self.name} has no argument or option {key!r}.{suggest(key, known)}")
         for key, value in fixed.items():
@@ -144,7 +145,8 @@ class CustomOp:
 
     def tune(self, /, *args: Any, progress: bool = True, **keywords: Any) -> Tuning:
         """Time every variant that is right, and use the fastest on this device from now on."""
-        for key in keywords.keys() & self._kernel.space.keys():
+        if unexpected := keywords.keys() & self._kernel.space.keys():
+            key = next(iter(unexpected))
             raise LabError(f"tune searches {key} itself. To fix it, give tune= one value for it.")
         _, arguments, options = self._request(args, keywords)
         return tune(self._kernel, arguments, options, progress)

@@ -23,7 +23,7 @@ _DEFAULT_SHAPE = (6, 20)
 _DEFAULT_NUMBERS = {"float": 0.75, "int": 2, "bool": True}
 
 
-def folded(shape: Shape, rank: int) -> Shape:
+def flattened(shape: Shape, rank: int) -> Shape:
     """The shape with `rank` axes: leading ones are merged into the first, or added."""
     extra = len(shape) - rank
     if extra <= 0:
@@ -180,7 +180,7 @@ class Reference:
         for name in actual if stretch else ():
             peers = [actual[other] for other in actual if like[other] == like[name]]
             wide[name] = common_shape(peers) or actual[name]
-        flat = {name: folded(wide[name], len(like[name])) for name in actual}
+        flat = {name: flattened(wide[name], len(like[name])) for name in actual}
         # Axes of one length in the example are taken to be one dim, along which a 1 is repeated.
         lengths: dict[int, set[Any]] = {}
         for name in actual if stretch else ():
@@ -203,7 +203,7 @@ class Reference:
             for order, symbol in enumerate(sorted(symbols, key=str))
         }
         generator = torch.Generator().manual_seed(0)
-        plain = {
+        plain: Arguments = {
             name: sizes.evaluate(number, numbers) if sizes.symbols_in(number) else number
             for name, number in zip(self.scalars, scalars, strict=True)
         }
@@ -217,7 +217,7 @@ class Reference:
         except (LabError, RuntimeError):
             return False
         return all(
-            folded(tuple(whole.shape), like.dim()) == seen.shape
+            flattened(tuple(whole.shape), like.dim()) == seen.shape
             and torch.allclose(whole.reshape(seen.shape), seen, 2e-3, 1e-5, equal_nan=True)
             for (whole, seen), like in zip(pairs, self.results, strict=True)
         )

@@ -22,7 +22,7 @@ from .reference import Arguments, Reference
 # rows longer than any workgroup, more rows than a workgroup takes, and all of it aligned.
 _ODD = (37, 13, 3, 2)
 _SHAPES = [(1, 1), (1031, 3, 2), (6, 263, 2), (64, 8, 4, 2)]
-_MOST_ELEMENTS = 1 << 19
+_MAX_ELEMENTS = 1 << 19
 _LARGE = 100.0
 _LAYOUTS: list[dict[str, Any]] = [
     *({"storage": s, "packing": p} for s, p in itertools.product(STORAGES, PACKINGS)),
@@ -42,7 +42,7 @@ class Trial:
         options = self.options
         storage = "buffer" if options.storage == "auto" else options.storage
         packing = "width" if options.packing == "auto" else options.packing
-        return f"{packing}-packed {storage}" + ", fp16" * bool(options.precision)
+        return f"{packing}-packed {storage}" + (", fp16" if options.precision else "")
 
 
 def _drawn(reference: Reference, like: Arguments, lengths: Mapping[int, int]) -> Arguments:
@@ -75,7 +75,7 @@ def _resized(reference: Reference, targets: tuple[int, ...]) -> Arguments:
         for factor in (1, 2, 4, 8, 32) if family[0] not in lengths else ():
             tried = lengths | {n: n // family[0] * target * factor for n in family}
             sizes = (torch.Size(tried.get(n, n) for n in shape).numel() for shape in shapes)
-            small = max(sizes) <= max(_MOST_ELEMENTS, *(shape.numel() for shape in shapes))
+            small = max(sizes) <= max(_MAX_ELEMENTS, *(shape.numel() for shape in shapes))
             if small and _is_valid(reference, _drawn(reference, example, tried)):
                 lengths = tried
                 break

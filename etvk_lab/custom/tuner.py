@@ -51,7 +51,7 @@ def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool)
 
     variants = tqdm(kernel.variants, kernel.name, unit="variant", leave=False, disable=not progress)
     rows = [attempt(constants) for constants in variants]
-    # The winner will be used in every layout, so it must pass in all of them.
+    # The fastest will be used in every layout, so it must pass in all of them.
     thorough = awkward_trials(kernel, Options(device=options.device))
     for row in sorted((row for row in rows if row["status"] == "ok"), key=lambda row: row["us"]):
         best = {name: row[name] for name in kernel.space}

@@ -79,8 +79,8 @@ def _output_faults(
 
 def _runs(executor: Executor, inputs: list[torch.Tensor]) -> list[Sequence[torch.Tensor]]:
     """Each output from several runs. In the first, outputs start as NaN."""
-    with executor.trial(inputs) as (call, tier):
-        found = capture(executor, call, tier, tier.plan.results)
+    with executor.trial(inputs) as (call, specialization):
+        found = capture(executor, call, specialization, specialization.plan.results)
     outputs, (node,) = executor.graph.outputs, executor.graph.nodes
     repeats = [executor(inputs) for _ in range(_REPEATS)]
     poisoned = [found.get((node.name, v), ran) for v, ran in zip(outputs, repeats[0], strict=True)]

@@ -14,15 +14,15 @@ from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
 from .repeats import repeated_layers
 
-_MOST_WITH_CONSTANTS = 16
-_MOST_UNFOLDED = 40
-_MOST_READERS = 8
+_MAX_WITH_CONSTANTS = 16
+_MAX_EXPANDED = 40
+_MAX_READERS = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Box:
     kind: str
-    """One of "node", "fold", "input", "scalar", "constant", "state" and "output"."""
+    """One of "node", "collapsed", "input", "scalar", "constant", "state" and "output"."""
     name: str
     title: str
     detail: str
@@ -57,20 +57,20 @@ def _declared_box(value: Value) -> Box:
 
 def _node_box(node: Node) -> Box:
     result = _short_type(node.outputs[0]) if node.outputs else ""
-    more = f" +{len(node.outputs) - 1}" * (len(node.outputs) > 1)
+    more = f" +{len(node.outputs) - 1}" if len(node.outputs) > 1 else ""
     # A name such as "linear_3" says what the op is already.
     detail = f"{'' if node.name.startswith(node.label) else node.label} {result}{more}".strip()
     results = tuple(value.name for value in node.outputs)
     return Box("node", node.name, node.name, detail, repr(node), (node.name,), results)
 
 
-def can_fold(graph: Graph) -> bool:
-    return len(graph.nodes) > _MOST_UNFOLDED and bool(repeated_layers(graph.nodes))
+def can_collapse(graph: Graph) -> bool:
+    return len(graph.nodes) > _MAX_EXPANDED and bool(repeated_layers(graph.nodes))
 
 
-def _folds(graph: Graph, opened: Collection[str]) -> dict[Node, Box]:
+def _collapsed(graph: Graph, opened: Collection[str]) -> dict[Node, Box]:
     """A stack's first layer stays open, as does each layer that has a node in `opened`."""
-    folds: dict[Node, Box] = {}
+    collapsed: dict[Node, Box] = {}
     for stack in repeated_layers(graph.nodes):
         layers = [graph.nodes[span.start : span.stop] for span in stack[1:]]
         for is_open, group in itertools.groupby(
@@ -81,22 +81,22 @@ def _folds(graph: Graph, opened: Collection[str]) -> dict[Node, Box]:
             closed = list(group)
             nodes = [node for layer in closed for node in layer]
             box = Box(
-                "fold",
+                "collapsed",
                 nodes[0].name,
-                f"{len(closed)} more layer{'s' * (len(closed) > 1)}",
-                f"{len(nodes)} nodes, folded",
+                f"{len(closed)} more layer{'s' if len(closed) > 1 else ''}",
+                f"{len(nodes)} nodes, collapsed",
                 f"{nodes[0].name} to {nodes[-1].name}",
                 tuple(node.name for node in nodes),
             )
-            folds |= dict.fromkeys(nodes, box)
-    return folds
+            collapsed |= dict.fromkeys(nodes, box)
+    return collapsed
 
 
 def boxes_and_arrows(
-    graph: Graph, fold: bool = True, opened: Collection[str] = ()
+    graph: Graph, collapse: bool = True, opened: Collection[str] = ()
 ) -> tuple[list[Box], list[Arrow]]:
-    folds = _folds(graph, opened) if fold and can_fold(graph) else {}
-    box_of = {node: folds.get(node) or _node_box(node) for node in graph.nodes}
+    collapsed = _collapsed(graph, opened) if collapse and can_collapse(graph) else {}
+    box_of = {node: collapsed.get(node) or _node_box(node) for node in graph.nodes}
     readers: defaultdict[Value, dict[Box, None]] = defaultdict(dict)
     written = set()
     for node, box in box_of.items():
@@ -114,8 +114,8 @@ def boxes_and_arrows(
         if value.kind == "input" or not readers[value] or value in ends:
             return True
         if value.kind == "constant":
-            return len(graph.nodes) <= _MOST_WITH_CONSTANTS
-        return any(box.kind != "fold" for box in readers[value])
+            return len(graph.nodes) <= _MAX_WITH_CONSTANTS
+        return any(box.kind != "collapsed" for box in readers[value])
 
     declared = (value for value in graph.values.values() if value.kind != "node")
     sources = {value: _declared_box(value) for value in declared if is_shown(value)}
@@ -124,7 +124,7 @@ def boxes_and_arrows(
     for value, source in sources.items():
         targets = [box for box in readers[value] if box is not source]
         # Arrows from a position or a mask to every layer would bury the rest.
-        shown = targets if len(targets) <= _MOST_READERS else targets[:2]
+        shown = targets if len(targets) <= _MAX_READERS else targets[:2]
         arrows += [
             Arrow(box, source, value) if (value, box) in written else Arrow(source, box, value)
             for box in shown

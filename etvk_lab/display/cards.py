@@ -18,7 +18,7 @@ from .style import BLUE, GREEN, ORANGE, RED, image_html
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_ROWS = 16
+_MAX_ROWS = 16
 
 
 def _cell(content: object, tag: str, right: bool) -> str:
@@ -35,9 +35,9 @@ def table_html(
     """The first rows, as text. `numbers` are the columns to align on the right."""
     head = "".join(_cell(text, "th", i in numbers) for i, text in enumerate(headings))
     lines = ["".join(_cell(c, "td", i in numbers) for i, c in enumerate(row)) for row in rows]
-    if len(lines) > _MOST_ROWS:
-        more = f"and {len(lines) - _MOST_ROWS:,} more"
-        lines[_MOST_ROWS:] = [f'<td colspan="{len(headings)}" style="text-align:left">{more}</td>']
+    if len(lines) > _MAX_ROWS:
+        more = f"and {len(lines) - _MAX_ROWS:,} more"
+        lines[_MAX_ROWS:] = [f'<td colspan="{len(headings)}" style="text-align:left">{more}</td>']
     body = "".join(f"<tr>{line}</tr>" for line in lines)
     return (
         '<table style="margin-left:0;table-layout:auto">'
@@ -66,7 +66,7 @@ def profile_html(profile: Profile) -> str:
     detail = counted(len(profile.table), "dispatch")
     if profile.sizes:
         detail += " at " + ", ".join(f"{name} = {size}" for name, size in profile.sizes.items())
-    bars = bars_html(latency_bars(profile, _MOST_ROWS))
+    bars = bars_html(latency_bars(profile, _MAX_ROWS))
     return card_html(profile_summary(profile), f"{detail} on {profile.device}", bars)
 
 

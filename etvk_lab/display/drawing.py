@@ -20,7 +20,7 @@ FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"  # these share their le
 _LINE, _INK, _FAINT_INK, _FUSED = "#8792a2", "#1c2430", "#526071", "#8b6cf0"
 _FILLS = {
     "node": "#f7f8fa",
-    "fold": "#e9ecf1",
+    "collapsed": "#e9ecf1",
     "input": "#dcebfd",
     "scalar": "#dcebfd",
     "constant": "#e9ecf1",
@@ -55,17 +55,17 @@ class _Placement(NamedTuple):
 def draw(
     graph: Graph,
     *,
-    fold: bool = True,
+    collapse: bool = True,
     opened: Collection[str] = (),
     groups: Sequence[Collection[str]] | None = None,
     mark: Callable[[Box], Mark] | None = None,
 ) -> str:
     """The graph, from inputs at the top to outputs at the bottom.
 
-    `fold` draws repeated layers as one box, but for those that have a node named in `opened`.
+    `collapse` draws repeated layers as one box, but for those that have a node named in `opened`.
     `groups` are sets of nodes to frame as fused. `mark` decorates each box.
     """
-    boxes, arrows = boxes_and_arrows(graph, fold, opened)
+    boxes, arrows = boxes_and_arrows(graph, collapse, opened)
     index = {box: number for number, box in enumerate(boxes)}
     named = {box.name: index[box] for box in boxes if box.kind == "node"}
     framed = (tuple(named[name] for name in group if name in named) for group in groups or ())
@@ -107,7 +107,7 @@ def _place(
 ) -> _Placement:
     import pygraphviz
 
-    effort = "nslimit=2 nslimit1=2 mclimit=0.2" * (len(extents) >= _QUICK_LAYOUT_FROM)
+    effort = "nslimit=2 nslimit1=2 mclimit=0.2" if len(extents) >= _QUICK_LAYOUT_FROM else ""
     gap = 0.4 if len(extents) <= _ROOMY_UP_TO else 0.17
     lines = [
         f"graph [ranksep={gap} nodesep=0.17 {effort}]",
@@ -167,11 +167,11 @@ def _arrow(arrow: Arrow, curve: list[Point]) -> str:
 
 def _box(box: Box, centre: Point, extent: Point, mark: Mark) -> str:
     width, height = extent
-    radius = {"node": 5, "fold": 5, "output": 8.5}.get(box.kind, 11)
+    radius = {"node": 5, "collapsed": 5, "output": 8.5}.get(box.kind, 11)
     shape = f'width="{width}" height="{height}" rx="{radius}"'
     body = f'class="body" {shape} fill="{_FILLS[box.kind]}" stroke="{_LINE}"'
     parts = [f"<title>{escape(box.tooltip, 400)}</title>"]
-    if box.kind == "fold":
+    if box.kind == "collapsed":
         parts.append(f'<rect x="3" y="3" {body}/>')
     parts.append(f"<rect {body}/>")
     if mark.colour:

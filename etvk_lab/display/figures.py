@@ -24,7 +24,7 @@ PIXELS_PER_INCH = 100
 class Plot(Figure):
     """A figure that pyplot does not know of, so a notebook shows it once and then frees it."""
 
-    def _repr_mimebundle_(self, **ignored: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _repr_mimebundle_(self, **ignored: object) -> tuple[dict[str, Any], dict[str, Any]]:
         width = round(self.get_figwidth() * PIXELS_PER_INCH)
         return {"image/png": to_png(self)}, {"image/png": {"width": width}}
 
@@ -41,11 +41,11 @@ def new_axes(height: float, columns: int = 1, width: float = WIDTH) -> list[Any]
     return [dressed(ax) for ax in figure.subplots(1, columns, squeeze=False)[0]]
 
 
-def axes_or_new(ax: Any, height: float) -> Any:
+def axes_or_new(ax: Axes | None, height: float) -> Any:
     return new_axes(height)[0] if ax is None else dressed(ax)
 
 
-def dressed(ax: Any) -> Any:
+def dressed(ax: Axes) -> Any:
     ax.set_facecolor("none")
     ax.set_axisbelow(True)
     ax.spines[["top", "right"]].set_visible(False)
@@ -63,13 +63,13 @@ def plain(text: object, most: int = 100) -> str:
     return shortened(text, most).replace("$", r"\$")
 
 
-def set_title(ax: Any, *lines: str, most: int = 84) -> None:
+def set_title(ax: Axes, *lines: str, most: int = 84) -> None:
     wrapped = (part for line in lines for part in textwrap.wrap(line, most))
     text = "\n".join(plain(part, most) for part in wrapped)
     ax.set_title(text, loc="left", color=INK, fontsize=9.5, linespacing=1.4)
 
 
-def set_legend(ax: Any, handles: Sequence[Any], labels: Sequence[str], **how: Any) -> None:
+def set_legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], **how: Any) -> None:
     """By default, beside the axes, where it hides no data."""
     how = {"loc": "upper left", "bbox_to_anchor": (1, 1), **how}
     legend = ax.legend(handles, [" "] * len(labels), frameon=False, fontsize=9, **how)

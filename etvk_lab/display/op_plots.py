@@ -30,8 +30,8 @@ from .style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED
 
 _FAULT_COLOURS = {"wrong": RED, "unwritten": ORANGE, "varies": PURPLE}
 _ROW_STYLES = {UNFUSED: (GREY, "s"), BUILT_IN: (BLUE, "D"), CUSTOM: (GREEN, "o")}
-_MOST_CELLS = 128
-_MOST_BARS = 24
+_MAX_CELLS = 128
+_MAX_BARS = 24
 
 
 def plot_findings(report: Verification) -> Figure:
@@ -44,7 +44,7 @@ def plot_findings(report: Verification) -> Figure:
         matrix = where.reshape(-1, where.shape[-1] if where.dim() else 1).float()
         rows, columns = matrix.shape
         # Shrinking by the maximum keeps a single faulty element in sight.
-        size = (min(rows, _MOST_CELLS), min(columns, _MOST_CELLS))
+        size = (min(rows, _MAX_CELLS), min(columns, _MAX_CELLS))
         cells = torch.nn.functional.adaptive_max_pool2d(matrix[None], size)[0]
         edges = [
             np.linspace(-0.5, n - 0.5, m + 1) for n, m in ((columns, size[1]), (rows, size[0]))
@@ -76,7 +76,7 @@ def plot_comparison(comparison: Comparison) -> Figure:
     _time_bars(bars, list(table.index), table, [_ROW_STYLES[label][0] for label in table.index])
     set_title(bars, comparison.device, most=40)
     for ax in roofline:
-        top, intensity = comparison.ceilings, table["flops"] / table["bytes"]
+        top, intensity = comparison.roofline_peaks, table["flops"] / table["bytes"]
         across = np.geomspace(intensity.min() / 4, intensity.max() * 4, 200)
         ax.loglog(across, np.minimum(across * top.gb_per_s, top.gflop_per_s), color=INK, lw=1.2)
         for label, rate in table["gflop_per_s"].items():
@@ -95,13 +95,13 @@ def plot_comparison(comparison: Comparison) -> Figure:
 
 def plot_tuning(tuning: Tuning) -> Figure:
     timed = tuning.table[tuning.table["status"] == "ok"]
-    shown = timed[:_MOST_BARS]
+    shown = timed[:_MAX_BARS]
     (ax,) = new_axes(1.1 + 0.25 * max(len(shown), 2))
     labels = [
         show_constants({name: row[name] for name in tuning.best})
         for row in shown.to_dict("records")
     ]
     _time_bars(ax, labels, shown, [GREEN] + [BLUE] * (len(shown) - 1))
-    fastest = f", the fastest {len(shown)} of {len(timed)}" * (len(shown) < len(timed))
+    fastest = f", the fastest {len(shown)} of {len(timed)}" if len(shown) < len(timed) else ""
     set_title(ax, f"{tuning.name}{fastest}", tuning.device, most=64)
     return ax.figure

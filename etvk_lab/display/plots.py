@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -23,14 +24,14 @@ from .style import BLUE, GREY, INK, KIND_COLOURS, ORANGE, RED
 
 _USED, _PADDING = "#9cc4ec", "#f3c29c"  # opaque, so that black names read on them in any theme
 _KIND_COLOURS = KIND_COLOURS | {"activations": _USED}
-_MOST_BARS = 20
-_MOST_NAMES = 30
+_MAX_BARS = 20
+_MAX_NAMES = 30
 _EXACT = 1e-9  # where a logarithmic axis shows an error of zero
 
 
-def plot_profile(profile: Profile, ax: Any = None) -> Figure:
+def plot_profile(profile: Profile, ax: Axes | None = None) -> Figure:
     """A bar for each dispatch. In a long program, those that repeat by layer share a bar."""
-    bars = latency_bars(profile, _MOST_BARS)
+    bars = latency_bars(profile, _MAX_BARS)
     ax = axes_or_new(ax, 1.3 + 0.25 * max(len(bars), 2))
     set_title(ax, profile_summary(profile), profile.device, most=64)
     if not bars:
@@ -45,7 +46,7 @@ def _nothing(ax: Any, message: str) -> Figure:
     return ax.figure
 
 
-def plot_memory(report: MemoryReport, ax: Any = None) -> Figure:
+def plot_memory(report: MemoryReport, ax: Axes | None = None) -> Figure:
     """All the memory by kind, and under it when and where each activation lives."""
     ax = axes_or_new(ax, 4)
     table = report.table
@@ -68,7 +69,7 @@ def plot_memory(report: MemoryReport, ax: Any = None) -> Figure:
 
     top = max(kinds["activations"], 1)
     scale, unit = byte_unit(top)
-    left, right = live["first_wave"] - 0.45, live["last_wave"] + 0.45
+    left, right = live["first_phase"] - 0.45, live["last_phase"] + 0.45
     low = live["offset"] / scale
     middle, high = (low + live[size] / scale for size in ("logical_bytes", "allocated_bytes"))
     for bottom, ceiling, colour in ((low, middle, _USED), (middle, high, _PADDING)):
@@ -78,9 +79,9 @@ def plot_memory(report: MemoryReport, ax: Any = None) -> Figure:
     outlines = np.array([[left, low], [right, low], [right, high], [left, high]]).transpose(2, 0, 1)
     width = 0.7 if len(live) < 100 else 0.2
     ax.add_collection(PolyCollection(list(outlines), facecolor="none", edgecolor=BLUE, lw=width))
-    waves = table["last_wave"].max() + 1
+    phases = table["last_phase"].max() + 1
     for name, start, end, bottom, ceiling in zip(live["name"], left, right, low, high, strict=True):
-        letters = int(76 * (end - start) / waves)
+        letters = int(76 * (end - start) / phases)
         if len(name) > letters and name.rpartition(".")[2].isidentifier():
             name = name.rpartition(".")[2]
         if letters >= min(len(name), 7) and (ceiling - bottom) * scale > 0.045 * top:
@@ -88,17 +89,17 @@ def plot_memory(report: MemoryReport, ax: Any = None) -> Figure:
             ax.text(
                 *centre, plain(name, letters), ha="center", va="center", color="k", fontsize=7.5
             )
-    ax.set(xlim=(-0.6, waves - 0.4), ylim=(0, 1.02 * top / scale))
-    ax.set(xlabel="Wave (dispatches between two barriers)", ylabel=f"Activations' memory ({unit})")
+    ax.set(xlim=(-0.6, phases - 0.4), ylim=(0, 1.02 * top / scale))
+    ax.set(xlabel="Phase (dispatches between two barriers)", ylabel=f"Activations' memory ({unit})")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return ax.figure
 
 
-def plot_check(check: Check, ax: Any = None) -> Figure:
+def plot_check(check: Check, ax: Axes | None = None) -> Figure:
     """Each node's own error, and the error that has built up by then."""
     table = check.table.reset_index(drop=True)
     shown = table[table["own_error"].notna() | ~table["ok"].astype(bool)]
-    named = len(shown) <= _MOST_NAMES
+    named = len(shown) <= _MAX_NAMES
     ax = axes_or_new(ax, 3.8 if named else 3.2)
     verdict = "Every node matches PyTorch" if check.ok else f"First wrong: {check.first_bad}"
     set_title(ax, verdict[:160], check.device)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..graph.nodes import Node
 
-_FEWEST_SAVED = 12  # folding fewer nodes than this hides more than it helps
+_MIN_SAVED = 12  # collapsing fewer nodes than this hides more than it helps
 
 
 def repeated_layers(nodes: Sequence[Node]) -> list[list[range]]:
@@ -24,7 +24,7 @@ def _stacks(codes: tuple[int, ...]) -> list[list[range]]:
     while pending:
         low, high = pending.pop()
         start, period, count = _longest_repeat(sequence[low:high])
-        if period * (count - 1) >= _FEWEST_SAVED:
+        if period * (count - 1) >= _MIN_SAVED:
             start, end = low + start, low + start + period * count
             stacks.append([range(first, first + period) for first in range(start, end, period)])
             pending += [(low, start), (end, high)]

@@ -17,7 +17,7 @@ from .figures import WIDTH, dressed, new_axes, plain, set_legend, set_title
 from .style import COLOURS, INK, RED
 
 _TIMES = {"gpu_ms": "GPU time", "wall_ms": "Time of a call"}
-_MOST_IN_LEGEND = 16
+_MAX_IN_LEGEND = 16
 
 
 def plot_sweep(
@@ -72,13 +72,13 @@ def plot_sweep(
         _draw_panel(panel, own, curves[own.index], looks, x, y, log)
         set_title(panel, device, most=70 if count == 1 else 42)
     if by:
-        shown = list(looks.items())[:_MOST_IN_LEGEND]
+        shown = list(looks.items())[:_MAX_IN_LEGEND]
         lines = [Line2D([], [], linestyle=dashes, color=colour) for _, (dashes, colour) in shown]
         set_legend(panels[-1], lines, [label for label, _ in shown])
     return panels[0].figure
 
 
-def _word(value: Any) -> str:
+def _word(value: object) -> str:
     """A table turns None into NaN, and the ints beside it into floats."""
     if isinstance(value, float):
         return "None" if pd.isna(value) else f"{value:.10g}"

@@ -134,7 +134,7 @@ def ask_about_nodes(nodes: Sequence[Node], options: Mapping[str, Any]) -> Verdic
         return _partition(program, options)
 
 
-def _sample(size: Any) -> Any:
+def _sample(size: object) -> Any:
     def pick(symbol: sizes.Bounded) -> int:
         return symbol.max if isinstance(symbol, sizes.Dim) else min(max(0, symbol.min), symbol.max)
 
@@ -195,7 +195,7 @@ class _Replay(torch.nn.Module):
         known: dict[Value, Any] = dict(zip(self.inputs, inputs, strict=True))
         known |= {value: getattr(self, f"lasting{i}") for i, value in enumerate(self.lasting)}
 
-        def concrete(argument: Any) -> Any:
+        def concrete(argument: object) -> Any:
             if isinstance(argument, Value):
                 return known[argument] if argument.is_tensor else _sample(argument.size)
             return _sample(argument) if isinstance(argument, sympy.Basic) else argument

@@ -15,7 +15,7 @@ from ..base.files import replacing
 from .api import NULL, VulkanError, check, create, ffi, lib, struct
 from .device import Device, Owner
 
-_MOST_BYTES = 64 << 20
+_MAX_BYTES = 64 << 20
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # Jupyter often kills a kernel, so saving cannot wait for the exit. The delay gathers a burst.
 SAVE_DELAY_S = 5.0
@@ -65,7 +65,7 @@ class PipelineCache(Owner):
             # Another process may have written the file since, so add to what is there now.
             stored = _read(self.path)
             data = self._merged_with(stored)
-            if len(data) > _MOST_BYTES:
+            if len(data) > _MAX_BYTES:
                 self.path.unlink()  # the next process starts afresh
             elif len(data) != len(stored):
                 self.path.parent.mkdir(parents=True, exist_ok=True)

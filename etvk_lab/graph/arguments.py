@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -16,8 +16,11 @@ from ..ops import registry
 from ..ops.registry import Op
 from .nodes import map_arguments
 
+Input: TypeAlias = torch.Tensor | np.ndarray | int
+"""What a program takes for each of its graph's inputs."""
 
-def as_tensor(data: Any, what: str) -> torch.Tensor:
+
+def as_tensor(data: object, what: str) -> torch.Tensor:
     if isinstance(data, np.ndarray | np.generic) and data.dtype.kind in "biuf":
         # PyTorch takes neither negative strides, nor read-only or byte-swapped arrays.
         return torch.from_numpy(
@@ -41,7 +44,9 @@ def checked_shape(name: str, shape: Any, dtype: Any) -> Shape:
             f"The dtype of {name!r} must be a torch dtype such as torch.float32; got {dtype!r}."
         )
     try:
-        checked = tuple(int(n) if isinstance(n, numbers.Integral) else sizes.tidy(n) for n in shape)
+        checked = tuple(
+            int(n) if isinstance(n, numbers.Integral) else sizes.simplify(n) for n in shape
+        )
         if all(sizes.bounds(n)[0] >= 0 for n in checked):
             return checked
     except (TypeError, AttributeError, ValueError):

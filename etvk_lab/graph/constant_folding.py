@@ -14,8 +14,8 @@ from .eager import is_random, is_view, run_node
 from .graph import Graph
 from .nodes import Node, Value, leaves, map_arguments, with_sizes
 
-_MOST_GROWTH = 1 << 20  # bytes that a folded result may take beyond the constants that it replaces
-_MOST_TRANSIENT = 1 << 28  # the same for a result that is dropped again while folding
+_MAX_GROWTH = 1 << 20  # bytes that a folded result may take beyond the constants that it replaces
+_MAX_TRANSIENT = 1 << 28  # the same for a result that is dropped again while folding
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -62,7 +62,7 @@ def _is_worth_folding(node: Node, results: list[Value], allowance: float) -> boo
     source = node.inputs[:1]
     if is_view(node) and source[0].kind == "constant" and _bytes(results) >= _bytes(source):
         return _bytes(results) <= allowance
-    return _bytes(results) <= allowance + _MOST_GROWTH
+    return _bytes(results) <= allowance + _MAX_GROWTH
 
 
 def _is_pure(node: Node) -> bool:
@@ -89,7 +89,7 @@ def _allowances(graph: Graph) -> dict[Node, float]:
             continue
         allowance = sum(shares[value] / readers[value] for value in tensors)
         total = _bytes(node.outputs)
-        if total <= allowance + _MOST_TRANSIENT:
+        if total <= allowance + _MAX_TRANSIENT:
             allowances[node] = allowance
             shares |= {v: allowance * _bytes([v]) / max(total, 1) for v in node.outputs}
     return allowances

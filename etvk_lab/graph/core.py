@@ -66,7 +66,9 @@ class BaseGraph:
 
     # Declarations
 
-    def input(self, name: str, shape: Sequence[Any], dtype: torch.dtype = torch.float32) -> Value:
+    def input(
+        self, name: str, shape: Sequence[sizes.Size], dtype: torch.dtype = torch.float32
+    ) -> Value:
         """A tensor given at each call. A dim may be a `Dim`, or an expression such as `2 * S`."""
         value = Value(name, checked_shape(name, shape, dtype), dtype, "input")
         self.inputs.append(self._declare(value, sizes.symbols_in(*value.shape)))
@@ -84,7 +86,7 @@ class BaseGraph:
         self.inputs.append(self._declare(Value(name, (), torch.int64, "input", symbol), {symbol}))
         return self.inputs[-1]
 
-    def constant(self, name: str, data: Any) -> Value:
+    def constant(self, name: str, data: object) -> Value:
         """A weight. The graph shares `data`'s memory: after changing that, compile again."""
         data = as_tensor(data, f"The constant {name!r}")
         return self._declare(Value(name, tuple(data.shape), data.dtype, "constant", data=data))
@@ -145,7 +147,7 @@ class BaseGraph:
         self.values[value.name] = value
         return value
 
-    def _own(self, value: Any, user: str) -> Value:
+    def _own(self, value: object, user: str) -> Value:
         if not isinstance(value, Value):
             raise LabError(f"{user} takes values of the graph; got {type(value).__name__}.")
         if self.values.get(value.name) is not value:
@@ -204,7 +206,7 @@ class BaseGraph:
         failure.node, failure.reason = name, reason
         raise failure from cause
 
-    def _argument(self, argument: Any, constants: list[Value]) -> Any:
+    def _argument(self, argument: object, constants: list[Value]) -> Any:
         if isinstance(argument, Value):
             return self._own(argument, "op")
         if isinstance(argument, torch.Tensor | np.ndarray):
@@ -215,7 +217,7 @@ class BaseGraph:
             for symbol in sizes.symbols_in(argument):
                 if self.symbols.get(symbol.name) != symbol:
                     raise LabError(f"No input of the graph has the dim {symbol.name!r}.")
-            return sizes.tidy(argument) if isinstance(argument, sympy.Expr) else argument
+            return sizes.simplify(argument) if isinstance(argument, sympy.Expr) else argument
         return argument.item() if isinstance(argument, np.generic) else argument
 
     def _add(
@@ -234,7 +236,7 @@ class BaseGraph:
 
         def size(result: Any) -> Any:
             if not isinstance(result, Unknown):
-                return sizes.tidy(result) if isinstance(result, sympy.Expr) else result
+                return sizes.simplify(result) if isinstance(result, sympy.Expr) else result
             suffix = f"#{len(unknowns)}" if unknowns else ""
             unknowns.append(Bounded(name + suffix, result.max, result.min))
             return unknowns[-1]

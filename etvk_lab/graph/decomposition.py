@@ -1,4 +1,4 @@
-"""Spells an ATen op that has no kernel with ops that have one, as PyTorch defines it."""
+"""Decomposes an ATen op that has no kernel into ops that have one, as PyTorch defines it."""
 
 from __future__ import annotations
 
@@ -22,59 +22,59 @@ from .graph import Graph
 from .nodes import Value, leaves, map_arguments, with_sizes
 
 aten = torch.ops.aten
-# Values are logically contiguous and never change, so these have nothing to do within a recipe.
+# Values are logically contiguous and never change, so a decomposition can leave these out.
 _IDENTITIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh.default)
-_MOST_PIECES = 4096
+_MAX_CALLS = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class _Slot:
-    """A tensor within a recipe: an argument, or a piece's result."""
+    """A tensor within a decomposition: an argument, or a call's result."""
 
     spec: Spec
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _Call:
     op: Op
     arguments: dict[str, Any]
     results: list[_Slot]
 
 
 @dataclass
-class _Recipe:
+class _Decomposition:
     inputs: list[_Slot]
-    pieces: list[_Piece] = field(default_factory=list)
+    calls: list[_Call] = field(default_factory=list)
     result: Any = None
     conditions: Conditions = field(default_factory=list)
 
 
 def can_decompose(op: Op, arguments: dict[str, Any]) -> bool:
-    """Whether the op lacks a kernel, and all its pieces have one."""
-    return _is_candidate(op) and _recipe(op, freeze(with_sizes(arguments))) is not None
+    """Whether the op lacks a kernel, and all its calls have one."""
+    return _is_candidate(op) and _decomposition(op, freeze(with_sizes(arguments))) is not None
 
 
-def add_pieces(graph: Graph, name: str, op: Op, arguments: dict[str, Any]) -> Any:
-    """Add the call as nodes named `<name>.<piece>`. A result may be one of its arguments."""
+def add_decomposed(graph: Graph, name: str, op: Op, arguments: dict[str, Any]) -> Any:
+    """Add the call as nodes named `<name>.<call>`. A result may be one of its arguments."""
     arguments = with_sizes(arguments)
     if op.lower:
         label = graph.unique_name(f"{name}.{op.short_name.strip('_')}")
         return graph.add_node(op, *op.split(arguments), label)
-    recipe = _recipe(op, freeze(arguments))
-    assert recipe is not None
+    decomposition = _decomposition(op, freeze(arguments))
+    assert decomposition is not None
     tensors = (a for a in leaves(arguments) if isinstance(a, Value | torch.Tensor))
-    values = dict(zip(recipe.inputs, tensors, strict=True))
+    values = dict(zip(decomposition.inputs, tensors, strict=True))
 
-    def filled(argument: Any) -> Any:
+    def filled(argument: object) -> Any:
         return map_arguments(lambda a: values[a] if isinstance(a, _Slot) else a, argument)
 
     first = len(graph.nodes)
-    for piece in recipe.pieces:
-        results = add_pieces(graph, name, piece.op, filled(piece.arguments))
-        values.update(zip(piece.results, leaves(results), strict=False))
+    for call in decomposition.calls:
+        results = add_decomposed(graph, name, call.op, filled(call.arguments))
+        values.update(zip(call.results, leaves(results), strict=False))
     for node in graph.nodes[first : first + 1]:
-        node.conditions += tuple(recipe.conditions)
-    return filled(recipe.result)
+        node.conditions += tuple(decomposition.conditions)
+    return filled(decomposition.result)
 
 
 def _is_candidate(op: Op) -> bool:
@@ -86,34 +86,34 @@ _in_progress: set[Op] = set()
 
 
 @functools.lru_cache(maxsize=4096)
-def _recipe(op: Op, arguments: Frozen) -> _Recipe | None:
-    """The first of PyTorch's definitions whose pieces have kernels, or recipes of their own."""
+def _decomposition(op: Op, arguments: Frozen) -> _Decomposition | None:
+    """The first of PyTorch's definitions whose ops all have kernels, or decompose in turn."""
 
-    def usable(piece: _Piece) -> bool:
-        if piece.op.lower:
+    def usable(call: _Call) -> bool:
+        if call.op.lower:
             return True
-        if piece.op in _in_progress or not _is_candidate(piece.op):
+        if call.op in _in_progress or not _is_candidate(call.op):
             return False
-        specs = map_arguments(_stand_in, piece.arguments)
-        return _recipe(piece.op, freeze(specs)) is not None
+        specs = map_arguments(_stand_in, call.arguments)
+        return _decomposition(call.op, freeze(specs)) is not None
 
     _in_progress.add(op)
     try:
         for definition, dispatcher in _definitions(op.reference):
             record = functools.partial(_record, op, definition, dispatcher)
             try:
-                recipe, conditions = on_fakes(arguments, record)
+                decomposition, conditions = on_fakes(arguments, record)
             except Exception:  # PyTorch has many ways to say that a definition does not apply
                 continue
-            if not _fixes_a_size(conditions) and all(map(usable, recipe.pieces)):
-                recipe.conditions = conditions
-                return recipe
+            if not _fixes_a_size(conditions) and all(map(usable, decomposition.calls)):
+                decomposition.conditions = conditions
+                return decomposition
     finally:
         _in_progress.discard(op)
     return None
 
 
-def _stand_in(argument: Any) -> Any:
+def _stand_in(argument: object) -> Any:
     return Value("", *argument.spec, "node") if isinstance(argument, _Slot) else argument
 
 
@@ -125,7 +125,7 @@ def _fixes_a_size(conditions: Conditions) -> bool:
 
 
 def _definitions(overload: Any) -> Iterator[tuple[Callable[..., Any], Any]]:
-    """C++ composites come first, as their pieces are the largest; not all take symbolic sizes."""
+    """C++ composites come first, as their calls are the largest; not all take symbolic sizes."""
     if overload._can_decompose():
         yield overload, contextlib.nullcontext
         yield overload.decompose, enable_python_dispatcher
@@ -140,7 +140,7 @@ def _definitions(overload: Any) -> Iterator[tuple[Callable[..., Any], Any]]:
 
 def _record(
     op: Op, definition: Any, dispatcher: Any, arguments: dict[str, Any], bridge: Bridge
-) -> _Recipe:
+) -> _Decomposition:
     tensors = [a for a in leaves(arguments) if isinstance(a, torch.Tensor)]
     written = list(leaves([arguments[name] for name in op.mutates]))
     recorder = _Recorder(bridge, tensors, written)
@@ -170,7 +170,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self._bridge, self._written = bridge, set(map(id, written))
         self._slots: dict[int, tuple[torch.Tensor, _Slot]] = {}
-        self._recipe = _Recipe([self._new_slot(tensor) for tensor in inputs])
+        self._decomposition = _Decomposition([self._new_slot(tensor) for tensor in inputs])
 
     def _new_slot(self, tensor: torch.Tensor) -> _Slot:
         slot = _Slot(self._bridge.spec(tensor))
@@ -179,13 +179,13 @@ class _Recorder(TorchDispatchMode):
         self._slots[id(tensor)] = tensor, slot  # holding the tensor keeps its id its own
         return slot
 
-    def _describe(self, argument: Any) -> Any:
+    def _describe(self, argument: object) -> Any:
         if isinstance(argument, torch.Tensor):
             if id(argument) in self._slots:
                 return self._slots[id(argument)][1]
             if type(argument) is torch.Tensor:  # a constant of the definition
                 return argument
-            raise LabError("a tensor comes from no piece")
+            raise LabError("a tensor comes from no call")
         if isinstance(argument, torch.SymInt):
             return self._bridge.from_torch(argument)
         if isinstance(argument, torch.SymFloat | torch.SymBool):
@@ -211,24 +211,24 @@ class _Recorder(TorchDispatchMode):
             if func is not aten.copy_.default or target not in self._written:
                 raise LabError("it writes in place")
             op = registry.REGISTRY["lab.assign.default"]
-            self._recipe.pieces.append(_Piece(op, bind(op, args[:2], {}), []))
+            self._decomposition.calls.append(_Call(op, bind(op, args[:2], {}), []))
         else:
             op = registry.from_torch(aten.clone.default if func in _IDENTITIES else func)
             slots = list(map(self._new_slot, tensors))
-            self._recipe.pieces.append(_Piece(op, bind(op, args, kwargs), slots))
+            self._decomposition.calls.append(_Call(op, bind(op, args, kwargs), slots))
         return result
 
-    def finish(self, result: Any) -> _Recipe:
-        """The recipe, without the pieces that nothing needs."""
-        recipe = self._recipe
-        recipe.result = map_arguments(self._describe, result)
-        needed = {slot for slot in leaves(recipe.result) if isinstance(slot, _Slot)}
-        pieces = []
-        for piece in reversed(recipe.pieces):
-            if piece.op.mutates or not needed.isdisjoint(piece.results):
-                needed.update(a for a in leaves(piece.arguments) if isinstance(a, _Slot))
-                pieces.append(piece)
-        if len(pieces) > _MOST_PIECES:
-            raise LabError("it has too many pieces")
-        recipe.pieces = pieces[::-1]
-        return recipe
+    def finish(self, result: Any) -> _Decomposition:
+        """The decomposition, without the calls that nothing needs."""
+        decomposition = self._decomposition
+        decomposition.result = map_arguments(self._describe, result)
+        needed = {slot for slot in leaves(decomposition.result) if isinstance(slot, _Slot)}
+        calls = []
+        for call in reversed(decomposition.calls):
+            if call.op.mutates or not needed.isdisjoint(call.results):
+                needed.update(a for a in leaves(call.arguments) if isinstance(a, _Slot))
+                calls.append(call)
+        if len(calls) > _MAX_CALLS:
+            raise LabError("it has too many calls")
+        decomposition.calls = calls[::-1]
+        return decomposition

@@ -21,7 +21,7 @@ def run_node(
 ) -> dict[Value, torch.Tensor]:
     """The node's tensor outputs. The symbols that it defines are added to `numbers`."""
 
-    def concrete(argument: Any) -> Any:
+    def concrete(argument: object) -> Any:
         if isinstance(argument, Value):
             if argument.is_tensor:
                 return tensors.get(argument, argument.data if argument.kind == "constant" else None)

@@ -29,7 +29,7 @@ class Frozen:
     content: Any
 
 
-def freeze(argument: Any) -> Frozen:
+def freeze(argument: object) -> Frozen:
     if isinstance(argument, Value | torch.Tensor):
         return Frozen(Spec, Spec(tuple(argument.shape), argument.dtype))
     if isinstance(argument, dict):
@@ -113,7 +113,7 @@ class Bridge:
         self._torch: dict[Any, Any] = {}
         self._ours: dict[Any, Size] = {}
 
-    def fake(self, argument: Any) -> Any:
+    def fake(self, argument: object) -> Any:
         if isinstance(argument, Spec):
             return torch.empty(list(map(self.to_torch, argument.shape)), dtype=argument.dtype)
         if isinstance(argument, sympy.Rel):

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 
 from ..base import dtypes, sizes
-from ..base.sizes import Bounded, Condition, Shape, Size
+from ..base.sizes import Bounded, Condition, Shape
 from ..ops.registry import Op
 
 
@@ -23,7 +24,7 @@ class Value:
     dtype: torch.dtype
     kind: str
     """One of "input", "constant", "state" and "node"."""
-    size: Size | None = None
+    size: sympy.Expr | None = None
     """An integer's value, as an expression over dims and scalars. None for a tensor."""
     data: torch.Tensor | None = None
     """A constant's elements, a state's first ones, or an example of an input's."""
@@ -42,7 +43,7 @@ class Value:
         return f"<{self.name}: {self.type}>"
 
 
-def map_arguments(function: Callable[[Any], Any], argument: Any) -> Any:
+def map_arguments(function: Callable[[Any], Any], argument: object) -> Any:
     """Apply `function` to everything within nested lists and dicts."""
     if isinstance(argument, dict):
         return {name: map_arguments(function, item) for name, item in argument.items()}
@@ -51,7 +52,7 @@ def map_arguments(function: Callable[[Any], Any], argument: Any) -> Any:
     return function(argument)
 
 
-def leaves(argument: Any) -> Iterator[Any]:
+def leaves(argument: object) -> Iterator[Any]:
     if isinstance(argument, dict | list | tuple):
         for item in argument.values() if isinstance(argument, dict) else argument:
             yield from leaves(item)
@@ -59,7 +60,7 @@ def leaves(argument: Any) -> Iterator[Any]:
         yield argument
 
 
-def with_sizes(argument: Any) -> Any:
+def with_sizes(argument: object) -> Any:
     """Arguments as shape rules and feature checks see them: an integer Value is its expression."""
     return map_arguments(
         lambda a: a.size if isinstance(a, Value) and not a.is_tensor else a, argument
@@ -116,9 +117,8 @@ class Node:
             lambda a: _Bare(a.name) if isinstance(a, Value) else a, self.arguments
         )
         results = ", ".join(f"{value.name}: {value.type}" for value in self.outputs)
-        return (
-            f"{results}{' = ' * bool(results)}{self.label}({', '.join(map(repr, shown.values()))})"
-        )
+        call = f"{self.label}({', '.join(map(repr, shown.values()))})"
+        return f"{results} = {call}" if results else call
 
 
 class _Bare(str):

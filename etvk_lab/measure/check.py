@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import sympy
@@ -16,12 +16,17 @@ import torch
 from ..base import sizes
 from ..base.display_hook import display
 from ..base.dtypes import HALF_MAX
+from ..graph.arguments import Input
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value, leaves, map_arguments, with_sizes
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
 from .comparison import TOLERANCES, largest_magnitude, relative_error, same_kind, verdict
 from .reference import Step, all_in_pytorch, has_tensors, reference, rounding_slack
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +48,7 @@ class Check:
     def ok(self) -> bool:
         return self.first_bad is None
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: Axes | None = None) -> Figure:
         return display("plots").plot_check(self, ax)
 
     def _repr_html_(self) -> str:
@@ -77,7 +82,7 @@ class _Row:
     fused_into: str = ""
 
 
-def check(executor: Executor, inputs: Sequence[Any]) -> Check:
+def check(executor: Executor, inputs: Sequence[Input]) -> Check:
     run = _Run(executor, inputs)
     first_bad = run.blame_groups()
     table = pd.DataFrame(map(astuple, run.rows.values()), columns=[f.name for f in fields(_Row)])
@@ -87,13 +92,13 @@ def check(executor: Executor, inputs: Sequence[Any]) -> Check:
 class _Run:
     """One call on the GPU, followed node by node in PyTorch."""
 
-    def __init__(self, executor: Executor, inputs: Sequence[Any]) -> None:
+    def __init__(self, executor: Executor, inputs: Sequence[Input]) -> None:
         self.executor, self.partition = executor, executor.partition
         self.half = bool(self.partition.options.precision) and self.partition.device.fp16
-        with executor.trial(inputs) as (call, tier):
+        with executor.trial(inputs) as (call, specialization):
             self.start = {value: tensor.clone() for value, tensor in call.tensors.items()}
             self.start |= executor.read_state()
-            self.captured = capture(executor, call, tier, tier.plan.results)
+            self.captured = capture(executor, call, specialization, specialization.plan.results)
         self.numbers, self.nodes = call.numbers, self.partition.original.pruned().nodes
         written = {value for node in self.nodes for value in node.mutated}
         self.on_host = {v: tensor for v, tensor in call.tensors.items() if v not in written}
@@ -245,7 +250,7 @@ class _Run:
         if not step.expected:
             return None
 
-        def declare(argument: Any) -> Any:
+        def declare(argument: object) -> Any:
             if isinstance(argument, sympy.Basic):
                 return sizes.evaluate(argument, self.numbers)
             if not isinstance(argument, Value):

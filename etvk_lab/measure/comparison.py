@@ -55,7 +55,7 @@ def verdict(found: torch.Tensor, expected: torch.Tensor, half: bool) -> tuple[fl
     error = relative_error(found, expected)
     if not found.is_floating_point() and not found.is_complex():
         wrong = int((found != expected).sum())
-        return error, f"{wrong} of {found.numel()} elements differ" * bool(wrong)
+        return error, f"{wrong} of {found.numel()} elements differ" if wrong else ""
     tolerance = TOLERANCES[torch.float16 if half else torch.float32]
     if error < tolerance:
         return error, ""

@@ -9,6 +9,7 @@ import torch
 
 from ..base import sizes
 from ..base.errors import LabError, suggest
+from ..graph.arguments import Input
 from ..graph.nodes import Value
 from ..graph.scalars import scalar_inputs
 from ..runtime.executor import Executor
@@ -16,7 +17,7 @@ from ..runtime.executor import Executor
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
 
-def seeded_inputs(executor: Executor, given: Mapping[str, int] | None = None) -> list[Any]:
+def seeded_inputs(executor: Executor, given: Mapping[str, int] | None = None) -> list[Input]:
     """Inputs at the `given` dims and scalars. Other dims are as at the last call.
 
     Few values are valid for indices, positions and masks, so an input that has an example is that
@@ -90,7 +91,7 @@ def _integer_range(executor: Executor, value: Value, numbers: Mapping[str, int])
     nodes = executor.partition.original.nodes
     if any(node.op.short_name in _DIVISIONS and value in node.inputs[1:] for node in nodes):
         return 1, 2 if value.dtype == torch.bool else 8
-    plan = executor.tier({name: numbers[name] for name in executor.graph.dims}).plan
+    plan = executor.specialization({name: numbers[name] for name in executor.graph.dims}).plan
     limits = (limit.high for limit in plan.ranges if limit.tensor.name == value.name)
     high = min((sizes.largest_given(limit, numbers) for limit in limits), default=2)
     return 0, max(1, high if value.dtype == torch.bool else min(high, torch.iinfo(value.dtype).max))

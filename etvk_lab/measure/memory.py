@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from ..base.display_hook import display
 from ..runtime.executor import Executor
 from .tables import allocations, logical_bytes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 KINDS = ("weights", "activations", "caches", "staging")
 
@@ -25,7 +29,7 @@ class MemoryReport:
     peak_bytes: int
     """All the `VkDeviceMemory` that the program holds for tensors and staging."""
     table: pd.DataFrame
-    """A row for each buffer or image: kind, bytes, offset within its kind, first and last wave."""
+    """A row for each buffer or image: kind, bytes, offset within its kind, first and last phase."""
     by_kind: pd.Series
     """Bytes held for each kind, after reuse."""
     device: str
@@ -36,7 +40,7 @@ class MemoryReport:
         apart = self.table.loc[self.table["kind"] == "activations", "allocated_bytes"].sum()
         return max(int(apart - self.by_kind["activations"]), 0)
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: Axes | None = None) -> Figure:
         return display("plots").plot_memory(self, ax)
 
     def _repr_html_(self) -> str:
@@ -48,14 +52,14 @@ class MemoryReport:
 
 
 def memory_report(executor: Executor) -> MemoryReport:
-    tier = executor.tier(executor.dims)
-    schedule, blocks = tier.schedule, tier.storage.blocks
+    specialization = executor.specialization(executor.dims)
+    schedule, blocks = specialization.schedule, specialization.storage.blocks
     starts = dict(
         zip(blocks, itertools.accumulate((b.size for b in blocks), initial=0), strict=False)
     )
     totals = dict.fromkeys(KINDS, 0)
     rows = []
-    for name, tensor, part, share in allocations(tier):
+    for name, tensor, part, share in allocations(specialization):
         kind, size = kind_of(tensor.role), part.resource.allocated_bytes
         if tensor.persistent:
             offset, first, last = totals[kind], 0, schedule.steps
@@ -69,10 +73,12 @@ def memory_report(executor: Executor) -> MemoryReport:
         logical = logical_bytes(tensor, share)
         rows.append((name, kind, logical, size - logical, size, offset, first, last))
     totals["activations"] = sum(block.size for block in blocks)
-    totals["staging"] = staging = tier.staging.buffer.allocated_bytes
+    totals["staging"] = staging = specialization.staging.buffer.allocated_bytes
     rows.append(("staging", "staging", staging, 0, staging, 0, 0, schedule.steps))
     columns = "name kind logical_bytes padding_bytes allocated_bytes offset first_wave last_wave"
     table = pd.DataFrame(rows, columns=columns.split())
+    # The names that the manual uses.
+    table["first_phase"], table["last_phase"] = table["first_wave"], table["last_wave"]
     return MemoryReport(
         executor.peak_bytes, table, pd.Series(totals), executor.device.adapter.label
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -12,7 +12,10 @@ from ..base.display_hook import display
 from ..base.errors import LabError
 from ..base.options import Options
 from ..base.text import counted, show_bytes, show_microseconds, show_number
-from .roofline import Ceilings, ceilings
+from .roofline import RooflinePeaks, roofline_peaks
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Constants = dict[str, Any]
 """A value for each of a custom op's tunable constants."""
@@ -77,7 +80,7 @@ class Verification:
             if failed[column].nunique() == 1 < self.table[column].nunique() and len(failed) > 1
         ]
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """Where the faulty elements lie."""
         return display("op_plots").plot_findings(self)
 
@@ -104,8 +107,10 @@ class Comparison:
         return self.verification.device
 
     @property
-    def ceilings(self) -> Ceilings:
-        return ceilings(self.options.device)
+    def roofline_peaks(self) -> RooflinePeaks:
+        return roofline_peaks(self.options.device)
+
+    ceilings = roofline_peaks  # its first name, which released programs use
 
     def _speedup(self, baseline: str) -> float | None:
         times = self.table["us"]
@@ -134,7 +139,7 @@ class Comparison:
     @property
     def detail(self) -> str:
         noisy = (self.table["spread_us"] > _NOISY * self.table["us"]).any()
-        warning = " The spread is wide: is something else using the device?" * bool(noisy)
+        warning = " The spread is wide: is something else using the device?" if noisy else ""
         return (self.note or _MEANINGS) + warning
 
     def cells(self) -> tuple[list[str], list[list[str]]]:
@@ -159,8 +164,8 @@ class Comparison:
         lines = [self.headline, f"{self.shapes} on {self.device}", table, self.detail]
         return "\n".join(lines)
 
-    def plot(self) -> Any:
-        """The times, and a roofline from the device's measured ceilings."""
+    def plot(self) -> Figure:
+        """The times, and a roofline from the device's measured peaks."""
         if not self.ok:
             raise LabError(f"There is nothing to plot: {self.verification!r}")
         return display("op_plots").plot_comparison(self)
@@ -196,7 +201,7 @@ class Tuning:
     def __repr__(self) -> str:
         return "\n".join([self.headline, self.detail, self.table.to_string(index=False)])
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         return display("op_plots").plot_tuning(self)
 
     def _repr_html_(self) -> str:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -18,15 +18,20 @@ import torch
 from ..base import sizes
 from ..base.display_hook import display
 from ..gpu.commands import Commands
+from ..graph.arguments import Input
 from ..runtime.calls import Call
 from ..runtime.executor import Executor
-from ..runtime.specialization import Tier
+from ..runtime.specialization import Specialization
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # An idle H100 runs at a fifth of its speed, and needs up to 0.3 s of work before its clocks rise.
 _COLD_WARM_UP, _WARM_UP, _COOLING_SECONDS = 0.4, 0.02, 0.5
 _last_warm: dict[str, float] = {}
 _SAMPLE_SECONDS = 0.05
-_FEWEST_SAMPLES, _MOST_SAMPLES = 3, 25
+_MIN_SAMPLES, _MAX_SAMPLES = 3, 25
 _STACKED_DISPATCHES = 32
 
 Rewind = Callable[[], None] | None
@@ -55,7 +60,7 @@ class Profile:
         known = len(self.shaders) == len(self.table)
         return self.table.assign(shader=list(self.shaders) if known else self.table["kernel"])
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: Axes | None = None) -> Figure:
         return display("plots").plot_profile(self, ax)
 
     def _repr_html_(self) -> str:
@@ -87,13 +92,11 @@ class Profile:
         )
 
 
-def sample(measure: Callable[[], Any], fewest: int = _FEWEST_SAMPLES) -> np.ndarray:
+def sample(measure: Callable[[], Any], fewest: int = _MIN_SAMPLES) -> np.ndarray:
     """Repeat a measurement: often if it is quick, and a few times if it is slow."""
     samples: list[Any] = []
     deadline = time.perf_counter() + _SAMPLE_SECONDS
-    while len(samples) < fewest or (
-        len(samples) < _MOST_SAMPLES and time.perf_counter() < deadline
-    ):
+    while len(samples) < fewest or (len(samples) < _MAX_SAMPLES and time.perf_counter() < deadline):
         samples.append(measure())
     return np.array(samples)
 
@@ -119,20 +122,20 @@ def _warm_up(commands: Commands) -> None:
 
 
 def gpu_microseconds(
-    runs: Sequence[tuple[Tier, Call]], fewest: int = _FEWEST_SAMPLES, rewind: Rewind = None
+    runs: Sequence[tuple[Specialization, Call]], fewest: int = _MIN_SAMPLES, rewind: Rewind = None
 ) -> np.ndarray:
     """Samples of the mean time of runs played back to back. Each must have just been called."""
     device = runs[0][0].device
     software = device.adapter.kind == "CPU"
     # One short run would mostly measure the timestamps, so short ones are stacked.
-    dispatches = sum(len(tier.dispatches) for tier, _ in runs)
+    dispatches = sum(len(specialization.dispatches) for specialization, _ in runs)
     repeats = 1 if software or rewind else max(_STACKED_DISPATCHES // max(dispatches, 1), 1)
     commands = Commands(device, timestamps=2)
     commands.timestamp()
-    for tier, call in [*runs] * repeats:
-        for waves in tier.schedule.waves.values():
-            for wave in waves:
-                tier.record_wave(commands, wave, call.dims)
+    for specialization, call in [*runs] * repeats:
+        for phases in specialization.schedule.phases.values():
+            for phase in phases:
+                specialization.record_phase(commands, phase, call.dims)
     commands.timestamp()
     commands.finish()
     if not software:
@@ -141,26 +144,26 @@ def gpu_microseconds(
 
 
 def time_on_gpu(
-    executor: Executor, inputs: Sequence[Any], fewest: int = _FEWEST_SAMPLES
+    executor: Executor, inputs: Sequence[Input], fewest: int = _MIN_SAMPLES
 ) -> tuple[float, float]:
     """The median and the spread of a call's dispatches, in microseconds."""
-    with executor.trial(inputs) as (call, tier):
-        executor.run(call, tier)
-        return median_and_spread(gpu_microseconds([(tier, call)], fewest))
+    with executor.trial(inputs) as (call, specialization):
+        executor.run(call, specialization)
+        return median_and_spread(gpu_microseconds([(specialization, call)], fewest))
 
 
-def _each_dispatch(tier: Tier, call: Call, rewind: Rewind) -> np.ndarray:
-    commands = Commands(tier.device, timestamps=len(tier.dispatches) + 1)
+def _each_dispatch(specialization: Specialization, call: Call, rewind: Rewind) -> np.ndarray:
+    commands = Commands(specialization.device, timestamps=len(specialization.dispatches) + 1)
     commands.timestamp()
-    for dispatch in tier.dispatches:
-        tier.record_wave(commands, [dispatch], call.dims)
+    for dispatch in specialization.dispatches:
+        specialization.record_phase(commands, [dispatch], call.dims)
         commands.timestamp()
     commands.finish()
     return np.median(sample(lambda: _intervals(commands, rewind)), axis=0)
 
 
 def _wall_milliseconds(
-    executor: Executor, inputs: Sequence[Any], rewind: Callable[[], None]
+    executor: Executor, inputs: Sequence[Input], rewind: Callable[[], None]
 ) -> np.ndarray:
     def timed() -> float:
         rewind()
@@ -176,31 +179,31 @@ def _wall_milliseconds(
     return sample(timed)
 
 
-def profile(executor: Executor, inputs: Sequence[Any]) -> Profile:
-    with executor.trial(inputs) as (call, tier):
+def profile(executor: Executor, inputs: Sequence[Input]) -> Profile:
+    with executor.trial(inputs) as (call, specialization):
         # Integer state counts positions, which repeated runs would take past the end of a cache.
-        counters = [t for t in executor.residents.states if not t.format.dtype.is_floating_point]
+        counters = [t for t in executor.persistent.states if not t.format.dtype.is_floating_point]
         rewind = executor.snapshot(counters)
-        executor.run(call, tier)
-        gpu = gpu_microseconds([(tier, call)], rewind=rewind if counters else None) / 1000
-        microseconds = _each_dispatch(tier, call, rewind)
-        tier.fault[0] = 0  # warming up is not rewound
+        executor.run(call, specialization)
+        gpu = gpu_microseconds([(specialization, call)], rewind=rewind if counters else None) / 1000
+        microseconds = _each_dispatch(specialization, call, rewind)
+        specialization.fault[0] = 0  # warming up is not rewound
         wall = _wall_milliseconds(executor, inputs, rewind)
     rows = [
         (
             d.node,
             d.kernel,
-            sizes.evaluate(sizes.tidy(d.bytes_moved), call.numbers),
-            sizes.evaluate(sizes.tidy(d.flops), call.numbers),
+            sizes.evaluate(sizes.simplify(d.bytes_moved), call.numbers),
+            sizes.evaluate(sizes.simplify(d.flops), call.numbers),
             d.note,
         )
-        for d in tier.dispatches
+        for d in specialization.dispatches
     ]
     table = pd.DataFrame(rows, columns=["node", "kernel", "bytes", "flops", "note"])
     table.insert(2, "us", microseconds)
     table.insert(3, "gb_per_s", table["bytes"] / table["us"] / 1000)
     table.insert(4, "gflop_per_s", table["flops"] / table["us"] / 1000)
     device = executor.device.adapter.label
-    shaders = tuple(dispatch.shader_name for dispatch in tier.dispatches)
+    shaders = tuple(dispatch.shader_name for dispatch in specialization.dispatches)
     times = (*median_and_spread(gpu), *median_and_spread(wall))
     return Profile(*times, table, device, call.numbers, shaders)

@@ -16,7 +16,7 @@ from .profile import time_on_gpu
 
 
 @dataclass(frozen=True)
-class Ceilings:
+class RooflinePeaks:
     gb_per_s: float
     """A copy between buffers too large for any cache, counting bytes read and written."""
     gflop_per_s: float
@@ -31,7 +31,7 @@ def _microseconds(device: Device, graph: Graph) -> float:
 
 
 @functools.cache
-def _measure(device: Device) -> Ceilings:
+def _measure(device: Device) -> RooflinePeaks:
     software = device.adapter.kind == "CPU"
     elements = min(2 ** (22 if software else 26), device.adapter.capabilities.max_buffer_bytes // 4)
     copy = Graph()
@@ -41,13 +41,13 @@ def _measure(device: Device) -> Ceilings:
     product.output(
         product.op("linear", *(product.input(name, (side, side), dtype) for name in "xw"))
     )
-    return Ceilings(
+    return RooflinePeaks(
         8 * elements / _microseconds(device, copy) / 1000,
         2 * side**3 / _microseconds(device, product) / 1000,
         device.adapter.label,
     )
 
 
-def ceilings(device: int | str | None = None) -> Ceilings:
+def roofline_peaks(device: int | str | None = None) -> RooflinePeaks:
     """Measured once in a process."""
     return _measure(open_device(device))

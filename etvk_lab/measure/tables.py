@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
 from ..base import dtypes, sizes
 from ..codegen.views import Tensor
 from ..compiler.partition import Partition
-from ..runtime.specialization import Tier, group_counts
+from ..runtime.specialization import Specialization, group_counts
 from ..runtime.storage import Allocation
 
 
@@ -28,10 +27,12 @@ def support_table(partition: Partition) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["node", "op", "runs_on", "reason"])
 
 
-def allocations(tier: Tier) -> Iterator[tuple[str, Tensor, Allocation, float]]:
+def allocations(specialization: Specialization) -> Iterator[tuple[str, Tensor, Allocation, float]]:
     """The name of each buffer or image, and the share of its tensor that it holds."""
-    for tensor in dict.fromkeys((*tier.schedule.first, *tier.residents.allocations)):
-        parts, pages = tier.allocations(tensor), tensor.format.page_bytes
+    for tensor in dict.fromkeys(
+        (*specialization.schedule.first, *specialization.persistent.allocations)
+    ):
+        parts, pages = specialization.allocations(tensor), tensor.format.page_bytes
         for index, part in enumerate(parts):
             name = f"{tensor.name} (part {index + 1})" if index else tensor.name
             yield name, tensor, part, pages[index] / sum(pages) if len(parts) > 1 else 1
@@ -42,7 +43,7 @@ def logical_bytes(tensor: Tensor, share: float) -> int:
     return int(share * sizes.product(map(sizes.largest, form.shape)) * form.stored.itemsize)
 
 
-def tensor_table(tier: Tier, partition: Partition) -> pd.DataFrame:
+def tensor_table(specialization: Specialization, partition: Partition) -> pd.DataFrame:
     """Shapes are the largest that the dims allow, since memory is allocated for those."""
     columns = (
         "name shape padded_shape dtype storage packing logical_bytes allocated_bytes note role"
@@ -64,7 +65,7 @@ def tensor_table(tier: Tier, partition: Partition) -> pd.DataFrame:
             tensor.note,
             tensor.role,
         )
-        for name, tensor, part, share in allocations(tier)
+        for name, tensor, part, share in allocations(specialization)
     ]
     table = pd.DataFrame(rows, columns=columns.split())
     if tags := partition.graph.exported:
@@ -85,20 +86,21 @@ class DispatchTable(pd.DataFrame):
         return self._sources[index]
 
 
-def dispatch_table(tier: Tier, dims: Any) -> DispatchTable:
+def dispatch_table(specialization: Specialization, dims: Mapping[str, int]) -> DispatchTable:
     rows = [
         (
             d.node,
             d.kernel,
-            tuple(group_counts(d, dims, tier.limits)),
+            tuple(group_counts(d, dims, specialization.limits)),
             d.threads,
-            tier.schedule.step_of[d],
+            specialization.schedule.step_of[d],
             d.note,
         )
-        for d in tier.dispatches
+        for d in specialization.dispatches
     ]
     table = DispatchTable(
         rows, columns=["node", "kernel", "workgroups", "workgroup_size", "wave", "note"]
     )
-    table._sources = [dispatch.shader.source for dispatch in tier.dispatches]
+    table["phase"] = table["wave"]  # the name that the manual uses
+    table._sources = [dispatch.shader.source for dispatch in specialization.dispatches]
     return table

@@ -14,7 +14,7 @@ from ..codegen.builder import Builder
 from ..codegen.views import View
 from .attention_kernels import Attention, attend, scores_layout, write_scores
 from .cases import Case, tensor
-from .registry import FLOAT_ROWS, Need, Op, Spec, register
+from .registry import FLOAT_ROWS, Need, Op, Operand, Spec, register
 from .rotary import apply_rotary_emb, apply_rotary_emb_hf, rotate, rotation
 from .shapes import need_broadcast
 
@@ -117,7 +117,7 @@ class _Call(NamedTuple):
     seq_len: Size | None = None
 
 
-def _fits_cache(need: Need, cache: Any, pos: Size, length: Size) -> None:
+def _fits_cache(need: Need, cache: Operand, pos: Size, length: Size) -> None:
     need(pos >= 0, "the position must not be negative")
     need(
         pos + length <= cache.shape[1],
@@ -126,7 +126,7 @@ def _fits_cache(need: Need, cache: Any, pos: Size, length: Size) -> None:
     )
 
 
-def _agree(need: Need, first: Any, second: Any, axes: tuple[int, ...], layout: str) -> None:
+def _agree(need: Need, first: Operand, second: Operand, axes: tuple[int, ...], layout: str) -> None:
     message = (
         f"{first.name!r} {sizes.show_shape(first.shape)} and {second.name!r} "
         f"{sizes.show_shape(second.shape)} do not fit {layout}"
@@ -136,7 +136,7 @@ def _agree(need: Need, first: Any, second: Any, axes: tuple[int, ...], layout: s
         need(sizes.equal(first.shape[axis], second.shape[axis]), message)
 
 
-def _update_shape(need: Need, value: Any, cache: Any, pos: Size) -> tuple[()]:
+def _update_shape(need: Need, value: Operand, cache: Operand, pos: Size) -> tuple[()]:
     _agree(need, value, cache, (0, 2, 3), "[B, S, H, D] and [B, C, H, D]")
     _fits_cache(need, cache, pos, value.shape[1])
     return ()

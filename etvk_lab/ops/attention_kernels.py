@@ -17,7 +17,7 @@ from .softmax import softmax
 
 _DEFAULT_ALIGN = 4
 _BUSY_WORKGROUPS = 256
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 
 
 @dataclass(frozen=True)
@@ -94,10 +94,16 @@ def write_scores(build: Builder, out: View, attention: Attention) -> None:
         how["note"] = "staged attention, because align is set; without it, flash would run"
     texels = sizes.divide_up(keys, 4)
     if build.when(rows <= 1):
-        lanes = power_of_two(sizes.divide_up(attention.q.shape[3], 4), 1, 16)
-        groups = [sizes.divide_up(texels, 64 // lanes), rows, batches * heads]
+        cluster_size = power_of_two(sizes.divide_up(attention.q.shape[3], 4), 1, 16)
+        groups = [sizes.divide_up(texels, 64 // cluster_size), rows, batches * heads]
         build.dispatch(
-            "attention_scores_cooperative", reads, {"out": out}, groups, [64], LANES=lanes, **how
+            "attention_scores_cooperative",
+            reads,
+            {"out": out},
+            groups,
+            [64],
+            CLUSTER_SIZE=cluster_size,
+            **how,
         )
     else:
         groups = [sizes.divide_up(texels, 16), sizes.divide_up(rows, 64), batches * heads]
@@ -111,7 +117,7 @@ def _staged(build: Builder, out: View, attention: Attention) -> None:
     row_bytes = 4 * sizes.largest(batches * heads * sizes.round_up(keys, max(align, 4)))
     most = max(build.device.max_buffer_bytes // max(row_bytes, 1) // align, 1) * align
     sliced = sizes.largest(rows) > most
-    note = f"holds {most} rows at a time, to fit one buffer" * sliced
+    note = f"holds {most} rows at a time, to fit one buffer" if sliced else ""
     shape = (batches, heads, sizes.minimum(rows, most), keys)
     # A half would overflow, or round a score of 50 by 2% of its weight.
     scores = build.scratch("scores", shape, torch.float32, layout=layout, exact=True, note=note)
@@ -129,17 +135,19 @@ def _staged(build: Builder, out: View, attention: Attention) -> None:
 def _write_output(build: Builder, out: View, weights: View, attention: Attention) -> None:
     batches, rows, heads, depth = out.shape
     # The fewer the rows, the more threads must share each one's keys to fill the device.
-    lanes, tile = (32, 1) if build.when(rows <= 1) else (8 if build.when(rows <= 256) else 1, 8)
-    lanes = min(lanes, build.device.subgroup_size)
-    teams = sizes.divide_up(rows, tile) * sizes.divide_up(depth, 4)
+    cluster_size, tile = (
+        (32, 1) if build.when(rows <= 1) else (8 if build.when(rows <= 256) else 1, 8)
+    )
+    cluster_size = min(cluster_size, build.device.subgroup_size)
+    clusters = sizes.divide_up(rows, tile) * sizes.divide_up(depth, 4)
     build.dispatch(
         "attention_output",
         {"weights": weights, "v": attention.v},
         {"out": out},
-        [sizes.divide_up(teams, 128 // lanes), heads, batches],
+        [sizes.divide_up(clusters, 128 // cluster_size), heads, batches],
         [128],
         flops=attention.flops(depth),
-        LANES=lanes,
+        CLUSTER_SIZE=cluster_size,
         TILE_ROWS=tile,
         **attention.constants,
     )
@@ -170,8 +178,8 @@ def _flash(build: Builder, out: View, attention: Attention) -> None:
     splits = 1
     if decoding:
         room = _BUSY_WORKGROUPS // sizes.largest(batches * key_heads)
-        splits = max(min(sizes.largest(sizes.divide_up(keys, tile_keys)), room, _MOST_SPLITS), 1)
-    span = sizes.round_up(sizes.divide_up(sizes.maximum(keys, 1), splits), tile_keys)
+        splits = max(min(sizes.largest(sizes.divide_up(keys, tile_keys)), room, _MAX_SPLITS), 1)
+    partition_keys = sizes.round_up(sizes.divide_up(sizes.maximum(keys, 1), splits), tile_keys)
     writes: dict[str, View | None] = {"out": out, "partial": None, "totals": None}
     if splits > 1:
         partial, totals = (
@@ -179,31 +187,31 @@ def _flash(build: Builder, out: View, attention: Attention) -> None:
             for name, width in (("partial", depth), ("totals", 2))
         )
         writes = {"out": None, "partial": partial, "totals": totals}
-    lanes = min(32 if decoding else 16, tile_keys)
+    cluster_size = min(32 if decoding else 16, tile_keys)
     build.dispatch(
         "attention_flash",
         {"q": attention.q, "k": attention.k, "v": attention.v, "mask": attention.mask},
         writes,
         [splits, tiles, batches * key_heads],
-        [tile_rows * lanes],
+        [tile_rows * cluster_size],
         flops=attention.flops(attention.q.shape[3] + depth),
         note="flash attention: no scores are stored",
-        LANES=lanes,
+        CLUSTER_SIZE=cluster_size,
         TILE_ROWS=tile_rows,
         TILE_KEYS=tile_keys,
-        SPAN=span,
+        PARTITION_KEYS=partition_keys,
         **attention.constants,
     )
     if splits > 1:
-        lanes = power_of_two(splits, 1, _MOST_SPLITS)
+        cluster_size = power_of_two(splits, 1, _MAX_SPLITS)
         build.dispatch(
             "attention_merge",
             {"partial": partial, "totals": totals},
             {"out": out},
-            [sizes.divide_up(sizes.divide_up(depth, 4), 128 // lanes), heads, batches],
+            [sizes.divide_up(sizes.divide_up(depth, 4), 128 // cluster_size), heads, batches],
             [128],
-            LANES=lanes,
-            SPAN=span,
+            CLUSTER_SIZE=cluster_size,
+            PARTITION_KEYS=partition_keys,
             **attention.constants,
         )
 

@@ -14,11 +14,11 @@ from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
 from .copies import as_dtype, cast_into
-from .registry import ANY_TENSOR, REGISTRY, Need, Spec, register
+from .registry import ANY_TENSOR, REGISTRY, Need, Operand, Spec, register
 from .shapes import need_shape
 from .views import from_end, select_shape, slice_ends, slice_shape
 
-_MOST_PIECES = 6  # with the output, within the 8 storage images that small devices can bind
+_MAX_PIECES = 6  # with the output, within the 8 storage images that small devices can bind
 _X = tensor(2, 3, 5, 7)
 
 
@@ -34,7 +34,10 @@ def assemble(build: Builder, out: View, pieces: Sequence[Piece], fill: Any = 0) 
     pieces = [piece for piece in pieces if piece.view.numel != 0]
     views = {f"x{i}": as_dtype(build, piece.view, out.dtype) for i, piece in enumerate(pieces)}
     places = tuple(
-        (tuple((axis % out.rank, sizes.tidy(at)) for axis, at in piece.starts.items()), piece.step)
+        (
+            tuple((axis % out.rank, sizes.simplify(at)) for axis, at in piece.starts.items()),
+            piece.step,
+        )
         for piece in pieces
     )
     filler = glsl.constant(fill, out.dtype)
@@ -44,9 +47,9 @@ def assemble(build: Builder, out: View, pieces: Sequence[Piece], fill: Any = 0) 
 def _cat(build: Builder, out: View, tensors: Sequence[View], dim: int) -> None:
     parts = [part for part in tensors if part.numel != 0]
     done = 0
-    for first in range(0, len(parts), _MOST_PIECES):
+    for first in range(0, len(parts), _MAX_PIECES):
         pieces, length = [], 0
-        for part in parts[first : first + _MOST_PIECES]:
+        for part in parts[first : first + _MAX_PIECES]:
             pieces.append(Piece(part, {dim: length}))
             length += part.shape[dim]
         assemble(build, out.narrow(dim, done, length), pieces)
@@ -77,7 +80,7 @@ register(
 )
 
 
-def _slice_scatter_shape(need: Need, x: Any, source: Any, *where: Any) -> Spec:
+def _slice_scatter_shape(need: Need, x: Operand, source: Operand, *where: Any) -> Spec:
     need_shape(need, source, slice_shape(need, x, *where).shape)
     return Spec(x.shape, x.dtype)
 
@@ -135,7 +138,7 @@ register(
 REGISTRY["aten.slice_scatter.default"].in_place = REGISTRY["lab.assign_slice.default"]
 
 
-def _select_scatter_shape(need: Need, x: Any, source: Any, dim: int, index: Size) -> Spec:
+def _select_scatter_shape(need: Need, x: Operand, source: Operand, dim: int, index: Size) -> Spec:
     need_shape(need, source, select_shape(need, x, dim, index).shape)
     return Spec(x.shape, x.dtype)
 

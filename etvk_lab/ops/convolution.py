@@ -161,7 +161,7 @@ def conv_with_clamp(
     lists = (stride, padding, dilation, output_padding)
     stride, padding, dilation, extra = ([n] if isinstance(n, int) else n for n in lists)
     y = torch.convolution(input, weight, bias, stride, padding, dilation, transposed, extra, groups)
-    # A .pte file spells "no bound" as the largest double, which `clamp` cannot narrow by itself.
+    # A .pte file writes "no bound" as the largest double, which `clamp` cannot narrow by itself.
     bounds = (output_min, output_max)
     low, high = (None if bound is None else torch.tensor(bound).to(y) for bound in bounds)
     return y if low is None and high is None else y.clamp(low, high)

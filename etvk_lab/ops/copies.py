@@ -13,7 +13,7 @@ from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
 from .formulas import pointwise
-from .registry import ANY_TENSOR, Need, register, torch_op
+from .registry import ANY_TENSOR, Need, Operand, register, torch_op
 from .shapes import need_broadcast
 
 
@@ -28,7 +28,7 @@ def amended(name: str, finish: Callable[[torch.Tensor], Any]) -> Callable[..., A
     return reference
 
 
-def cast_into(build: Builder, out: View, x: View, *ignored: Any) -> None:
+def cast_into(build: Builder, out: View, x: View, *ignored: object) -> None:
     value = "x" if x.dtype == out.dtype else glsl.cast("x", out.dtype)
     build.pointwise(out, f"result = {value};", {"x": x}, flops=0)
 
@@ -102,12 +102,14 @@ register("aten.type_as", features=ANY_TENSOR, lower=cast_into, cases=_LIKE)
 pointwise("aten.copy", "{1}", cases=[Case(tensor(2, 3, 5), tensor(3, 1, dtype=torch.int32))])
 
 
-def _copy_shape(need: Need, target: Any, source: Any, non_blocking: bool) -> tuple[()]:
+def _copy_shape(need: Need, target: Operand, source: Operand, non_blocking: bool) -> tuple[()]:
     need_broadcast(need, source, target.shape)
     return ()
 
 
-def _lower_copy(build: Builder, out: tuple[()], target: View, source: View, *ignored: Any) -> None:
+def _lower_copy(
+    build: Builder, out: tuple[()], target: View, source: View, *ignored: object
+) -> None:
     if source != target:
         cast_into(build, target, source)
 
@@ -127,7 +129,7 @@ def _assign(state: torch.Tensor, value: torch.Tensor) -> None:
     state.copy_(value)
 
 
-def _assign_shape(need: Need, state: Any, value: Any) -> tuple[()]:
+def _assign_shape(need: Need, state: Operand, value: Operand) -> tuple[()]:
     ours, theirs = (f"{dtypes.name(x.dtype)} {sizes.show_shape(x.shape)}" for x in (state, value))
     message = f"the state is {ours}, and the value is {theirs}"
     need(state.dtype == value.dtype and len(state.shape) == len(value.shape), message)

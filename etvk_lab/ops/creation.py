@@ -62,7 +62,9 @@ def _by_index(build: Builder, out: View, value: str, x: View | None = None, **ho
     build.map("by_index", out, reads, shape, value=glsl.cast(value, out.dtype), **how)
 
 
-def _arange_shape(need: Need, start: Any, end: Any, step: Any, dtype: Any, *ignored: Any) -> Spec:
+def _arange_shape(
+    need: Need, start: Any, end: Any, step: Any, dtype: torch.dtype | None, *ignored: object
+) -> Spec:
     ends = (start, end, step)
     if dtype is None:
         dtype = torch.float32 if any(isinstance(n, float) for n in ends) else torch.int64
@@ -74,7 +76,9 @@ def _arange_shape(need: Need, start: Any, end: Any, step: Any, dtype: Any, *igno
     need(step > 0, f"the step {step} must lead from the start to the end")
     span, stride = (sympy.sympify(end - start) / step).as_numer_denom()
     need(span >= 0, f"the range from {ends[0]} to {ends[1]} runs against its step")
-    return Spec((sizes.maximum(sizes.divide_up(sizes.tidy(span), sizes.tidy(stride)), 0),), dtype)
+    return Spec(
+        (sizes.maximum(sizes.divide_up(sizes.simplify(span), sizes.simplify(stride)), 0),), dtype
+    )
 
 
 def _arange(build: Builder, out: View, start: Any, step: Any) -> None:
@@ -111,7 +115,9 @@ register(
 
 
 # PyTorch truncates doubles for an integer result, and floats would miss some of those by one.
-def _linspace(build: Builder, out: View, start: Any, end: Any, steps: Any, *ignored: Any) -> None:
+def _linspace(
+    build: Builder, out: View, start: Any, end: Any, steps: Any, *ignored: object
+) -> None:
     first, last, count = (glsl.constant(n, torch.float32) for n in (start, end, steps))
     step = f"precise_divide({last} - {first}, max({count} - 1.0, 1.0))"
     # Counting from the nearer end makes both ends exact.
@@ -127,7 +133,7 @@ register(
 )
 
 
-def _eye(build: Builder, out: View, *ignored: Any) -> None:
+def _eye(build: Builder, out: View, *ignored: object) -> None:
     _by_index(build, out, "row == column")
 
 

@@ -63,7 +63,7 @@ def _common_dtype(arguments: Sequence[Any]) -> torch.dtype:
 
 @dataclass(frozen=True)
 class _Argument:
-    """Spells an argument in GLSL when a formula mentions it."""
+    """Expresses an argument in GLSL when a formula mentions it."""
 
     value: Any
     dtype: torch.dtype
@@ -91,6 +91,7 @@ def _statement(step: Step) -> str:
     result = step.result.dtype
     dtype = _common_dtype(step.arguments) if result == torch.bool else result
     formula = step.op.formula
+    assert formula is not None
     pattern = formula(dtype, *step.arguments) if callable(formula) else formula
     value = pattern.format(*(_Argument(argument, dtype, result) for argument in step.arguments))
     if not result.is_floating_point:

@@ -13,7 +13,7 @@ from ..base.sizes import Shape
 from ..codegen.builder import ELEMENTWISE_THREADS, Builder
 from ..codegen.views import View, indices
 from .cases import Case, tensor, weight
-from .registry import ANY_TENSOR, Need, Spec, Unknown, register
+from .registry import ANY_TENSOR, Need, Operand, Spec, Unknown, register
 from .shapes import axis_of, need_broadcast, need_shape, with_length
 
 
@@ -54,12 +54,12 @@ def at_least_1d(x: View) -> View:
     return x if x.rank else x.reshape(1)
 
 
-def need_index(need: Need, index: Any) -> None:
+def need_index(need: Need, index: Operand) -> None:
     message = f"the index {index.name!r} must be int32 or int64"
     need(index.dtype in (torch.int32, torch.int64), message)
 
 
-def need_along(need: Need, x: Any, dim: int, index: Any) -> None:
+def need_along(need: Need, x: Operand, dim: int, index: Operand) -> None:
     """The rule of gather and scatter: off `dim`, the index is no longer than the tensor."""
     need_index(need, index)
     axis, ours, theirs = axis_of(x, dim, 1), index.shape or (1,), x.shape or (1,)
@@ -91,7 +91,7 @@ def advanced_shape(x: Any, given: Sequence[Any]) -> Shape:
     return (*lengths[:first], *common, *lengths[first:])
 
 
-def need_advanced(need: Need, x: Any, given: Sequence[Any]) -> None:
+def need_advanced(need: Need, x: Operand, given: Sequence[Any]) -> None:
     used = [index for index in given if index is not None]
     need(bool(used) and len(given) <= len(x.shape), f"it takes 1 to {len(x.shape)} indices")
     for index in used:
@@ -120,7 +120,7 @@ def slices(build: Builder, x: View, dim: int, index: View, wraps: bool = False) 
     return advanced(build, x, [*[None] * (dim % x.rank), at_least_1d(index)], wraps)
 
 
-def slices_shape(need: Need, x: Any, dim: int, index: Any) -> Spec:
+def slices_shape(need: Need, x: Operand, dim: int, index: Operand) -> Spec:
     need_index(need, index)
     need(len(index.shape) <= 1, f"the index {index.name!r} must be a vector")
     axis, count = axis_of(x, dim, 1), sizes.product(index.shape)
@@ -144,7 +144,7 @@ def example_index(*shape: int, below: int, low: int = 0, **how: Any) -> Any:
 _X = tensor(2, 3, 5, 7)
 
 
-def _gather_shape(need: Need, x: Any, dim: int, index: Any, sparse_grad: bool) -> Spec:
+def _gather_shape(need: Need, x: Operand, dim: int, index: Operand, sparse_grad: bool) -> Spec:
     need_along(need, x, dim, index)
     return Spec(index.shape, x.dtype)
 
@@ -182,7 +182,7 @@ def has_mask(given: Sequence[Any]) -> bool:
     return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in given)
 
 
-def _index_shape(need: Need, x: Any, given: Sequence[Any]) -> Spec:
+def _index_shape(need: Need, x: Operand, given: Sequence[Any]) -> Spec:
     """Fake tensors drop a dim when a 0-d index comes last, so they cannot be the rule."""
     if not has_mask(given):
         need_advanced(need, x, given)
@@ -203,7 +203,7 @@ def _index_shape(need: Need, x: Any, given: Sequence[Any]) -> Spec:
     return Spec(tuple(shape), x.dtype)
 
 
-def _refuse_masks(x: Any, given: Sequence[Any]) -> str | None:
+def _refuse_masks(x: Operand, given: Sequence[Any]) -> str | None:
     return "only the data can tell how many elements a mask selects" if has_mask(given) else None
 
 
@@ -224,13 +224,13 @@ register(
 )
 
 
-def _embedding_shape(need: Need, table: Any, index: Any, *ignored: Any) -> Spec:
+def _embedding_shape(need: Need, table: Operand, index: Operand, *ignored: object) -> Spec:
     need(len(table.shape) == 2, f"the table {table.name!r} must be a matrix")
     need_index(need, index)
     return Spec((*index.shape, table.shape[1]), table.dtype)
 
 
-def _embedding(build: Builder, out: View, table: View, index: View, *ignored: Any) -> None:
+def _embedding(build: Builder, out: View, table: View, index: View, *ignored: object) -> None:
     if out.format.packing != "width":
         return _take(build, out, table, advanced(build, table, [index], wraps=False))
     (count, width), rows = table.shape, index.numel

@@ -17,7 +17,7 @@ from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .epilogues import NO_EPILOGUE, Epilogue
 from .matmul_kernels import Weights, is_matvec, matvec, multiply
-from .registry import FLOAT_ROWS, Need, Op, Spec, register
+from .registry import FLOAT_ROWS, Need, Op, Operand, Spec, register
 from .rms_norm import lower_rms_norm, rms_norm
 from .shapes import need_broadcast
 
@@ -58,7 +58,7 @@ def linear_q4gsw(
     return linear(x, dequantize_4bit(weights, weight_scales, group_size), bias)
 
 
-def _result(need: Need, x: Any, columns: Shape, depth: Size, bias: Any) -> Spec:
+def _result(need: Need, x: Operand, columns: Shape, depth: Size, bias: Operand | None) -> Spec:
     message = f"the input {sizes.show_shape(x.shape)} must end in the weight's K, {depth}"
     need(len(x.shape) > 0 and sizes.equal(x.shape[-1], depth), message)
     shape = (*x.shape[:-1], *columns)
@@ -70,7 +70,7 @@ def _result(need: Need, x: Any, columns: Shape, depth: Size, bias: Any) -> Spec:
     return Spec(shape, x.dtype)
 
 
-def _linear_shape(need: Need, x: Any, weight: Any, bias: Any) -> Spec:
+def _linear_shape(need: Need, x: Operand, weight: Operand, bias: Operand | None) -> Spec:
     need(
         len(weight.shape) in (1, 2),
         f"the weight must be [N, K], not {sizes.show_shape(weight.shape)}",
@@ -78,7 +78,9 @@ def _linear_shape(need: Need, x: Any, weight: Any, bias: Any) -> Spec:
     return _result(need, x, weight.shape[:-1], weight.shape[-1], bias)
 
 
-def _q4_shape(need: Need, x: Any, weights: Any, scales: Any, group_size: int, bias: Any) -> Spec:
+def _q4_shape(
+    need: Need, x: Operand, weights: Operand, scales: Operand, group_size: int, bias: Operand | None
+) -> Spec:
     need(
         len(weights.shape) == 2 and weights.dtype == torch.uint8,
         "the weights must be uint8 [N, K/2]",
@@ -90,7 +92,9 @@ def _q4_shape(need: Need, x: Any, weights: Any, scales: Any, group_size: int, bi
     return _result(need, x, (columns,), depth, bias)
 
 
-def _check_q4(x: Any, weights: Any, scales: Any, group_size: int, bias: Any) -> str | None:
+def _check_q4(
+    x: Operand, weights: Operand, scales: Operand, group_size: int, bias: Operand | None
+) -> str | None:
     if weights.kind != "constant" or scales.kind != "constant":
         return "its weights and scales must be constants"
     return (

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -17,7 +16,7 @@ from .cases import Case, tensor, weight
 from .epilogues import NO_EPILOGUE, Epilogue
 from .linear import linear, lower_linear
 from .matmul_kernels import MATVEC_ROWS, Weights, multiply
-from .registry import FLOAT_ROWS, Need, Spec, register
+from .registry import FLOAT_ROWS, Need, Operand, Spec, register
 
 
 def contract(build: Builder, out: View, left: View, right: View, epilogue: Epilogue) -> None:
@@ -28,10 +27,10 @@ def contract(build: Builder, out: View, left: View, right: View, epilogue: Epilo
     shape = (*left.shape[:2], right.shape[1])
     views = {name: view.broadcast(*out.shape) for name, view in epilogue.operands.items()}
     views = {name: view.reshape(*shape) for name, view in {**views, "out": out}.items()}
-    turned = {name: view.permute(0, 2, 1) for name, view in views.items()}
+    transposed = {name: view.permute(0, 2, 1) for name, view in views.items()}
     rows, columns = (sizes.largest(size) > MATVEC_ROWS for size in shape[1:])
-    if rows and (not columns or _in_texels(turned["out"]) > _in_texels(views["out"])):
-        left, right, views = right, left, turned
+    if rows and (not columns or _in_texels(transposed["out"]) > _in_texels(views["out"])):
+        left, right, views = right, left, transposed
     multiply(build, views.pop("out"), left, Weights(right), Epilogue(epilogue.statement, views))
 
 
@@ -94,7 +93,7 @@ for _name, _lower, *_cases in [
 
 
 def _per_channel_shape(per_byte: int) -> Callable[..., Spec]:
-    def shape(need: Need, x: Any, weights: Any, scales: Any) -> Spec:
+    def shape(need: Need, x: Operand, weights: Operand, scales: Operand) -> Spec:
         need(len(weights.shape) == 2 and len(x.shape) > 0, "it takes x [..., K] and a matrix")
         columns, depth = weights.shape[0], per_byte * weights.shape[1]
         message = f"the input {sizes.show_shape(x.shape)} must end in the weight's K, {depth}"

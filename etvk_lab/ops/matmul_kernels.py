@@ -1,4 +1,4 @@
-"""The matrix product, in tiers. Linears, batched products and convolutions all come here."""
+"""Chooses a kernel variant for a matrix product. Linears, matmuls and convolutions come here."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .epilogues import NO_EPILOGUE, Epilogue
 from .row_kernels import power_of_two
 
 MATVEC_ROWS = 4
-"""Up to this many rows, reading the weights once a row (from cache) beats filling a tile."""
+"""Up to this many rows, it is faster to read the weights again for each row than to fill a tile."""
 _BUSY_WORKGROUPS = 128  # about as many as keep a large GPU busy
 _HALF = torch.float16
 
@@ -97,7 +97,9 @@ def matvec(
     else:
         wide = values.format.stored == _HALF and sizes.divisible(depth, 8)
         chunk = 8 if wide and has_aligned_rows(values, 8) else 4
-    lanes, each, threads = _matvec_shape(build, sizes.divide_up(depth, chunk), columns, w, out)
+    cluster_size, each, threads = _matvec_shape(
+        build, sizes.divide_up(depth, chunk), columns, w, out
+    )
     _run(
         build,
         "linear_matvec",
@@ -105,11 +107,11 @@ def matvec(
         x,
         w,
         epilogue,
-        groups=[sizes.divide_up(columns, threads // lanes * each), rows, batches],
+        groups=[sizes.divide_up(columns, threads // cluster_size * each), rows, batches],
         threads=[threads],
         reads={"norm_weight": norm and norm[0]},
         EPSILON=norm and float(norm[1]),
-        LANES=lanes,
+        CLUSTER_SIZE=cluster_size,
         COLUMNS=each,
         CHUNK=chunk,
         PARTS=parts,
@@ -119,17 +121,17 @@ def matvec(
 def _matvec_shape(
     build: Builder, chunks: Size, columns: Size, w: Weights, out: View
 ) -> tuple[int, int, int]:
-    """Threads to a team, columns to a team, and threads to a workgroup."""
+    """The threads in a cluster, the columns that it computes, and the threads in a workgroup."""
     device = build.device
     if device.narrow_subgroups:  # barriers and loads cost the most there
         return device.subgroup_size, 4, min(128, device.max_threads)
-    # A load or two to a thread put the most in flight.
+    # Each thread does only one or two loads, so that many memory requests overlap.
     wanted = sizes.largest(chunks) if w.scales else sizes.largest(chunks) // 4 + 1
-    lanes = power_of_two(wanted, 4, min(device.max_threads, 256))
-    # With threads to spare, a team takes four 4-bit rows, and so converts x a quarter as often.
-    shares_x = w.scales is not None and sizes.largest(columns) * lanes >= 2**18
+    cluster_size = power_of_two(wanted, 4, min(device.max_threads, 256))
+    # In a large layer a cluster takes four 4-bit rows, so that it converts x a quarter as often.
+    shares_x = w.scales is not None and sizes.largest(columns) * cluster_size >= 2**18
     each = 4 if shares_x or out.format.is_texture else 1  # a texel must be written whole
-    return lanes, each, max(lanes, min(256 if shares_x else 128, device.max_threads))
+    return cluster_size, each, max(cluster_size, min(256 if shares_x else 128, device.max_threads))
 
 
 def _tile_counts(out: View, rows: int, columns: int) -> list[Size]:
@@ -149,7 +151,7 @@ def _fills(build: Builder, out: View, rows: int, columns: int) -> bool:
 
 
 def _split(build: Builder, out: View, x: View, w: Weights, tile: tuple[int, int], step: int) -> int:
-    """Into how many runs to cut K, when the tiles alone would leave most of a GPU idle."""
+    """How many partitions to split K into, when the tiles alone would leave most of a GPU idle."""
     depth = x.shape[2]
     if out.shape[0] != 1 or w.scales is not None or not isinstance(depth, int):
         return 1
@@ -177,8 +179,8 @@ def _in_tiles(
         _run(build, shader, out, x, w, epilogue, groups=_tile_counts(out, *tile[:2]), **how)
         return
 
-    # Runs of K are batches to the same shader, and a second dispatch adds them up.
-    def runs(view: View) -> View:
+    # Split-K: the shader takes each partition of K as a batch, and a second dispatch adds them.
+    def partitioned(view: View) -> View:
         return view.reshape(view.shape[1], splits, view.shape[2] // splits).permute(1, 0, 2)
 
     shape = (
@@ -189,11 +191,19 @@ def _in_tiles(
     layout = Layout(pad={-1: 8})
     partial = build.scratch("partial", shape, torch.float32, layout=layout, exact=True)
     how |= {"groups": _tile_counts(partial, *tile[:2]), "note": f"K is split in {splits}"}
-    _run(build, shader, partial, runs(x), replace(w, values=runs(w.values)), NO_EPILOGUE, **how)
+    _run(
+        build,
+        shader,
+        partial,
+        partitioned(x),
+        replace(w, values=partitioned(w.values)),
+        NO_EPILOGUE,
+        **how,
+    )
     partial = partial.narrow(1, 0, out.shape[1])
-    pieces = {f"run{i}": partial.narrow(0, i, 1) for i in range(splits)}
-    statement = f"float product0 = {' + '.join(pieces)};\n{epilogue.statement}"
-    build.pointwise(out, statement, {**pieces, **epilogue.operands}, shader_name="sum_runs")
+    sums = {f"partial{i}": partial.narrow(0, i, 1) for i in range(splits)}
+    statement = f"float product0 = {' + '.join(sums)};\n{epilogue.statement}"
+    build.pointwise(out, statement, {**sums, **epilogue.operands}, shader_name="sum_runs")
 
 
 def _tiles(build: Builder, out: View, x: View, w: Weights, epilogue: Epilogue) -> None:
@@ -247,7 +257,7 @@ def _workgroup_matrices(build: Builder, out: View, x: View, w: Weights, epilogue
         shape = (*values.shape[:2], x.shape[2])
         values = build.scratch("weights", shape, _HALF, layout=Layout(pad={-1: 8}))
         groups = sizes.divide_up(values.numel, 4 * 256)
-        how = {"N": shape[1], "K": shape[2], "GROUP_SIZE": w.group}
+        how: dict[str, Any] = {"N": shape[1], "K": shape[2], "GROUP_SIZE": w.group}
         build.dispatch("dequantize", w.reads, {"out": values}, [groups], [256], **how)
     x, values = build.aligned(x, 8), build.aligned(values, 8)
     tile, threads = _workgroup_tile(build, out)

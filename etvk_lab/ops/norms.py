@@ -13,7 +13,7 @@ from ..codegen import glsl
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .reduction_kernels import as_rows, average, count_runs, spread
+from .reduction_kernels import as_rows, average, count_partitions, spread
 from .registry import FLOAT_ROWS, OpFeatures, register
 from .row_kernels import each_row
 
@@ -23,8 +23,9 @@ _ANY_LAYOUT = OpFeatures(supports_highdim=True, supports_prepacking=True)
 def _affine(build: Builder, out: View, scale: str, **operands: View | None) -> None:
     """out = (x - mean) * scale * weight + bias, where the last two are optional."""
     given = {name: view for name, view in operands.items() if view is not None}
-    tail = " * weight" * ("weight" in given) + " + bias" * ("bias" in given)
-    build.pointwise(out, f"result = (x - mean) * {scale}{tail};", given, flops=4 * out.numel)
+    terms = {"weight": " * weight", "bias": " + bias"}
+    affine = "".join(term for name, term in terms.items() if name in given)
+    build.pointwise(out, f"result = (x - mean) * {scale}{affine};", given, flops=4 * out.numel)
 
 
 def _normalize(
@@ -43,7 +44,7 @@ def _normalize(
     result, x = arrange(result), arrange(x)
     rows = x.shape[0]
     mean, scale = (view and view.reshape(rows) for view in statistics)
-    if count_runs(build, x) == 1:
+    if count_partitions(build, x) == 1:
         reads = {"x": x, "weight": weight, "bias": bias}
         writes = {"out": result, "mean": mean, "scale": scale}
         each_row(build, "normalize", reads, writes, *x.shape, EPSILON=float(eps), flops=7 * x.numel)
@@ -63,14 +64,28 @@ def _by_channel(x: View, *views: View | None) -> list[View | None]:
 
 
 def _layer_norm(
-    build: Builder, out: Any, x: View, shape: list[int], weight: Any, bias: Any, eps: float, *_: Any
+    build: Builder,
+    out: Any,
+    x: View,
+    shape: list[int],
+    weight: View | None,
+    bias: View | None,
+    eps: float,
+    *_: object,
 ) -> None:
     axes = range(x.rank - len(shape), x.rank)
     _normalize(build, out, x, weight, bias, eps, lambda view: as_rows(view, axes))
 
 
 def _group_norm(
-    build: Builder, out: Any, x: View, groups: int, weight: Any, bias: Any, eps: float, *_: Any
+    build: Builder,
+    out: Any,
+    x: View,
+    groups: int,
+    weight: View | None,
+    bias: View | None,
+    eps: float,
+    *_: object,
 ) -> None:
     batches, channels, *space = x.shape
     matrix = (batches * groups, sizes.product((sizes.divide(channels, groups), *space)))
@@ -79,7 +94,7 @@ def _group_norm(
 
 
 def _native_group_norm(
-    build: Builder, out: Any, x: View, weight: Any, bias: Any, *rest: Any
+    build: Builder, out: Any, x: View, weight: View | None, bias: View | None, *rest: Any
 ) -> None:
     *_, groups, eps = rest
     _group_norm(build, out, x, groups, weight, bias, eps)

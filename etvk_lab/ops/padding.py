@@ -13,7 +13,7 @@ from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
 from .concatenation import Piece, assemble
-from .registry import ANY_TENSOR, Need, Spec, register
+from .registry import ANY_TENSOR, Need, Operand, Spec, register
 
 
 def _reflect(i: Size, length: Size) -> Size:
@@ -29,7 +29,9 @@ _SOURCES: dict[str, Callable[[Size, Size], Size]] = {
 }
 
 
-def _pad_shape(need: Need, x: Any, widths: Sequence[Size], mode: str, value: Any = None) -> Spec:
+def _pad_shape(
+    need: Need, x: Operand, widths: Sequence[Size], mode: str, value: Any = None
+) -> Spec:
     """`widths` go before and after the last dim, then the one before it. Negative ones crop."""
     check_choice("mode", mode, ["constant", *_SOURCES])
     count, shape = len(widths) // 2, list(x.shape)

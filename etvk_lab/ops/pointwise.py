@@ -46,7 +46,7 @@ _POWERS = {
 }
 
 
-def _divide(dtype: torch.dtype, x: Any, y: Any, mode: str | None) -> str:
+def _divide(dtype: torch.dtype, x: object, y: object, mode: str | None) -> str:
     formula = _DIVISIONS[mode]
     return formula(dtype) if callable(formula) else formula
 
@@ -94,7 +94,7 @@ _op("round", typed("roundEven({0:rounded})", "{0}"))
 _op("frac", "{0:rounded} - trunc({0:rounded})")
 
 
-def _round(dtype: torch.dtype, x: Any, decimals: int) -> str:
+def _round(dtype: torch.dtype, x: object, decimals: int) -> str:
     scale = f"1e{abs(decimals)}"
     if decimals < 0:
         return f"roundEven(precise_divide({{0:rounded}}, {scale})) * {scale}"
@@ -173,13 +173,13 @@ _op("signbit", typed("sign_bit({0})", "{0} < 0"))
 # Choices
 
 
-def _clamp(dtype: torch.dtype, x: Any, low: Any, high: Any) -> str:
-    prefix = "nan_" * dtype.is_floating_point
+def _clamp(dtype: torch.dtype, x: object, low: object, high: object) -> str:
+    prefix = "nan_" if dtype.is_floating_point else ""
     formula = "{0}" if low is None else prefix + "max({0}, {1})"
     return formula if high is None else f"{prefix}min({formula}, {{2}})"
 
 
-def _nan_to_num(dtype: torch.dtype, x: Any, *replacements: float | None) -> str:
+def _nan_to_num(dtype: torch.dtype, x: object, *replacements: float | None) -> str:
     if not dtype.is_floating_point:
         return "{0}"
     defaults = (0.0, torch.finfo(dtype).max, torch.finfo(dtype).min)
@@ -213,7 +213,7 @@ _op("nan_to_num", _nan_to_num)
 # Activations
 
 
-def _gelu(dtype: torch.dtype, x: Any, approximate: str) -> str:
+def _gelu(dtype: torch.dtype, x: object, approximate: str) -> str:
     return "gelu_tanh({0})" if approximate == "tanh" else "gelu({0})"
 
 

@@ -12,7 +12,7 @@ from ..base import dtypes, sizes
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
-from .reduction_kernels import Fold, as_rows, average, reduce
+from .reduction_kernels import Reduction, as_rows, average, reduce
 from .registry import Need, OpFeatures, Spec, register
 from .windows import Window, per_axis
 
@@ -71,8 +71,8 @@ def _pool(build: Builder, out: View, call: _Pool, result: str) -> None:
         out, x = (view.reshape(1, *view.shape) for view in (out, x))
     if window is None and out.shape[2:] == (1,) * call.rank and result != "place":
         rows = as_rows(x, range(2, x.rank))  # one window is the whole plane, so threads share it
-        mean = Fold("sum", x.dtype, finish=average(rows))
-        reduce(build, out, rows, Fold("max", x.dtype) if result == "peak" else mean)
+        mean = Reduction("sum", x.dtype, finish=average(rows))
+        reduce(build, out, rows, Reduction("max", x.dtype) if result == "peak" else mean)
         return
     build.map(
         "pool",

@@ -18,7 +18,7 @@ from ..codegen import glsl
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .registry import ANY_TENSOR, Need, Spec, register
+from .registry import ANY_TENSOR, Need, Operand, Spec, register
 
 
 class Affine(NamedTuple):
@@ -42,7 +42,7 @@ def block_counts(shape: Sequence[Size], block: Sequence[Size]) -> Shape:
     return tuple(1 if n == b else sizes.divide(n, b) for n, b in zip(shape, block, strict=True))
 
 
-def need_blocks(need: Need, x: Any, block: Sequence[Size]) -> None:
+def need_blocks(need: Need, x: Operand, block: Sequence[Size]) -> None:
     message = f"blocks of {sizes.show_shape(block)} must tile {sizes.show_shape(x.shape)}"
     need(len(block) == len(x.shape), message)
     for length, step, count in zip(x.shape, block, block_counts(x.shape, block), strict=True):
@@ -84,18 +84,18 @@ def lower_affine(build: Builder, out: View, call: Affine, and_back: bool = False
         places = zip(index, call.block, counts, strict=True)
         return [0 if count == 1 else sizes.divide(i, step) for i, step, count in places]
 
-    def spell(name: str, factor: Any) -> str:
+    def express(name: str, factor: Any) -> str:
         if not isinstance(factor, View):
             return glsl.constant(float(factor or 0), torch.float32)
         operands[name] = factor.reshape(*counts).remap(out.shape, block_of)
         return f"float({name})"
 
-    value, zero = "float(x)", spell("zero", call.zero)
-    scale = spell("scale", call.scale)
+    value, zero = "float(x)", express("zero", call.zero)
+    scale = express("scale", call.scale)
     if call.limits:
-        low, high = (spell("", limit) for limit in call.limits)
+        low, high = (express("", limit) for limit in call.limits)
         is_view = isinstance(call.scale, View)
-        inverse = f"precise_divide(1.0, {scale})" if is_view else spell("", 1 / call.scale)
+        inverse = f"precise_divide(1.0, {scale})" if is_view else express("", 1 / call.scale)
         value = f"clamp(roundEven({value} * {inverse}) + {zero}, {low}, {high})"
     if and_back or not call.limits:
         value = f"({value} - {zero}) * {scale}"

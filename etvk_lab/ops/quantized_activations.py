@@ -24,7 +24,7 @@ from .quantization import (
     lower_affine,
     need_blocks,
 )
-from .registry import FLOAT_ROWS, Need, Op, OpFeatures, Spec, register
+from .registry import FLOAT_ROWS, Need, Op, Operand, OpFeatures, Spec, register
 from .row_kernels import each_row
 
 _MAPPINGS = ("ASYMMETRIC", "SYMMETRIC", "SYMMETRIC_NO_CLIPPING_ERR")
@@ -77,7 +77,9 @@ def choose_qparams_affine(
     )
 
 
-def _choose_shape(need: Need, x: Any, mapping: str, block: list[Size], *rest: Any) -> list[Spec]:
+def _choose_shape(
+    need: Need, x: Operand, mapping: str, block: list[Size], *rest: Any
+) -> list[Spec]:
     *_, scale_dtype, zero_dtype, keepdim = rest
     need(mapping in _MAPPINGS, f"the mapping must be one of {', '.join(_MAPPINGS)}")
     need(len(x.shape) > 0, "the input must have a dim")
@@ -98,7 +100,7 @@ def _scan(
         {"x": rows},
         {"scales": None, "zeros": None, "rounded": None, **writes},
         *rows.shape,
-        mapping=mapping,
+        MAPPING=_MAPPINGS.index(mapping),
         LOW=limits[0],
         HIGH=limits[1],
         EPSILON=eps,
@@ -112,11 +114,11 @@ def _lower_choose(
     x: View,
     mapping: str,
     block: Sequence[Size],
-    dtype: Any,
+    dtype: torch.dtype | None,
     low: int | None,
     high: int | None,
     eps: float | None,
-    *ignored: Any,
+    *ignored: object,
 ) -> None:
     scales, zeros = (view.reshape(view.numel) for view in out)
     writes = {"scales": scales, "zeros": zeros}
@@ -183,14 +185,22 @@ def linear_dq8ca_q4gsw(
 
 
 def _dynamic_shape(
-    need: Need, x: Any, scales: Any, zeros: Any, weights: Any, sums: Any, *rest: Any
+    need: Need,
+    x: Operand,
+    scales: Operand,
+    zeros: Operand | None,
+    weights: Operand,
+    sums: Operand,
+    *rest: Any,
 ) -> Spec:
     affine_shape(need, _by_rows(x, scales, zeros))
     assert LINEAR_Q4.shape
     return LINEAR_Q4.shape(need, x, weights, *rest)
 
 
-def _check_dynamic(x: Any, scales: Any, zeros: Any, weights: Any, sums: Any, *rest: Any) -> Any:
+def _check_dynamic(
+    x: Operand, scales: Operand, zeros: Operand | None, weights: Operand, sums: Operand, *rest: Any
+) -> Any:
     assert LINEAR_Q4.features.check
     return LINEAR_Q4.features.check(x, weights, *rest)
 

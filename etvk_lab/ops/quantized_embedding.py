@@ -13,7 +13,7 @@ from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, Example, tensor, weight
 from .linear import packed_weights
-from .registry import ANY_TENSOR, Need, Spec, register
+from .registry import ANY_TENSOR, Need, Operand, Spec, register
 
 _INDICES = frozenset({torch.int32, torch.int64})
 
@@ -58,7 +58,7 @@ def _result(need: Need, table: Any, scales: Any, indices: Any, bits: int, dtype:
     return Spec((*indices.shape, depth), dtype)
 
 
-def _check(table: Any, scales: Any, *ignored: Any) -> str | None:
+def _check(table: Operand, scales: Operand, *ignored: object) -> str | None:
     return None if table.kind == "constant" else "its weight must be a constant"
 
 
@@ -119,7 +119,13 @@ def embedding_q4gsw(
 
 
 def _q4_shape(
-    need: Need, table: Any, scales: Any, group_size: int, indices: Any, _: bool, dtype: Any
+    need: Need,
+    table: Operand,
+    scales: Operand,
+    group_size: int,
+    indices: Operand,
+    _: bool,
+    dtype: torch.dtype | None,
 ) -> Spec:
     result = _result(need, table, scales, indices, 4, dtype or torch.float32)
     need(
@@ -145,7 +151,7 @@ def _lower_q4(
     group_size: int,
     indices: View,
     is_linear_weight: bool,
-    dtype: Any,
+    dtype: torch.dtype | None,
 ) -> None:
     _lower(build, out, table, scales, None, indices, 4, not is_linear_weight)
 
@@ -183,12 +189,12 @@ def _portable_reference(
 def _portable_shape(
     bits: int,
     need: Need,
-    table: Any,
-    scales: Any,
-    zeros: Any,
+    table: Operand,
+    scales: Operand,
+    zeros: Operand | None,
     low: int,
     high: int,
-    indices: Any,
+    indices: Operand,
     dtype: torch.dtype | None,
 ) -> Spec:
     need(zeros is None or zeros.shape == scales.shape, "each scale needs one zero point")

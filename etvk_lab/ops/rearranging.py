@@ -15,7 +15,7 @@ from ..base.sizes import Size
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
-from .registry import ANY_TENSOR, Need, Spec, register
+from .registry import ANY_TENSOR, Need, Operand, Spec, register
 from .shapes import axis_of
 from .views import copy_form
 
@@ -63,14 +63,14 @@ def _repeat(build: Builder, out: View, x: View, repeats: Any) -> View:
 
 
 def _repeat_interleave(
-    build: Builder, out: View, x: View, repeats: Size, dim: int | None, *ignored: Any
+    build: Builder, out: View, x: View, repeats: Size, dim: int | None, *ignored: object
 ) -> View:
     if dim is None or not x.rank:
         x, dim = x.reshape(x.numel), 0
     return _along(x, dim, out.shape[dim], lambda i: sizes.divide(i, repeats))
 
 
-def _unfold_shape(need: Need, x: Any, dim: int, size: int, step: int) -> Spec:
+def _unfold_shape(need: Need, x: Operand, dim: int, size: int, step: int) -> Spec:
     shape, axis = list(x.shape or (1,)), axis_of(x, dim, 1)
     need(step > 0 and size >= 0, "the step must be positive, and the size not negative")
     need(size <= shape[axis], f"a window of {size} must fit in the length {shape[axis]}")
@@ -85,7 +85,7 @@ def _unfold(build: Builder, out: View, x: View, dim: int, size: int, step: int) 
     return x.remap(out.shape, lambda *i: (*i[:axis], step * i[axis] + i[-1], *i[axis + 1 : -1]))
 
 
-def _diagonal_shape(need: Need, x: Any, offset: int, first: int, second: int) -> Spec:
+def _diagonal_shape(need: Need, x: Operand, offset: int, first: int, second: int) -> Spec:
     first, second = axis_of(x, first), axis_of(x, second)
     need(first != second, "the two dims must differ")
     length = sizes.minimum(x.shape[first] + min(offset, 0), x.shape[second] - max(offset, 0))
@@ -106,7 +106,9 @@ def _as_strided_reference(
     return x.flatten().clone().as_strided(size, stride, storage_offset or 0)
 
 
-def _as_strided_shape(need: Need, x: Any, shape: Any, strides: Any, offset: Size | None) -> Spec:
+def _as_strided_shape(
+    need: Need, x: Operand, shape: Any, strides: Any, offset: Size | None
+) -> Spec:
     need(len(shape) == len(strides), "it takes one stride for each size")
     for number in (*shape, *strides, offset or 0):
         need(number >= 0, "sizes, strides and the offset must not be negative")

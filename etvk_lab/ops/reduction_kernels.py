@@ -1,4 +1,4 @@
-"""Folding the rows of a matrix: the kernels under reductions, cumulative sums and statistics."""
+"""Reduces or scans the rows of a matrix, for reductions, cumulative sums and statistics."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ from ..base import sizes
 from ..codegen import glsl
 from ..codegen.builder import Builder
 from ..codegen.views import View
-from .row_kernels import TEAM_THREADS, power_of_two
+from .row_kernels import MAX_CLUSTER_SIZE, power_of_two
 
-_RUN_PER_THREAD = 64  # fewer elements than this do not repay a second dispatch
+_MIN_PER_THREAD = 64  # fewer elements than this do not repay a second dispatch
 _BUSY_WORKGROUPS = 64
 
 
 @dataclass(frozen=True)
-class Fold:
+class Reduction:
     kind: str
     """One of "sum", "prod", "max" and "min"."""
     dtype: torch.dtype
-    """What the elements are converted to. Halves are folded in fp32."""
+    """What the elements are converted to. Halves are reduced in fp32."""
     term: str = "x"
     """GLSL for what the element `x` of `row` contributes."""
     finish: str = "total"
-    """GLSL for the result, given the folded `total`."""
+    """GLSL for the result, given the reduced `total`."""
 
     @property
     def identity(self) -> float:
@@ -46,22 +46,22 @@ def as_rows(view: View, axes: Collection[int]) -> View:
     return view.permute(*kept, *sorted(axes)).reshape(*lengths)
 
 
-def _teams(build: Builder, x: View) -> tuple[int, int, bool]:
-    """Teams to a workgroup, threads to a team, and whether rows are neighbours in memory."""
+def _clusters(build: Builder, x: View) -> tuple[int, int, bool]:
+    """The clusters in a workgroup, their size, and whether rows are neighbours in memory."""
     rows, length = x.shape
-    most = min(TEAM_THREADS, build.device.max_threads)
+    most = min(MAX_CLUSTER_SIZE, build.device.max_threads)
     across = x.strided is not None and x.strided[1][0] == 1
     widest = most // power_of_two(rows, 1, 32) if across else most
-    lanes = power_of_two(sizes.divide_up(length, 8), 1, widest)
-    return power_of_two(rows, 1, most // lanes), lanes, across
+    cluster_size = power_of_two(sizes.divide_up(length, 8), 1, widest)
+    return power_of_two(rows, 1, most // cluster_size), cluster_size, across
 
 
-def count_runs(build: Builder, x: View) -> int:
-    """Into how many runs to cut each row, when a team to a row would leave most of a GPU idle."""
+def count_partitions(build: Builder, x: View) -> int:
+    """How many partitions to split each row into, so that a few long rows still occupy the GPU."""
     rows, length = x.shape
-    teams, lanes, _ = _teams(build, x)
-    enough = lanes * _RUN_PER_THREAD
-    if build.when(length > enough) and build.when(rows <= teams * _BUSY_WORKGROUPS):
+    clusters, cluster_size, _ = _clusters(build, x)
+    enough = cluster_size * _MIN_PER_THREAD
+    if build.when(length > enough) and build.when(rows <= clusters * _BUSY_WORKGROUPS):
         return power_of_two(sizes.divide_up(length, enough), 2, 256)
     return 1
 
@@ -70,70 +70,87 @@ def _launch(
     build: Builder,
     shader: str,
     x: View,
-    fold: Fold,
-    runs: int,
+    reduction: Reduction,
+    partitions: int,
     writes: dict[str, View | None],
     **reads: View | None,
 ) -> None:
     rows, length = x.shape
-    teams, lanes, across = _teams(build, x)
+    clusters, cluster_size, across = _clusters(build, x)
     out = writes["out"]
     constants: dict[str, Any] = {
         "ROWS": rows,
         "LENGTH": length,
-        "RUN": sizes.round_up(sizes.divide_up(length, runs), 4),
-        "TEAMS": teams,
-        "LANES": lanes,
-        "VALUE": glsl.value_type(fold.dtype),
-        "IDENTITY": glsl.constant(fold.identity, fold.dtype),
-        "fold": fold.kind,
-        "term": glsl.cast(fold.term, fold.dtype),
-        "finish": out and glsl.cast(fold.finish, out.dtype),
+        "PARTITION_LENGTH": sizes.round_up(sizes.divide_up(length, partitions), 4),
+        "CLUSTERS": clusters,
+        "CLUSTER_SIZE": cluster_size,
+        "VALUE": glsl.value_type(reduction.dtype),
+        "IDENTITY": glsl.constant(reduction.identity, reduction.dtype),
+        "reduction": reduction.kind,
+        "term": glsl.cast(reduction.term, reduction.dtype),
+        "finish": out and glsl.cast(reduction.finish, out.dtype),
         "across": across,
-        "note": f"each row is cut into {runs} runs" * (runs > 1),
+        "note": f"each row is cut into {partitions} partitions" if partitions > 1 else "",
     }
-    groups = [sizes.divide_up(rows, teams), runs]
+    groups = [sizes.divide_up(rows, clusters), partitions]
     build.dispatch(
-        shader, {"x": x, **reads}, writes, groups, [teams * lanes], flops=x.numel, **constants
+        shader,
+        {"x": x, **reads},
+        writes,
+        groups,
+        [clusters * cluster_size],
+        flops=x.numel,
+        **constants,
     )
 
 
-def _for_runs(build: Builder, name: str, x: View, runs: int, dtype: torch.dtype) -> View:
-    """Scratch for a value from each run. Only few rows are ever cut into runs."""
-    rows = sizes.minimum(x.shape[0], _teams(build, x)[0] * _BUSY_WORKGROUPS)
+def _partition_results(
+    build: Builder, name: str, x: View, partitions: int, dtype: torch.dtype
+) -> View:
+    """Scratch for a value from each partition. Only few rows are ever cut into partitions."""
+    rows = sizes.minimum(x.shape[0], _clusters(build, x)[0] * _BUSY_WORKGROUPS)
     dtype = torch.float32 if dtype.is_floating_point else dtype
-    return build.scratch(name, (rows, runs), dtype, exact=True).narrow(0, 0, x.shape[0])
+    return build.scratch(name, (rows, partitions), dtype, exact=True).narrow(0, 0, x.shape[0])
 
 
 def reduce(
     build: Builder,
     out: View | None,
     x: View,
-    fold: Fold,
+    reduction: Reduction,
     indices: View | None = None,
     center: View | None = None,
-    name: str = "runs",
+    name: str = "partitions",
 ) -> None:
-    """Fold each row of `x` into an element of `out`. `indices` gets the place of each extreme."""
+    """Reduce each row of `x` to an element of `out`. `indices` gets where each extreme lies."""
     out, indices = (view and view.reshape(x.shape[0], 1) for view in (out, indices))
-    runs, places = count_runs(build, x), None
-    if runs > 1:
-        totals = _for_runs(build, name, x, runs, fold.dtype)
-        places = indices and _for_runs(build, "places", x, runs, torch.int32)
-        first, writes = Fold(fold.kind, fold.dtype, fold.term), {"out": totals, "indices": places}
-        _launch(build, "reduce", x, first, runs, writes, center=center, places=None)
-        x, fold, center = totals, Fold(fold.kind, fold.dtype, finish=fold.finish), None
+    partitions, places = count_partitions(build, x), None
+    if partitions > 1:
+        totals = _partition_results(build, name, x, partitions, reduction.dtype)
+        places = indices and _partition_results(build, "places", x, partitions, torch.int32)
+        first, writes = (
+            Reduction(reduction.kind, reduction.dtype, reduction.term),
+            {"out": totals, "indices": places},
+        )
+        _launch(build, "reduce", x, first, partitions, writes, center=center, places=None)
+        x, reduction, center = (
+            totals,
+            Reduction(reduction.kind, reduction.dtype, finish=reduction.finish),
+            None,
+        )
     writes = {"out": out, "indices": indices}
-    _launch(build, "reduce", x, fold, 1, writes, center=center, places=places)
+    _launch(build, "reduce", x, reduction, 1, writes, center=center, places=places)
 
 
-def scan(build: Builder, out: View, x: View, fold: Fold) -> None:
-    """Give each element of `out` the fold of its row of `x`, up to and including its own place."""
-    runs, totals = count_runs(build, x), None
-    if runs > 1:
-        totals = _for_runs(build, "runs", x, runs, fold.dtype)
-        _launch(build, "reduce", x, fold, runs, {"out": totals, "indices": None}, places=None)
-    _launch(build, "scan", x, fold, runs, {"out": out}, earlier=totals)
+def scan(build: Builder, out: View, x: View, reduction: Reduction) -> None:
+    """Give each element of `out` the reduction of its row of `x` up to its own place."""
+    partitions, totals = count_partitions(build, x), None
+    if partitions > 1:
+        totals = _partition_results(build, "partitions", x, partitions, reduction.dtype)
+        _launch(
+            build, "reduce", x, reduction, partitions, {"out": totals, "indices": None}, places=None
+        )
+    _launch(build, "scan", x, reduction, partitions, {"out": out}, earlier=totals)
 
 
 def average(x: View, correction: float = 0) -> str:
@@ -143,12 +160,12 @@ def average(x: View, correction: float = 0) -> str:
 
 
 def spread(build: Builder, out: View, x: View, finish: str) -> View:
-    """Fold the squared distances from each row's mean into `out`, and return the means.
+    """Sum the squared distances from each row's mean into `out`, and return the means.
 
     Two passes keep the digits that mean(x^2) - mean(x)^2 loses when the mean is large.
     """
     mean = build.scratch("mean", x.shape[:1], torch.float32, exact=True)
-    reduce(build, mean, x, Fold("sum", torch.float32, finish=average(x)), name="sums")
+    reduce(build, mean, x, Reduction("sum", torch.float32, finish=average(x)), name="sums")
     term = "(x - center_load(row)) * (x - center_load(row))"
-    reduce(build, out, x, Fold("sum", torch.float32, term, finish), center=mean)
+    reduce(build, out, x, Reduction("sum", torch.float32, term, finish), center=mean)
     return mean

@@ -10,7 +10,7 @@ import torch
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
-from .reduction_kernels import Fold, as_rows, average, reduce, scan, spread
+from .reduction_kernels import Reduction, as_rows, average, reduce, scan, spread
 from .registry import ANY_TENSOR, OpFeatures, register
 
 _FLOATS = OpFeatures(supports_highdim=True)
@@ -44,20 +44,20 @@ def _parse_dims(self: View, dim: list[int] | None, keepdim: bool) -> _Call:
 
 
 def _plain(kind: str, build: Builder, out: View, call: _Call) -> None:
-    reduce(build, out, call.rows(), Fold(kind, out.dtype))
+    reduce(build, out, call.rows(), Reduction(kind, out.dtype))
 
 
 def _logical(kind: str, build: Builder, out: View, call: _Call) -> None:
-    reduce(build, out, call.rows(), Fold(kind, torch.bool))
+    reduce(build, out, call.rows(), Reduction(kind, torch.bool))
 
 
 def _mean(build: Builder, out: View, call: _Call) -> None:
-    reduce(build, out, call.rows(), Fold("sum", out.dtype, finish=average(call.rows())))
+    reduce(build, out, call.rows(), Reduction("sum", out.dtype, finish=average(call.rows())))
 
 
 def _extreme(kind: str, build: Builder, out: View | tuple[View, View], call: _Call) -> None:
     values, indices = (None, out) if isinstance(out, View) else out
-    reduce(build, values, call.rows(), Fold(kind, call.x.dtype), indices)
+    reduce(build, values, call.rows(), Reduction(kind, call.x.dtype), indices)
 
 
 def _variance(finish: str, build: Builder, out: View | tuple[View, View], call: _Call) -> None:
@@ -69,7 +69,7 @@ def _variance(finish: str, build: Builder, out: View | tuple[View, View], call: 
 
 
 def _cumulative(kind: str, build: Builder, out: View, call: _Call) -> None:
-    scan(build, call.rows(out), call.rows(), Fold(kind, out.dtype))
+    scan(build, call.rows(out), call.rows(), Reduction(kind, out.dtype))
 
 
 _X = tensor(2, 3, 5, 7)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch._ops import OpOverload
 
 from ..base import dtypes
 from ..base.errors import LabError, suggest
@@ -98,9 +99,9 @@ class Op:
     """Looks up a custom op's tuned constants by device name. `lower` gets them as `build.tuned`."""
     optional_outputs: tuple[int, ...] = ()
     """Outputs that `lower` gets as None when nothing reads them."""
-    formula: Any = None
+    formula: str | Callable[..., str] | None = None
     """Set for pointwise ops, which can then be fused."""
-    refusal: str = "the registry has no Vulkan kernel for it"
+    unsupported_reason: str = "the registry has no Vulkan kernel for it"
     """Why it runs on the CPU, if it has no `lower`."""
     cases: Sequence[Case] = field(default=(), repr=False)
 
@@ -170,7 +171,12 @@ def torch_op(name: str) -> Any:
     return functools.reduce(getattr, full_name(name).split("."), torch.ops)
 
 
-def register(name: str, reference: Any = None, aliases: Sequence[str] = (), **fields: Any) -> Op:
+def register(
+    name: str,
+    reference: Callable[..., Any] | None = None,
+    aliases: Sequence[str] = (),
+    **fields: Any,
+) -> Op:
     """Add an op. The reference defaults to PyTorch's op of that name."""
     name = full_name(name)
     if name in REGISTRY:
@@ -183,12 +189,12 @@ def register(name: str, reference: Any = None, aliases: Sequence[str] = (), **fi
 
 
 @functools.cache
-def _unregistered(overload: Any) -> Op:
+def _unregistered(overload: OpOverload) -> Op:
     written = (a.name for a in overload._schema.arguments if a.alias_info and a.alias_info.is_write)
     return Op(str(overload), overload, mutates=tuple(written))
 
 
-def from_torch(overload: Any) -> Op:
+def from_torch(overload: OpOverload) -> Op:
     """The op for a PyTorch overload: the registry's, or one that runs on the CPU."""
     name = str(overload)
     return REGISTRY.get(_ALIASES.get(name, name)) or _unregistered(overload)

@@ -18,7 +18,7 @@ from ..codegen import glsl
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
-from .registry import Need, OpFeatures, Spec, register
+from .registry import Need, Operand, OpFeatures, Spec, register
 
 
 def _scaled(length: Size, factor: float) -> Size:
@@ -117,7 +117,9 @@ _PADDINGS = ("zeros", "border", "reflection")
 _GRID = tensor(2, 4, 3, 2, low=-2.5, high=2.5)
 
 
-def _grid_sample_shape(need: Need, x: Any, grid: Any, mode: int, padding: int, _: bool) -> Spec:
+def _grid_sample_shape(
+    need: Need, x: Operand, grid: Operand, mode: int, padding: int, _: bool
+) -> Spec:
     need(len(x.shape) == len(grid.shape) == 4, "it takes x [N, C, H, W] and a grid [N, I, J, 2]")
     need(grid.shape[3] == 2 and 0 not in x.shape[2:], "it takes points of 2 numbers, in an image")
     need(sizes.equal(x.shape[0], grid.shape[0]), "the input and the grid must share their batch")
@@ -166,7 +168,7 @@ def grid_priors(x: torch.Tensor, stride: int, offset: float) -> torch.Tensor:
     return torch.cartesian_prod(down, across).flip(1)
 
 
-def _grid_priors_shape(need: Need, x: Any, stride: int, offset: float) -> Spec:
+def _grid_priors_shape(need: Need, x: Operand, stride: int, offset: float) -> Spec:
     need(len(x.shape) >= 2, "the input must end in [H, W]")
     return Spec((sizes.product(x.shape[-2:]), 2), torch.float32)
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from ..base import sizes
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .registry import FLOAT_ROWS, Need, Spec, register
+from .registry import FLOAT_ROWS, Need, Operand, Spec, register
 from .row_kernels import each_row
 
 
@@ -22,7 +20,7 @@ def rms_norm(
     return (normed if weight is None else normed * weight).to(x.dtype)
 
 
-def _rms_norm_shape(need: Need, x: Any, weight: Any, eps: float) -> Spec:
+def _rms_norm_shape(need: Need, x: Operand, weight: Operand | None, eps: float) -> Spec:
     need(len(x.shape) > 0 and isinstance(eps, float | int), "it takes (x, weight, eps)")
     if weight is not None:
         message = f"the weight must be [{x.shape[-1]}], not {sizes.show_shape(weight.shape)}"

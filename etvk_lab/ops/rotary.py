@@ -13,19 +13,19 @@ from ..base.sizes import Size
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .registry import FLOAT_ROWS, Need, Spec, register
+from .registry import FLOAT_ROWS, Need, Operand, Spec, register
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-def _turn_neighbours(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Pair:
+def _rotate_neighbours(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Pair:
     a, b = x[..., 0::2].float(), x[..., 1::2].float()
     cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
     return (a * cos - b * sin).to(x.dtype), (a * sin + b * cos).to(x.dtype)
 
 
 def _interleaved(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    return torch.stack(_turn_neighbours(x, cos, sin), -1).flatten(-2)
+    return torch.stack(_rotate_neighbours(x, cos, sin), -1).flatten(-2)
 
 
 def apply_rotary_emb(
@@ -40,12 +40,12 @@ def apply_rotary_emb_hf(
     cos, sin = (table.narrow(-2, start_pos, xq.shape[1]).unsqueeze(-2) for table in (cos, sin))
     width = cos.shape[-1]
 
-    def turn(x: torch.Tensor) -> torch.Tensor:
+    def rotate_head(x: torch.Tensor) -> torch.Tensor:
         first, second = x[..., :width].float().chunk(2, -1)
-        turned = x[..., :width].float() * cos + torch.cat((-second, first), -1) * sin
-        return torch.cat((turned.to(x.dtype), x[..., width:]), -1)
+        rotated = x[..., :width].float() * cos + torch.cat((-second, first), -1) * sin
+        return torch.cat((rotated.to(x.dtype), x[..., width:]), -1)
 
-    return turn(xq), turn(xk)
+    return rotate_head(xq), rotate_head(xk)
 
 
 def rope(
@@ -57,7 +57,7 @@ def rope(
 ) -> torch.Tensor:
     rows = torch.arange(x.shape[1]) if pos is None else pos
     sin, cos = sin.index_select(0, rows), cos.index_select(0, rows)
-    pair = _turn_neighbours(x.flatten(3), cos, sin)
+    pair = _rotate_neighbours(x.flatten(3), cos, sin)
     return (torch.stack(pair, -1) if interleaved else torch.cat(pair, -1)).reshape(x.shape)
 
 
@@ -66,7 +66,9 @@ def apply_rotary_emb_interleaved(x: torch.Tensor, freqs_cis: torch.Tensor) -> to
     return _interleaved(x.unsqueeze(2), cos, sin).squeeze(2)
 
 
-def _pair_shape(need: Need, xq: Any, xk: Any, cos: Any, sin: Any) -> tuple[Spec, Spec]:
+def _pair_shape(
+    need: Need, xq: Operand, xk: Operand, cos: Operand, sin: Operand
+) -> tuple[Spec, Spec]:
     """The checks that both forms share. Tables may have a leading batch dim."""
     shapes = f"got {sizes.show_shape(xq.shape)} and {sizes.show_shape(xk.shape)}"
     message = f"xq must be [B, S, Hq, D] and xk [B, S, Hkv, D]; {shapes}"
@@ -83,7 +85,9 @@ def _pair_shape(need: Need, xq: Any, xk: Any, cos: Any, sin: Any) -> tuple[Spec,
     return Spec(xq.shape, xq.dtype), Spec(xk.shape, xk.dtype)
 
 
-def _interleaved_shape(need: Need, xq: Any, xk: Any, cos: Any, sin: Any) -> tuple[Spec, Spec]:
+def _interleaved_shape(
+    need: Need, xq: Operand, xk: Operand, cos: Operand, sin: Operand
+) -> tuple[Spec, Spec]:
     specs = _pair_shape(need, xq, xk, cos, sin)
     wanted = (xq.shape[-3], sizes.divide(xq.shape[-1], 2))
     message = "the tables must be [S, D/2] = {}, not {}".format(
@@ -94,7 +98,9 @@ def _interleaved_shape(need: Need, xq: Any, xk: Any, cos: Any, sin: Any) -> tupl
     return specs
 
 
-def _hf_shape(need: Need, xq: Any, xk: Any, cos: Any, sin: Any, start: Size) -> tuple[Spec, Spec]:
+def _hf_shape(
+    need: Need, xq: Operand, xk: Operand, cos: Operand, sin: Operand, start: Size
+) -> tuple[Spec, Spec]:
     specs = _pair_shape(need, xq, xk, cos, sin)
     rows, width = cos.shape[-2:]
     need(len(xq.shape) == 4, "xq must be [B, S, Hq, D]")
@@ -107,7 +113,9 @@ def _hf_shape(need: Need, xq: Any, xk: Any, cos: Any, sin: Any, start: Size) -> 
     return specs
 
 
-def _rope_shape(need: Need, x: Any, sin: Any, cos: Any, pos: Any, interleaved: bool) -> Spec:
+def _rope_shape(
+    need: Need, x: Operand, sin: Operand, cos: Operand, pos: Any, interleaved: bool
+) -> Spec:
     need(len(x.shape) in (4, 5), f"x must have rank 4 or 5; got {sizes.show_shape(x.shape)}")
     need(sizes.equal(x.shape[0], 1), f"x must have a batch of 1; got {x.shape[0]}")
     length, depth = x.shape[1], sizes.product(x.shape[3:])

@@ -13,12 +13,12 @@ import torch
 from ..base import dtypes, sizes
 from ..base.errors import LabError
 from ..base.sizes import INT_MAX, Size
-from .registry import Need, OpFeatures, Unknown, register
+from .registry import Need, Operand, OpFeatures, Unknown, register
 
 _HOST = OpFeatures(dtypes.ALL, dtypes.ALL, supports_highdim=True)
 
 
-def on_host(*ignored: Any) -> None:
+def on_host(*ignored: object) -> None:
     """The `lower` of an op that needs no dispatch, because its result is an expression."""
 
 
@@ -28,7 +28,7 @@ def as_integer(number: Any) -> Any:
         return int(bool(number))
     if not isinstance(number, sympy.Rel):
         return number
-    gap = sizes.tidy(number.lhs - number.rhs)
+    gap = sizes.simplify(number.lhs - number.rhs)
     above, below = (sizes.minimum(sizes.maximum(side, 0), 1) for side in (gap, -gap))
     forms = {">": above, "<": below, ">=": 1 - below, "<=": 1 - above, "!=": above + below}
     return sizes.expand(forms.get(number.rel_op, 1 - above - below))
@@ -112,7 +112,7 @@ def _item(x: torch.Tensor, min: int = -INT_MAX, max: int = INT_MAX) -> int:
     return int(x.item())
 
 
-def _item_shape(need: Need, x: Any, low: int, high: int) -> Unknown:
+def _item_shape(need: Need, x: Operand, low: int, high: int) -> Unknown:
     need(
         not x.dtype.is_floating_point, "only an integer can become a scalar; keep floats in tensors"
     )
@@ -125,7 +125,9 @@ ITEM = register(
     _item,
     aliases=["aten._local_scalar_dense"],
     shape=_item_shape,
-    refusal="the host must wait for this value (select_as_symint reads a graph input at once)",
+    unsupported_reason=(
+        "the host must wait for this value (select_as_symint reads a graph input at once)"
+    ),
 )
 
 
@@ -135,7 +137,7 @@ def _select_as_symint(
     return int((x.select(dim, index) if x.dim() else x).item())
 
 
-def _select_shape(need: Need, x: Any, dim: int, index: int, low: int, high: int) -> Unknown:
+def _select_shape(need: Need, x: Operand, dim: int, index: int, low: int, high: int) -> Unknown:
     if x.kind != "input" or x.dtype not in dtypes.ALL - dtypes.FLOATS:
         raise LabError(f"it reads an integer graph input, and {x.name!r} is not one; use item")
     length = x.shape[dim] if x.shape else 1

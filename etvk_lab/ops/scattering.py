@@ -28,11 +28,11 @@ from .indexing import (
     slices,
     slices_shape,
 )
-from .registry import ANY_TENSOR, Need, Op, Spec, register
+from .registry import ANY_TENSOR, Need, Op, Operand, Spec, register
 from .shapes import need_broadcast, need_shape
 
 _THREADS = 64
-_MOST_TURNS = 32768  # lavapipe ends a shader's loops after 65,535 turns
+_MAX_STEPS = 32768  # lavapipe ends a shader's loops after 65,535 steps
 
 
 class _Update(NamedTuple):
@@ -49,17 +49,17 @@ def _put(build: Builder, target: View, update: _Update) -> None:
     # Elements that differ on a whole axis never collide. A thread takes all the others, in order.
     whole = [place for place in selection.places if isinstance(place, int)]
     indexed = [axis for axis in range(len(shape)) if axis not in whole]
-    lines, turns = (sizes.product(shape[axis] for axis in axes) for axes in (whole, indexed))
+    lines, steps = (sizes.product(shape[axis] for axis in axes) for axes in (whole, indexed))
     reads = dict(selection.lookups)
     if isinstance(values, View):
         reads["values"] = values.broadcast(*shape)
 
     def arrange(view: Any) -> Any:
-        return view.permute(*whole, *indexed).reshape(lines, turns)
+        return view.permute(*whole, *indexed).reshape(lines, steps)
 
     constants = selection.constants(target, arrange(IndexMap(shape, indices(shape))).address)
-    for first in range(0, sizes.largest(turns), _MOST_TURNS):
-        end = sizes.minimum(turns, first + _MOST_TURNS)
+    for first in range(0, sizes.largest(steps), _MAX_STEPS):
+        end = sizes.minimum(steps, first + _MAX_STEPS)
         build.dispatch(
             "put",
             {name: arrange(view) for name, view in reads.items()},
@@ -90,14 +90,16 @@ def _write(build: Builder, out: View, x: View, update: _Update | None) -> None:
         build.convert(out, target)
 
 
-def _need_same_dtype(need: Need, x: Any, values: Any) -> None:
+def _need_same_dtype(need: Need, x: Operand, values: Operand) -> None:
     need(values.dtype == x.dtype, f"{values.name!r} must have the dtype of {x.name!r}")
 
 
 # index_put
 
 
-def _put_shape(need: Need, x: Any, given: Sequence[Any], values: Any, accumulate: bool) -> Spec:
+def _put_shape(
+    need: Need, x: Operand, given: Sequence[Any], values: Operand, accumulate: bool
+) -> Spec:
     _need_same_dtype(need, x, values)
     if not has_mask(given):
         need_advanced(need, x, given)
@@ -108,7 +110,9 @@ def _put_shape(need: Need, x: Any, given: Sequence[Any], values: Any, accumulate
     return Spec(x.shape, x.dtype)
 
 
-def _refuse_masks(x: Any, given: Sequence[Any], values: Any, accumulate: bool) -> str | None:
+def _refuse_masks(
+    x: Operand, given: Sequence[Any], values: Operand, accumulate: bool
+) -> str | None:
     simple = all(index is None for index in given[:-1]) and sizes.product(values.shape) == 1
     if has_mask(given) and not simple:
         return "with a mask, it takes no other index and a single value"
@@ -133,7 +137,9 @@ def _index_put(
 # Whole slices
 
 
-def _slices_shape(need: Need, x: Any, dim: int, index: Any, source: Any, *ignored: Any) -> Spec:
+def _slices_shape(
+    need: Need, x: Operand, dim: int, index: Operand, source: Operand, *ignored: object
+) -> Spec:
     shape = slices_shape(need, x, dim, index).shape
     _need_same_dtype(need, x, source)
     need_shape(need, source, shape)
@@ -151,7 +157,7 @@ def _index_add(
     _write(build, out, x, _Update(slices(build, at_least_1d(x), dim, index), source, combine))
 
 
-def _fill_shape(need: Need, x: Any, dim: int, index: Any, value: Any) -> Spec:
+def _fill_shape(need: Need, x: Operand, dim: int, index: Operand, value: Any) -> Spec:
     slices_shape(need, x, dim, index)
     need(not hasattr(value, "shape"), "the value must be a number")
     return Spec(x.shape, x.dtype)
@@ -172,7 +178,9 @@ _REDUCTIONS = {
 }
 
 
-def _scatter_shape(need: Need, x: Any, dim: int, index: Any, source: Any, *ignored: Any) -> Spec:
+def _scatter_shape(
+    need: Need, x: Operand, dim: int, index: Operand, source: Any, *ignored: object
+) -> Spec:
     need_along(need, x, dim, index)
     if hasattr(source, "shape") and 0 not in index.shape:
         _need_same_dtype(need, x, source)

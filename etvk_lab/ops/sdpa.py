@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -13,11 +12,13 @@ from ..codegen.views import View
 from .attention import Mask, check_dropout
 from .attention_kernels import Attention, attend
 from .cases import Case, tensor
-from .registry import FLOAT_ROWS, Need, Spec, register
+from .registry import FLOAT_ROWS, Need, Operand, Spec, register
 from .shapes import need_broadcast
 
 
-def _heads_first_shape(need: Need, q: Any, k: Any, v: Any, mask: Any, *ignored: Any) -> Spec:
+def _heads_first_shape(
+    need: Need, q: Operand, k: Operand, v: Operand, mask: Operand | None, *ignored: object
+) -> Spec:
     shapes = ", ".join(sizes.show_shape(x.shape) for x in (q, k, v))
     message = (
         f"q, k and v must be [..., H, S, D], [..., Hkv, L, D] and [..., Hkv, L, Dv]; got {shapes}"

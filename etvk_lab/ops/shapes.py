@@ -1,4 +1,4 @@
-"""Pieces of shape rules."""
+"""What many shape rules check."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def with_length(x: Any, dim: int, length: Size) -> Spec:
     return Spec(tuple(shape), x.dtype)
 
 
-def need_shape(need: Need, x: Any, shape: Sequence[Size]) -> None:
+def need_shape(need: Need, x: Operand, shape: Sequence[Size]) -> None:
     message = f"{x.name!r} is {sizes.show_shape(x.shape)}, and must be {sizes.show_shape(shape)}"
     need(len(x.shape) == len(shape), message)
     for found, wanted in zip(x.shape, shape, strict=True):

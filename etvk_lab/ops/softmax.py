@@ -21,7 +21,8 @@ def softmax(build: Builder, out: View, x: View, variant: str = "softmax", **how:
         {"x": rows},
         {"out": out.rows()},
         *rows.shape,
-        variant=variant,
+        SAFE=variant == "safe_softmax",
+        LOGARITHM=variant == "log_softmax",
         flops=5 * x.numel,
         **how,
     )

@@ -1,4 +1,4 @@
-"""ET-VK's ops that have no kernel here. They are known by name, so that a refusal can say why."""
+"""ET-VK's ops that have no kernel here. They are known by name, so that an error can say why."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PER_TOKEN = "the lab has no kernels for the older per-token int8 ops; quantise 
 _TRAINING = "the lab has no kernels for ET-VK's training ops; it runs inference"
 
 
-class _Refused(Op):
+class _Unsupported(Op):
     """ExecuTorch defines these ops for PyTorch, and it may be imported later or never."""
 
     @property
@@ -63,5 +63,7 @@ _NAMES = {
 }
 for _reason, _names in _NAMES.items():
     for _name in map(full_name, _names):
-        REGISTRY[_name] = _Refused(_name, partial(_reference, _name, _reason), refusal=_reason)
+        REGISTRY[_name] = _Unsupported(
+            _name, partial(_reference, _name, _reason), unsupported_reason=_reason
+        )
 REGISTRY["et_vk.adamw_step.default"].mutates = ("param", "m", "v")

@@ -11,7 +11,7 @@ from ..base import sizes
 from ..base.sizes import Dim, Size
 from ..codegen.views import IndexMap
 from .cases import Case, tensor
-from .registry import ANY_TENSOR, REGISTRY, Need, Spec, register
+from .registry import ANY_TENSOR, REGISTRY, Need, Operand, Spec, register
 from .shapes import axis_of, with_length
 
 
@@ -21,11 +21,11 @@ def copy_form(name: str) -> list[str]:
     return [f"aten.{short}_copy{dot}{overload}"] if hasattr(torch.ops.aten, f"{short}_copy") else []
 
 
-def reshaped(out: IndexMap, x: IndexMap, *ignored: Any) -> IndexMap:
+def reshaped(out: IndexMap, x: IndexMap, *ignored: object) -> IndexMap:
     return x.reshape(*out.shape)
 
 
-def _view_shape(need: Need, x: Any, shape: Sequence[Size]) -> Spec:
+def _view_shape(need: Need, x: Operand, shape: Sequence[Size]) -> Spec:
     total, known = sizes.product(x.shape), sizes.product(size for size in shape if size != -1)
     result = tuple(sizes.divide(total, known) if size == -1 else size for size in shape)
     message = f"{sizes.show_shape(x.shape)} cannot be seen as {sizes.show_shape(shape)}"
@@ -55,7 +55,7 @@ def slice_ends(length: Size, start: Size | None, end: Size | None) -> tuple[Size
     return place(start or 0), length if end is None else place(end)
 
 
-def slice_shape(need: Need, x: Any, dim: int, start: Size, end: Size, step: int) -> Spec:
+def slice_shape(need: Need, x: Operand, dim: int, start: Size, end: Size, step: int) -> Spec:
     need(step > 0, "the step must be positive")
     shape, dim = list(x.shape), axis_of(x, dim)
     first, last = slice_ends(shape[dim], start, end)
@@ -77,7 +77,7 @@ def _slice(out: IndexMap, x: IndexMap, dim: int, start: Size, end: Size, step: i
     return x.narrow(dim, slice_ends(x.shape[dim], start, end)[0], out.shape[dim], step)
 
 
-def select_shape(need: Need, x: Any, dim: int, index: Size) -> Spec:
+def select_shape(need: Need, x: Operand, dim: int, index: Size) -> Spec:
     shape = list(x.shape)
     length = shape.pop(axis_of(x, dim))
     position = from_end(index, length)
@@ -90,7 +90,7 @@ def _select(out: IndexMap, x: IndexMap, dim: int, index: Size) -> IndexMap:
     return x.narrow(dim, from_end(index, x.shape[dim]), 1).reshape(*out.shape)
 
 
-def _narrow_shape(need: Need, x: Any, dim: int, start: Size, length: Size) -> Spec:
+def _narrow_shape(need: Need, x: Operand, dim: int, start: Size, length: Size) -> Spec:
     whole = x.shape[axis_of(x, dim)]
     first = from_end(start, whole)
     for condition in (first >= 0, length >= 0, first + length <= whole):
@@ -102,7 +102,7 @@ def _narrow(out: IndexMap, x: IndexMap, dim: int, start: Size, length: Size) -> 
     return x.narrow(dim, from_end(start, x.shape[dim]), out.shape[dim])
 
 
-def _sizes_shape(need: Need, x: Any, lengths: Sequence[Size], dim: int) -> list[Spec]:
+def _sizes_shape(need: Need, x: Operand, lengths: Sequence[Size], dim: int) -> list[Spec]:
     whole = x.shape[axis_of(x, dim)]
     message = f"the parts {sizes.show_shape(lengths)} must make up the length {whole}"
     for condition in (sizes.equal(sum(lengths), whole), *(length >= 0 for length in lengths)):
@@ -110,7 +110,7 @@ def _sizes_shape(need: Need, x: Any, lengths: Sequence[Size], dim: int) -> list[
     return [with_length(x, dim, length) for length in lengths]
 
 
-def _equal_parts(need: Need, x: Any, length: Size, count: int, dim: int) -> list[Spec]:
+def _equal_parts(need: Need, x: Operand, length: Size, count: int, dim: int) -> list[Spec]:
     """The last part may be shorter. A graph has the same number of parts at every call."""
     whole = x.shape[dim]
     last = sizes.expand(whole - (count - 1) * length)
@@ -124,13 +124,13 @@ def _part_count(whole: Size, length: Size) -> int:
     return max(sizes.divide_up(*sizes.evaluate_shape((whole, length), at_most)), 1)
 
 
-def _split_shape(need: Need, x: Any, length: Size, dim: int) -> list[Spec]:
+def _split_shape(need: Need, x: Operand, length: Size, dim: int) -> list[Spec]:
     whole = x.shape[axis_of(x, dim)]
     need(length >= int(whole != 0), "the length of a part must be positive")
     return _equal_parts(need, x, length, _part_count(whole, length), dim)
 
 
-def _chunk_shape(need: Need, x: Any, chunks: int, dim: int) -> list[Spec]:
+def _chunk_shape(need: Need, x: Operand, chunks: int, dim: int) -> list[Spec]:
     need(chunks > 0, "the number of chunks must be positive")
     whole = x.shape[axis_of(x, dim)]
     length = sizes.divide_up(whole, chunks)
@@ -142,7 +142,7 @@ def _split(outs: Sequence[IndexMap], x: IndexMap, how: Any, dim: int) -> list[In
     return [x.narrow(dim, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
 
 
-def _unbind_shape(need: Need, x: Any, dim: int) -> list[Spec]:
+def _unbind_shape(need: Need, x: Operand, dim: int) -> list[Spec]:
     count = x.shape[axis_of(x, dim)]
     need(isinstance(count, int), f"the number of results, {count}, must not be dynamic")
     return [select_shape(need, x, dim, 0) for _ in range(count)]
@@ -159,7 +159,7 @@ def _transpose(out: IndexMap, x: IndexMap, first: int = 0, second: int = -1) -> 
     return x.permute(*order)
 
 
-def _broadcast(out: IndexMap, x: IndexMap, *ignored: Any) -> IndexMap:
+def _broadcast(out: IndexMap, x: IndexMap, *ignored: object) -> IndexMap:
     return x.broadcast(*out.shape)
 
 

@@ -11,13 +11,13 @@ import torch
 
 from ..base import dtypes, sizes
 from ..base.errors import LabError
-from ..graph.arguments import as_tensor
+from ..graph.arguments import Input, as_tensor
 from ..graph.eager import run_node
 from ..graph.graph import Graph
 from ..graph.nodes import Value
 from ..ops.scalars import SELECT_AS_SYMINT
 
-_MOST_SHAPE_SETS = 1024
+_MAX_SHAPE_SETS = 1024
 
 
 class Call:
@@ -37,7 +37,7 @@ class Signature:
         self.written = [value for value in self.inputs if value in mutated]
         self._dims: dict[Any, dict[str, int]] = {}
         self._readers = [node for node in rewritten.nodes if node.op is SELECT_AS_SYMINT]
-        # The user's own nodes hold the conditions, so that a refusal names a node that they know.
+        # The user's own nodes hold the conditions, so that an error names a node that they know.
         conditions: dict[Any, tuple[str, str]] = {}
         for node in original.nodes:
             for condition, message in node.conditions:
@@ -46,7 +46,7 @@ class Signature:
             (sizes.evaluator(c), c, *words) for c, words in conditions.items() if c is not True
         ]
 
-    def bind(self, arguments: Sequence[Any]) -> Call:
+    def bind(self, arguments: Sequence[Input]) -> Call:
         if len(arguments) != len(self.inputs):
             names = ", ".join(value.name for value in self.inputs)
             raise LabError(
@@ -57,8 +57,12 @@ class Signature:
             if value.size is not None:
                 scalars[value.name] = _scalar(value, argument)
                 continue
-            plain = type(argument) is torch.Tensor and argument.layout is torch.strided
-            if not plain or argument.requires_grad or not argument.is_cpu:
+            if (
+                type(argument) is not torch.Tensor
+                or argument.layout is not torch.strided
+                or argument.requires_grad
+                or not argument.is_cpu
+            ):
                 argument = as_tensor(argument, f"The input {value.name!r}")
             if argument.dtype is not value.dtype:
                 raise LabError(
@@ -72,7 +76,7 @@ class Signature:
         key = tuple(shapes)
         dims = self._dims.get(key)
         if dims is None:
-            if len(self._dims) > _MOST_SHAPE_SETS:
+            if len(self._dims) > _MAX_SHAPE_SETS:
                 self._dims.clear()
             dims = self._dims[key] = _solve_dims(tensors)
         call = Call(key, dims, tensors)
@@ -96,7 +100,7 @@ class Signature:
             raise LabError(f"{node}: {message} (here {found}).")
 
 
-def _check_writable(value: Value, given: Any, tensors: Mapping[Value, torch.Tensor]) -> None:
+def _check_writable(value: Value, given: object, tensors: Mapping[Value, torch.Tensor]) -> None:
     """The caller must see the graph's write to an input, and nothing else may."""
     tensor = tensors[value]
     others = {other.data_ptr() for key, other in tensors.items() if key is not value}

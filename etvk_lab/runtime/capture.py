@@ -1,4 +1,4 @@
-"""Runs a call's real dispatches wave by wave, to see tensors before their memory is reused."""
+"""Runs a call's real dispatches phase by phase, to see tensors before their memory is reused."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..compiler.lowering import Segment
 from ..gpu.commands import EVERYTHING, Commands
 from .calls import Call
 from .executor import Executor
-from .specialization import Tier
+from .specialization import Specialization
 from .staging import Staging
 
 Key = TypeVar("Key")
@@ -23,7 +23,7 @@ Key = TypeVar("Key")
 def capture(
     executor: Executor,
     call: Call,
-    tier: Tier,
+    specialization: Specialization,
     wanted: Mapping[Key, tuple[View, Dispatch | None]],
     padded: bool = False,
 ) -> dict[Key, torch.Tensor]:
@@ -35,34 +35,40 @@ def capture(
     found: dict[Key, torch.Tensor] = {}
     due: defaultdict[Dispatch | None, list[Key]] = defaultdict(list)
     for key, (view, dispatch) in wanted.items():
-        if view.tensor in tier.schedule.first:
+        if view.tensor in specialization.schedule.first:
             due[dispatch].append(key)
     dims, buffer = call.dims, None
 
     def run_and_read(commands: Commands, keys: list[Key]) -> Commands:
         nonlocal buffer
         views = {key: wanted[key][0] for key in keys}
-        staging = Staging(tier.device, (view.tensor for view in views.values()), dims, reuse=buffer)
-        tier.record_downloads(commands, (view.tensor for view in views.values()), dims, staging)
+        staging = Staging(
+            specialization.device, (view.tensor for view in views.values()), dims, reuse=buffer
+        )
+        specialization.record_downloads(
+            commands, (view.tensor for view in views.values()), dims, staging
+        )
         commands.finish().run()
         for key, view in views.items():
             read = staging.padded_reader if padded else staging.reader
             found[key] = read(view, dims)(call.numbers)
         buffer = staging.buffer
-        return Commands(tier.device)
+        return Commands(specialization.device)
 
     def submit(segment: Segment) -> None:
-        commands = Commands(tier.device)
+        commands = Commands(specialization.device)
         commands.barrier(EVERYTHING, EVERYTHING)
-        tier.record_uploads(commands, segment, dims)
-        for wave in tier.schedule.waves[segment]:
-            tier.record_wave(commands, wave, dims, poison=True)
-            if keys := [key for dispatch in wave for key in due[dispatch]]:
+        specialization.record_uploads(commands, segment, dims)
+        for phase in specialization.schedule.phases[segment]:
+            specialization.record_phase(commands, phase, dims, poison=True)
+            if keys := [key for dispatch in phase for key in due[dispatch]]:
                 commands = run_and_read(commands, keys)
-        tier.record_downloads(commands, (view.tensor for view in segment.downloads.values()), dims)
+        specialization.record_downloads(
+            commands, (view.tensor for view in segment.downloads.values()), dims
+        )
         commands.finish().run()
 
-    executor.run(call, tier, submit=submit)
+    executor.run(call, specialization, submit=submit)
     if due[None]:
-        run_and_read(Commands(tier.device), due[None])
+        run_and_read(Commands(specialization.device), due[None])
     return found

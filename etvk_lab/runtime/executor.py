@@ -1,4 +1,4 @@
-"""Runs a partitioned graph: picks the tier for a call's sizes, and replays its recording."""
+"""Runs a graph: picks the specialization for a call's sizes, and replays its recording."""
 
 from __future__ import annotations
 
@@ -18,17 +18,18 @@ from ..compiler.lowering import Plan, Segment, fits_device
 from ..gpu.commands import Commands
 from ..gpu.device import open_device
 from ..gpu.memory import HostBuffer, Memory
+from ..graph.arguments import Input
 from ..graph.eager import run_node
 from ..graph.graph import Graph
 from ..graph.nodes import Value
 from .calls import Call, Signature
-from .persistent import Residents
+from .persistent import PersistentTensors
 from .planning import lower_for_device, partition_for_device, require_vulkan
-from .specialization import Tier
+from .specialization import Specialization
 from .staging import Numbers
 from .storage import Storage, check_room
 
-_MOST_RECORDINGS = 64
+_MAX_RECORDINGS = 64
 
 
 @dataclass
@@ -53,13 +54,13 @@ class Executor:
             require_vulkan(partition, advice)
         self.device, self.graph = open_device(options.device), partition.graph
         self.signature = Signature(partition.original, partition.graph)
-        self.residents = Residents(self.device)
+        self.persistent = PersistentTensors(self.device)
         self.lock = threading.RLock()
         self.closed = False
-        self._persistent: dict[Hashable, Tensor] = {}
+        self._tensors: dict[Hashable, Tensor] = {}
         self._plans: list[Plan] = []
-        self._tiers: dict[Plan, Tier] = {}
-        self._recordings: dict[Any, tuple[Tier, list[Replay]]] = {}
+        self._specializations: dict[Plan, Specialization] = {}
+        self._recordings: dict[Any, tuple[Specialization, list[Replay]]] = {}
         self._arena: list[Memory] = []
         self._staging: HostBuffer | None = None
         self._symbols = list(self.graph.symbols)
@@ -67,85 +68,94 @@ class Executor:
         self._reset_host_state()
         self.dims = {name: dim.max for name, dim in self.graph.dims.items()}
         """Those of the last call; before any, the largest."""
-        tier = self.tier(self.dims)
-        if not self.dims:  # otherwise a tier's shaders wait for the first call that needs them
-            for dispatch in tier.dispatches:
-                tier.pipeline(dispatch)
+        specialization = self.specialization(self.dims)
+        if (
+            not self.dims
+        ):  # otherwise a specialization's shaders wait for the first call that needs them
+            for dispatch in specialization.dispatches:
+                specialization.pipeline(dispatch)
 
-    # Tiers
+    # Specializations
 
-    def tier(self, dims: Numbers) -> Tier:
+    def specialization(self, dims: Numbers) -> Specialization:
         if self.closed:
             raise LabError("The program is closed. Compile the graph again.")
         plan = next((plan for plan in self._plans if plan.serves(dims)), None)
         if plan is None:
-            plan = lower_for_device(self.partition, dims, self._persistent)
+            plan = lower_for_device(self.partition, dims, self._tensors)
             self._plans.append(plan)
-        if plan not in self._tiers:
-            tier = self._bind(plan)
-            self._tiers[plan] = tier
-        return self._tiers[plan]
+        if plan not in self._specializations:
+            specialization = self._bind(plan)
+            self._specializations[plan] = specialization
+        return self._specializations[plan]
 
-    def _bind(self, plan: Plan) -> Tier:
+    def _bind(self, plan: Plan) -> Specialization:
         limits, reuse = (
             self.partition.device.max_workgroup_count,
             self.partition.options.reuse_memory,
         )
-        tier = Tier(self.device, plan, self.residents, len(self._symbols), limits, reuse)
-        present = self.residents.allocations
-        newcomers = (t for t in tier.schedule.first if t.persistent and t not in present)
-        lasting = Storage(self.device, newcomers, lambda tensor: (0, 0))
-        grows = not tier.storage.fits(self._arena)
-        check_room(self.device, lasting.bytes + tier.storage.bytes * grows)
-        self.residents.admit(lasting)
-        # Only one tier runs at a time, so they all share one arena. A larger one displaces it.
+        specialization = Specialization(
+            self.device, plan, self.persistent, len(self._symbols), limits, reuse
+        )
+        present = self.persistent.allocations
+        newcomers = (t for t in specialization.schedule.first if t.persistent and t not in present)
+        added = Storage(self.device, newcomers, lambda tensor: (0, 0))
+        grows = not specialization.storage.fits(self._arena)
+        check_room(self.device, added.bytes + specialization.storage.bytes * grows)
+        self.persistent.admit(added)
+        # Only one specialization runs at a time, so they share one arena. If a new one needs a
+        # larger arena, the others are bound again when they are next used.
         if grows:
-            self._tiers.clear()
+            self._specializations.clear()
             self._recordings.clear()
-            self._arena = tier.storage.allocate(at_least=self._arena)
-        tier.bind(self._arena, self._staging)
-        self._staging = tier.staging.buffer
-        return tier
+            self._arena = specialization.storage.allocate(at_least=self._arena)
+        specialization.bind(self._arena, self._staging)
+        self._staging = specialization.staging.buffer
+        return specialization
 
     @property
     def peak_bytes(self) -> int:
-        staging = {tier.staging.buffer for tier in self._tiers.values()}
-        lasting = sum(storage.bytes for storage in self.residents.storages)
+        staging = {
+            specialization.staging.buffer for specialization in self._specializations.values()
+        }
+        weights = sum(storage.bytes for storage in self.persistent.storages)
         return (
-            lasting
+            weights
             + sum(block.size for block in self._arena)
             + sum(b.allocated_bytes for b in staging)
         )
 
-    def replays(self, tier: Tier, dims: Numbers, record: bool = True) -> list[Replay]:
+    def replays(
+        self, specialization: Specialization, dims: Numbers, record: bool = True
+    ) -> list[Replay]:
         return [
             Replay(
                 segment,
-                tier.record(segment, dims)
+                specialization.record(segment, dims)
                 if record and (segment.uploads or segment.dispatches or segment.downloads)
                 else None,
                 [
-                    (value, tier.staging.writer(view, dims))
+                    (value, specialization.staging.writer(view, dims))
                     for value, view in segment.uploads.items()
                 ],
                 [
-                    (value, tier.staging.reader(view, dims))
+                    (value, specialization.staging.reader(view, dims))
                     for value, view in segment.downloads.items()
                 ],
             )
-            for segment in tier.plan.segments
+            for segment in specialization.plan.segments
         ]
 
     # Calls
 
-    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+    def __call__(self, arguments: Sequence[Input]) -> list[Any]:
         call = self.signature.bind(arguments)
         with self.lock:
             recording = self._recordings.pop(call.key, None)
             if recording is None:
-                tier = self.tier(call.dims)
-                recording = tier, self.replays(tier, call.dims)
-                if len(self._recordings) >= _MOST_RECORDINGS:
+                specialization = self.specialization(call.dims)
+                recording = specialization, self.replays(specialization, call.dims)
+                if len(self._recordings) >= _MAX_RECORDINGS:
                     del self._recordings[next(iter(self._recordings))]
             self._recordings[call.key] = recording  # the most recent comes last
             given = [call.tensors[value] for value in self.signature.written]
@@ -157,31 +167,31 @@ class Executor:
     def run(
         self,
         call: Call,
-        tier: Tier,
+        specialization: Specialization,
         replays: list[Replay] | None = None,
         submit: Callable[[Segment], None] | None = None,
     ) -> None:
         """Run one call, leaving in it all that reaches the host. `submit` replaces recording."""
         tensors, numbers = call.tensors, call.numbers
         self.dims = call.dims
-        for limit in tier.plan.ranges:
+        for limit in specialization.plan.ranges:
             tensor = limit.tensor
             data = tensor.data() if tensor.data else tensors[self.graph.values[tensor.name]]
             if problem := limit.problem(data, numbers):
                 raise LabError(f"{limit.node}: {problem}")
         tensors.update(self._host_state)
         self.device.settle()
-        for replay in replays or self.replays(tier, call.dims, record=submit is None):
+        for replay in replays or self.replays(specialization, call.dims, record=submit is None):
             for slot, name in enumerate(self._symbols):
-                tier.sizes[slot] = numbers.get(name, 0)
+                specialization.sizes[slot] = numbers.get(name, 0)
             for value, write in replay.writers:
                 write(tensors[value], numbers)
             if submit:
                 submit(replay.segment)
             elif replay.commands:
                 replay.commands.run()
-            if tier.fault[0]:
-                tier.raise_fault()
+            if specialization.fault[0]:
+                specialization.raise_fault()
             for value, read in replay.readers:
                 tensors[value] = read(numbers)
             for node in replay.segment.cpu_nodes:
@@ -210,15 +220,15 @@ class Executor:
 
     def reset(self) -> None:
         with self.lock:
-            self.tier(self.dims)
-            self.residents.reset()
+            self.specialization(self.dims)
+            self.persistent.reset()
             self._reset_host_state()
 
     def read_state(self) -> dict[Value, torch.Tensor]:
         def read(state: Value) -> torch.Tensor:
-            tensor = self._persistent.get(state)
-            if tensor is not None and tensor in self.residents.allocations:
-                return self.residents.download(tensor.view())
+            tensor = self._tensors.get(state)
+            if tensor is not None and tensor in self.persistent.allocations:
+                return self.persistent.download(tensor.view())
             return (
                 self._host_state[state].clone()
                 if state in self._host_state
@@ -232,27 +242,27 @@ class Executor:
         for state, data in contents.items():
             if state in self._host_state:
                 self._host_state[state] = data.clone()
-            elif self._persistent.get(state) in self.residents.allocations:
-                self.residents.upload(self._persistent[state], data)
+            elif self._tensors.get(state) in self.persistent.allocations:
+                self.persistent.upload(self._tensors[state], data)
 
     @contextlib.contextmanager
-    def trial(self, arguments: Sequence[Any]) -> Iterator[tuple[Call, Tier]]:
+    def trial(self, arguments: Sequence[Input]) -> Iterator[tuple[Call, Specialization]]:
         """A call after which the state, and the caller's tensors, are as they were."""
         call = self.signature.bind(arguments)
         call.tensors.update(
             {value: call.tensors[value].clone() for value in self.signature.written}
         )
         with self.lock:
-            tier = self.tier(call.dims)
-            restore = self.snapshot(self.residents.states)
+            specialization = self.specialization(call.dims)
+            restore = self.snapshot(self.persistent.states)
             try:
-                yield call, tier
+                yield call, specialization
             finally:
                 restore()
 
     def snapshot(self, states: Sequence[Tensor]) -> Callable[[], None]:
         """A function that puts back these states, and those on the host."""
-        on_device = self.residents.snapshot(states)
+        on_device = self.persistent.snapshot(states)
         on_host = [tensor.clone() for tensor in self._host_state.values()]
 
         def restore() -> None:
@@ -272,12 +282,12 @@ class Executor:
         with self.lock:
             self.closed = True
             self._recordings.clear()
-            for tier in self._tiers.values():
-                tier.close()
-            self.residents.close()
+            for specialization in self._specializations.values():
+                specialization.close()
+            self.persistent.close()
             for block in self._arena:
                 block.close()
-            self._tiers, self._arena, self._staging = {}, [], None
+            self._specializations, self._arena, self._staging = {}, [], None
 
 
 def initial_state(state: Value) -> torch.Tensor:

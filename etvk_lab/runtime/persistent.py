@@ -30,7 +30,9 @@ def _batches(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         yield batch
 
 
-class Residents:
+class PersistentTensors:
+    """Allocates, uploads and resets the tensors that all specializations share."""
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self.storages: list[Storage] = []

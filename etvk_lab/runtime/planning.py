@@ -14,7 +14,7 @@ from ..compiler.partition import Partition, partition
 from ..gpu.device import open_device
 from ..graph.graph import Graph
 
-_MOST_REASONS = 5
+_MAX_REASONS = 5
 
 
 def partition_for_device(graph: Graph, options: Options) -> Partition:
@@ -46,8 +46,8 @@ def lower_for_device(
 def list_cpu_nodes(split: Partition) -> str:
     """The first few nodes that run in PyTorch, each on a line with its reason."""
     lines = [f"  {name}: {reason}" for name, reason in split.reasons.items()]
-    if len(lines) > _MOST_REASONS:
-        lines[_MOST_REASONS:] = ["  ..."]
+    if len(lines) > _MAX_REASONS:
+        lines[_MAX_REASONS:] = ["  ..."]
     return "\n".join(lines)
 
 

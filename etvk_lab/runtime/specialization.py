@@ -9,12 +9,12 @@ from ..base.errors import LabError, ShaderFault
 from ..codegen.dispatch import Dispatch
 from ..codegen.views import Tensor
 from ..compiler.lowering import Plan, Segment
-from ..compiler.schedule import Schedule, Wave
+from ..compiler.schedule import Phase, Schedule
 from ..gpu.commands import EVERYTHING, Commands
 from ..gpu.device import Device
 from ..gpu.memory import Buffer, HostBuffer, Image, Memory, Resource
 from ..gpu.pipelines import Pipeline, pipeline
-from .persistent import Residents
+from .persistent import PersistentTensors
 from .staging import Numbers, Staging
 from .storage import Allocation, Storage
 
@@ -22,7 +22,7 @@ from .storage import Allocation, Storage
 def group_counts(dispatch: Dispatch, dims: Numbers, limits: Sequence[int]) -> list[int]:
     """The launch at these dims, and at the scalars' worst."""
     counts = [max(sizes.largest_given(count, dims), 0) for count in dispatch.groups]
-    if dispatch.folded:
+    if dispatch.flattened:
         total = sizes.product(counts)
         for axis, most in enumerate(limits):
             counts[axis] = min(total, most)
@@ -32,17 +32,19 @@ def group_counts(dispatch: Dispatch, dims: Numbers, limits: Sequence[int]) -> li
     return counts
 
 
-class Tier:
+class Specialization:
+    """The dispatches and memory for all the dims at which the same kernels are chosen."""
+
     def __init__(
         self,
         device: Device,
         plan: Plan,
-        residents: Residents,
+        persistent: PersistentTensors,
         symbols: int,
         limits: Sequence[int],
         reuse: bool,
     ) -> None:
-        self.device, self.plan, self.residents, self.limits = device, plan, residents, limits
+        self.device, self.plan, self.persistent, self.limits = device, plan, persistent, limits
         self.schedule = schedule = Schedule(plan)
         self.dispatches = plan.dispatches
         self._tags = {dispatch: index + 1 for index, dispatch in enumerate(self.dispatches)}
@@ -72,7 +74,7 @@ class Tier:
         self.fault[0] = 0
 
     def allocations(self, tensor: Tensor) -> list[Allocation]:
-        return (self.residents if tensor.persistent else self.storage).allocations[tensor]
+        return (self.persistent if tensor.persistent else self.storage).allocations[tensor]
 
     def parts(self, tensor: Tensor) -> list[Resource]:
         return [allocation.resource for allocation in self.allocations(tensor)]
@@ -82,7 +84,7 @@ class Tier:
             shader = dispatch.shader
             try:
                 self._pipelines[dispatch] = pipeline(
-                    self.device, shader.source, shader.bindings, dispatch.robust
+                    self.device, shader.source, shader.descriptors, dispatch.robust
                 )
             except LabError as error:
                 error.args = (f"{dispatch.node} ({dispatch.kernel}): {error}",)
@@ -92,7 +94,7 @@ class Tier:
     def raise_fault(self) -> None:
         dispatch, self.fault[0] = self.dispatches[self.fault[0] - 1], 0
         message = f"{dispatch.node}: {dispatch.fault}."
-        if self.residents.states:
+        if self.persistent.states:
             message += " The rest of the call ran, and may have changed state; see program.reset()."
         error = ShaderFault(message)
         error.fault = dispatch.fault
@@ -114,10 +116,10 @@ class Tier:
         for tensor in tensors:
             self.staging.record(commands, tensor, self.parts(tensor), dims, upload=True)
 
-    def record_wave(
+    def record_phase(
         self,
         commands: Commands,
-        wave: Wave,
+        phase: Phase,
         dims: Numbers,
         after_transfer: bool = False,
         poison: bool = False,
@@ -125,7 +127,7 @@ class Tier:
         """A barrier, and then the dispatches. `poison` first fills their new outputs with NaN."""
         born = [
             t
-            for d in wave
+            for d in phase
             for t in dict.fromkeys(d.written)
             if self.schedule.first_writer.get(t) is d
         ]
@@ -140,10 +142,13 @@ class Tier:
             commands.barrier(
                 EVERYTHING if after_transfer else ("compute",), fresh=self._images(born)
             )
-        for dispatch in wave:
+        for dispatch in phase:
             shader = dispatch.shader
             resources = [part for tensor in dispatch.tensors for part in self.parts(tensor)]
-            resources += [self._sizes] * shader.reads_sizes + [self._faults] * shader.can_fault
+            if shader.reads_sizes:
+                resources.append(self._sizes)
+            if shader.can_fault:
+                resources.append(self._faults)
             groups = group_counts(dispatch, dims, self.limits)
             commands.dispatch(self.pipeline(dispatch), resources, groups, self._tags[dispatch])
 
@@ -163,8 +168,8 @@ class Tier:
     def record(self, segment: Segment, dims: Mapping[str, int]) -> Commands:
         commands = Commands(self.device)
         self.record_uploads(commands, segment, dims)
-        for index, wave in enumerate(self.schedule.waves[segment]):
-            self.record_wave(commands, wave, dims, after_transfer=index == 0)
+        for index, phase in enumerate(self.schedule.phases[segment]):
+            self.record_phase(commands, phase, dims, after_transfer=index == 0)
         self.record_downloads(commands, (view.tensor for view in segment.downloads.values()), dims)
         return commands.finish()
 

@@ -39,7 +39,7 @@ class Explanation(pd.DataFrame):
 
     @property
     def refusals(self) -> pd.DataFrame:
-        """Each op that ExecuTorch leaves on the CPU, with those that the lab folds away."""
+        """Each op that ExecuTorch leaves on the CPU, with those that the lab collapsed away."""
         return pd.DataFrame(self._refusals, columns=Refusal._fields)
 
     @property
@@ -49,7 +49,7 @@ class Explanation(pd.DataFrame):
             "graph break": self.graph_breaks,
             "op": len(self._refusals),
         }
-        theirs = ", ".join(f"{n} {what}{'s' * (n != 1)}" for what, n in counts.items())
+        theirs = ", ".join(f"{n} {what}{'s' if n != 1 else ''}" for what, n in counts.items())
         ours = int((self["runs_on"] == "cpu").sum())
         return f"ExecuTorch: {theirs} on the CPU. The lab: {ours} of {len(self)} nodes on the CPU."
 
@@ -110,14 +110,14 @@ def _from_file(graph: Graph) -> Verdict:
 def _reasons(
     nodes: Sequence[Node], origins: Mapping[str, str], refusals: Sequence[Refusal]
 ) -> dict[str, str]:
-    """Both sides may split a call. A refused op goes to its twin among the pieces, or to all."""
-    pieces = defaultdict(list)
+    """Both sides may split a call. A refused op goes to its twin among the parts, or to all."""
+    parts = defaultdict(list)
     for node in nodes:
-        pieces[origins[node.name]].append(node)
+        parts[origins[node.name]].append(node)
     found: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for origin, op, reason in refusals:
-        twins = [node for node in pieces[origin] if node.op.name == op.replace("_copy.", ".")]
-        twins += [node for node in pieces[origin] if node.op.name == op]
-        for node in twins or pieces[origin]:
+        twins = [node for node in parts[origin] if node.op.name == op.replace("_copy.", ".")]
+        twins += [node for node in parts[origin] if node.op.name == op]
+        for node in twins or parts[origin]:
             found[node.name][reason if twins else f"{op}: {reason}"] = None
     return {name: "; ".join(reasons) for name, reasons in found.items()}

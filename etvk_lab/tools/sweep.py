@@ -140,7 +140,7 @@ def _check_sizes(names: Iterable[str], graph: Graph, others: Iterable[str] = ())
             )
 
 
-def _values(name: str, given: Any) -> list[Any]:
+def _values(name: str, given: object) -> list[Any]:
     if name in _RESULTS and name != "device":
         raise LabError(f"{name!r} is a column of the result, so an axis needs another name.")
     one = (str, bytes, Mapping, torch.Tensor, *((set, frozenset) if name == "fuse" else ()))

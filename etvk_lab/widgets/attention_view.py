@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from ..program import compile
 from .picture import Picture, mixed
 from .picture_view import PictureView, Scene, Setting, choice
 
-_MOST = {"heads": 16, "kv_heads": 16, "head_dim": 128, "context": 64, "align": 32}
+_MAX_SIZES = {"heads": 16, "kv_heads": 16, "head_dim": 128, "context": 64, "align": 32}
 _DIMS_DRAWN = 8
 _LEFT = 58
 _EMPTY = f"{INK}26"
@@ -63,7 +62,7 @@ class AttentionView(PictureView):
         head: int = 0,
         show: str = "scores",
     ) -> None:
-        for name, size in zip(_MOST, (heads, kv_heads, head_dim, context), strict=False):
+        for name, size in zip(_MAX_SIZES, (heads, kv_heads, head_dim, context), strict=False):
             _check_size(name, size)
         counts = isinstance(lengths, Sequence) and all(type(n) is int and n > 0 for n in lengths)
         if not counts or not 0 < sum(lengths) <= context:
@@ -209,6 +208,8 @@ def _short(value: float) -> str:
     return "−∞" if value == -math.inf else f"{value:.2f}".replace("-", "−")
 
 
-def _check_size(name: str, size: Any) -> None:
-    if type(size) is not int or not 1 <= size <= _MOST[name]:
-        raise LabError(f"To be drawn, {name} must be an int from 1 to {_MOST[name]}; got {size!r}.")
+def _check_size(name: str, size: object) -> None:
+    if type(size) is not int or not 1 <= size <= _MAX_SIZES[name]:
+        raise LabError(
+            f"To be drawn, {name} must be an int from 1 to {_MAX_SIZES[name]}; got {size!r}."
+        )

@@ -25,8 +25,8 @@ from ..gpu.device import open_device
 from .picture import Picture, mixed
 from .picture_view import PictureView, Scene, Setting, choice
 
-_MOST_SLOTS = 2048
-_MOST_RANK = 8
+_MAX_SLOTS = 2048
+_MAX_RANK = 8
 _ROW = 20
 _PAGE_WIDTH = 720
 _HUES = [colour for colour in COLOURS if colour != ORANGE]  # orange means padding
@@ -48,7 +48,7 @@ class LayoutView(PictureView):
 
     def __init__(
         self,
-        shape: Any = (3, 2, 5),
+        shape: object = (3, 2, 5),
         storage: str = "texture",
         packing: str = "width",
         pad: Mapping[int, int] | None = None,
@@ -103,7 +103,8 @@ class LayoutView(PictureView):
         check_choice("packing", self.packing, PACKINGS)
         check_choice("dtype", self.dtype, _DTYPES.values())
         rank, pad = len(shape), Layout(pad=self.pad).pad
-        for axis in pad.keys() - range(-rank, rank):
+        if unexpected := pad.keys() - range(-rank, rank):
+            axis = next(iter(unexpected))
             raise LabError(f"pad names the axis {axis!r}, and the shape is {show_shape(shape)}.")
         multiples, device = padding_multiples(shape, pad), open_device().adapter.capabilities
         stored = stored_dtype(self.dtype, device, half=False)
@@ -123,9 +124,9 @@ class LayoutView(PictureView):
             "Memory": f"{total:,} bytes",
             "Wasted": f"{self.wasted_bytes:,} bytes ({self.wasted_bytes / total:.0%})",
         }
-        notes = [f"This is {note}."] * bool(note)
-        if form.elements > _MOST_SLOTS:
-            notes.append(f"Its {form.elements:,} slots are too many to draw: try {_MOST_SLOTS:,}.")
+        notes = [f"This is {note}."] if note else []
+        if form.elements > _MAX_SLOTS:
+            notes.append(f"Its {form.elements:,} slots are too many to draw: try {_MAX_SLOTS:,}.")
         controls = [
             {"setting": "shape", "label": "Shape", "value": ", ".join(map(str, shape))},
             choice("storage", "Storage", STORAGES, self.storage),
@@ -142,7 +143,7 @@ class LayoutView(PictureView):
 
     def _draw(self, picture: Picture) -> None:
         form = self._format
-        if form.elements > _MOST_SLOTS:
+        if form.elements > _MAX_SLOTS:
             return
         width = 22 if math.prod(form.shape) <= 100 else 28
         picture.text(0, 10, f"The tensor, {show_shape(form.shape)}", bold=True)
@@ -208,13 +209,13 @@ class LayoutView(PictureView):
         picture.cell(box, fill, str(element), tip=tip, link=slot, **hover)
 
 
-def _checked_shape(shape: Any) -> tuple[int, ...]:
+def _checked_shape(shape: object) -> tuple[int, ...]:
     if (
         not isinstance(shape, Sequence)
-        or len(shape) > _MOST_RANK
+        or len(shape) > _MAX_RANK
         or not all(isinstance(size, Integral) and int(size) > 0 for size in shape)
     ):
-        raise LabError(f"A shape is up to {_MOST_RANK} positive ints, as in 3, 2, 5; got {shape}.")
+        raise LabError(f"A shape is up to {_MAX_RANK} positive ints, as in 3, 2, 5; got {shape}.")
     return tuple(map(int, shape))
 
 

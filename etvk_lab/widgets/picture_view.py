@@ -29,7 +29,9 @@ class Scene:
     controls: list[dict[str, Any]] = field(default_factory=list)
 
 
-def choice(setting: str, label: str, options: Mapping[Any, str] | Iterable[Any], value: Any) -> Any:
+def choice(
+    setting: str, label: str, options: Mapping[Any, str] | Iterable[Any], value: object
+) -> Any:
     """A control with a button for each option. A mapping gives their captions."""
     captions = options if isinstance(options, Mapping) else {o: str(o) for o in options}
     if value not in captions:
@@ -46,7 +48,7 @@ class Setting:
     def __get__(self, view: PictureView | None, owner: type) -> Any:
         return self if view is None else view._settings[self._name]
 
-    def __set__(self, view: PictureView, value: Any) -> None:
+    def __set__(self, view: PictureView, value: object) -> None:
         view.update(**{self._name: value})
 
 
@@ -73,14 +75,15 @@ class PictureView(anywidget.AnyWidget):
     def _draw(self, picture: Picture) -> None:
         raise NotImplementedError
 
-    def _requested(self, setting: str, value: Any) -> dict[str, Any]:
+    def _requested(self, setting: str, value: object) -> dict[str, Any]:
         """The settings that a control asks for."""
         return {setting: value}
 
     def update(self, **changes: Any) -> None:
         """Change several settings at once."""
         before = self._settings
-        for name in changes.keys() - before.keys():
+        if unexpected := changes.keys() - before.keys():
+            name = next(iter(unexpected))
             raise LabError(f"{type(self).__name__} has no setting {name!r}.{suggest(name, before)}")
         self._settings = before | changes
         try:
@@ -91,7 +94,7 @@ class PictureView(anywidget.AnyWidget):
         with self.hold_sync():
             self.frame, self.problem = vars(self._scene) | {"svg": self._svg(live=True)}, ""
 
-    def _receive(self, widget: Any, request: dict[str, Any], buffers: Any) -> None:
+    def _receive(self, widget: Any, request: dict[str, Any], buffers: object) -> None:
         try:
             self.update(**self._requested(request["setting"], request["value"]))
         except Exception as error:  # a log is no place for it

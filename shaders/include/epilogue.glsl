@@ -1,8 +1,8 @@
 {% set parts = PARTS | default(1) %}
 // What follows the product (a bias, an activation, a residual) is applied before it is stored.
 float finish(int batch, int m, int n{% for part in range(parts) %}, float product{{ part }}{% endfor %}) {
-{% for port in ports if port.name in operands %}
-  {{ port.type }} {{ port.name }} = {{ port.name }}_load(batch, m, n);
+{% for binding in bindings if binding.name in operands %}
+  {{ binding.type }} {{ binding.name }} = {{ binding.name }}_load(batch, m, n);
 {% endfor %}
   float result;
   {{ epilogue | indent(2) }}

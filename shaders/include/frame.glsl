@@ -14,7 +14,7 @@ layout(local_size_x = {{ threads[0] }}, local_size_y = {{ threads[1] }}, local_s
 {% else %}
 #define THREAD int(gl_LocalInvocationIndex)
 {% endif %}
-{% if folded %}
+{% if flattened %}
 ivec3 GROUP;
 {% else %}
 #define GROUP ivec3(gl_WorkGroupID)
@@ -40,21 +40,19 @@ void fault() { faulty_dispatch = this_dispatch; }
 
 {{ helpers }}
 {{ accessors }}
-{% if folded %}
-#define main unfolded_main
+{% if flattened %}
+#define main kernel_main
 {% endif %}
-#line 1 1
 {{ body }}
-{% if folded %}
-#line 1 0
+{% if flattened %}
 #undef main
 // The launch passes the device's grid, so workgroups are numbered and dealt out again.
 void main() {
   uvec3 id = gl_WorkGroupID, count = gl_NumWorkGroups;
   int number = int(id.x + count.x * (id.y + count.y * id.z));
-  ivec3 groups = ivec3({{ folded | join(", ") }});
+  ivec3 groups = ivec3({{ flattened | join(", ") }});
   if (number >= groups.x * groups.y * groups.z) return;
   GROUP = ivec3(number % groups.x, number / groups.x % groups.y, number / (groups.x * groups.y));
-  unfolded_main();
+  kernel_main();
 }
 {% endif %}

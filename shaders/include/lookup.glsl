@@ -2,7 +2,7 @@
 {% for place in places %}
 {% set axis, length = loop.index0, x.shape[loop.index0] %}
 {% if place is none %}
-{% set index = ports | selectattr("name", "eq", "index" ~ axis) | first %}
+{% set index = bindings | selectattr("name", "eq", "index" ~ axis) | first %}
   {{ index.type }} given{{ axis }} = {{ index.name }}_load({{ position }});
 {% if wraps %}
   if (given{{ axis }} < 0) given{{ axis }} += {{ length }};

@@ -1,5 +1,5 @@
-// Functions that any shader may call. Each paragraph defines one name, and is added to the shaders
-// that mention it. A function comes after those that it calls.
+// Functions that any shader may call. Each is added to the shaders that mention it. A definition
+// starts in the first column, and comes after those that it calls.
 
 // Indices are never negative, and unsigned division is the cheaper one.
 int divide(int a, int b) { return int(uint(a) / uint(b)); }

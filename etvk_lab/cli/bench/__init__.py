@@ -12,7 +12,7 @@ import torch
 
 from ...base.errors import LabError
 from ...gpu.device import open_device
-from ...measure.roofline import Ceilings, ceilings
+from ...measure.roofline import RooflinePeaks, roofline_peaks
 from .models import model_rows
 from .ops import op_rows
 from .timing import Measurement, Row
@@ -26,7 +26,7 @@ _LINE = (
 )
 
 
-def _report(row: Row, found: Measurement, limits: Ceilings) -> dict[str, Any]:
+def _report(row: Row, found: Measurement, limits: RooflinePeaks) -> dict[str, Any]:
     """Microseconds for an op, and tokens a second for a model."""
     floor = max(found.bytes_moved / limits.gb_per_s, found.flops / limits.gflop_per_s) / 1000
     scale = 1e6 * row.tokens / found.microseconds**2 if row.tokens else 1
@@ -65,11 +65,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not rows:
         parser.error(f"no row's name contains any of {arguments.only}")
 
-    limits = ceilings(choice)
+    limits = roofline_peaks(choice)
     peer_device = torch.cuda.get_device_name() if peer == "cuda" else "the CPU"
     peer_name = f"PyTorch {torch.__version__} on {peer_device}"
     print(f"fp16 on {limits.device}, beside {peer_name}")
-    print(f"Measured ceilings: {limits.gb_per_s:,.0f} GB/s and {limits.gflop_per_s:,.0f} GFLOP/s")
+    print(f"Roofline peaks: {limits.gb_per_s:,.0f} GB/s and {limits.gflop_per_s:,.0f} GFLOP/s")
     if small:
         print("The largest rows are scaled down for a CPU driver; --full keeps their sizes.")
     print(_HEADING)

@@ -130,8 +130,8 @@ def time_case(case: _Case, options: dict[str, Any], peer: str) -> Measurement:
         for _ in range(copies):
             program = stack.enter_context(compile(case.graph, fallback="error", **options))
             result = program(*case.inputs)
-            call, tier = stack.enter_context(program._executor.trial(case.inputs))
-            runs.append((tier, call))
+            call, specialization = stack.enter_context(program._executor.trial(case.inputs))
+            runs.append((specialization, call))
         error = checked_error(result, expected, 5e-3)
         ours = median_and_spread(gpu_microseconds(runs, SAMPLES[peer]))
     # A CPU without fp16 arithmetic takes a hundred times as long on halves.

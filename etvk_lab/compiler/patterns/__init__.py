@@ -1,4 +1,4 @@
-"""Finds a computation in a graph, however it is spelt, and puts one op in its place.
+"""Finds a computation in a graph, however it is written, and puts one op in its place.
 
 A match is guessed and then proved. `search` follows the pattern's arithmetic alone, blind to shapes
 and views, and proposes arguments. `proof` writes one element of the old nodes and of their

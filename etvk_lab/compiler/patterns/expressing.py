@@ -19,7 +19,7 @@ from . import terms
 from .terms import Term
 
 # Each function takes the shapes of the node's outputs, and then its arguments. None declines.
-Spellings = dict[str, Callable[..., Any]]
+Expressions = dict[str, Callable[..., Any]]
 _TENSOR = "tensor"
 _known: weakref.WeakKeyDictionary[Node, tuple[Term, ...]] = weakref.WeakKeyDictionary()
 
@@ -41,11 +41,11 @@ def _broadcast(out: list[Shape], x: Term, *rest: Any) -> Term:
 
 
 def _reduction(reduce: Callable[[Term, Sequence[int]], Term]) -> Callable[..., Term | None]:
-    def spell(out: list[Shape], x: Term, dims: Any = None, *rest: Any) -> Term | None:
+    def to_terms(out: list[Shape], x: Term, dims: Any = None, *rest: Any) -> Term | None:
         axes = dims if isinstance(dims, list) and dims else range(len(x.shape))
         return reduce(x, axes).reshape(*out[0]) if x.shape else None
 
-    return spell
+    return to_terms
 
 
 def _scaled(y: Any, alpha: Any) -> Any:
@@ -65,11 +65,11 @@ def _aten_rms_norm(out: list[Shape], x: Term, shape: Shape, weight: Any, eps: An
     return terms.rms_norm(x, weight, eps, range(-len(shape), 0))
 
 
-def _both(turn: Callable[..., Term]) -> Callable[..., list[Term]]:
-    return lambda out, q, k, *tables: [turn(q, *tables), turn(k, *tables)]
+def _both(rotate: Callable[..., Term]) -> Callable[..., list[Term]]:
+    return lambda out, q, k, *tables: [rotate(q, *tables), rotate(k, *tables)]
 
 
-_FLOAT_ARITHMETIC: Spellings = {
+_FLOAT_ARITHMETIC: Expressions = {
     "add": lambda out, x, y, alpha=1: Term.of(x) + _scaled(y, alpha),
     "sub": lambda out, x, y, alpha=1: Term.of(x) - _scaled(y, alpha),
     "rsub": lambda out, x, y, alpha=1: Term.of(y) - _scaled(x, alpha),
@@ -93,32 +93,32 @@ _FLOAT_ARITHMETIC: Spellings = {
     "scalar_tensor": lambda out, number, *rest: Term.of(number),
     "full": lambda out, shape, number, *rest: _broadcast(out, Term.of(number)),
 }
-FUSED: Spellings = {
+FUSED: Expressions = {
     "et_vk.rms_norm.default": lambda out, x, weight, eps: terms.rms_norm(x, weight, eps),
-    "et_vk.apply_rotary_emb.default": _both(terms.turn_neighbours),
-    "et_vk.apply_rotary_emb_hf.default": _both(terms.turn_halves),
+    "et_vk.apply_rotary_emb.default": _both(terms.rotate_neighbours),
+    "et_vk.apply_rotary_emb_hf.default": _both(terms.rotate_halves),
 }
 
 
-def unfold(node: Node, numbers: Mapping[str, int] | None = None) -> tuple[Term, ...]:
+def express(node: Node, numbers: Mapping[str, int] | None = None) -> tuple[Term, ...]:
     """A term for each output. `numbers` gives every dim and scalar a value."""
     if numbers:
-        return _unfold(node, lambda size: sizes.evaluate(size, numbers))
+        return _express(node, lambda size: sizes.evaluate(size, numbers))
     if node not in _known:
-        _known[node] = _unfold(node, lambda size: size)
+        _known[node] = _express(node, lambda size: size)
     return _known[node]
 
 
-def _unfold(node: Node, fixed: Callable[[Size], Size]) -> tuple[Term, ...]:
-    def term(argument: Any) -> Any:
+def _express(node: Node, fixed: Callable[[Size], Size]) -> tuple[Term, ...]:
+    def term(argument: object) -> Any:
         if isinstance(argument, Value):
             return Term("value", tuple(map(fixed, argument.shape)), detail=argument)
         return fixed(argument) if isinstance(argument, sympy.Basic) else argument
 
     arguments = map_arguments(term, with_sizes(node.arguments))
     shapes = [tuple(map(fixed, value.shape)) for value in node.outputs]
-    spell = _spelling(node)
-    found = spell(shapes, *arguments.values()) if spell else None
+    to_terms = _expression(node)
+    found = to_terms(shapes, *arguments.values()) if to_terms else None
     if found is not None:
         return tuple(leaves(found))
     operands = tuple(argument for argument in leaves(arguments) if isinstance(argument, Term))
@@ -137,7 +137,7 @@ def is_copy(node: Node) -> bool:
     return node.op in COPIES or node.op.name in ("aten.type_as.default", "aten.to.other")
 
 
-def _spelling(node: Node) -> Callable[..., Any] | None:
+def _expression(node: Node) -> Callable[..., Any] | None:
     aten = node.op.short_name if node.op.name.startswith("aten.") else ""
     source, target = (values[0].dtype if values else None for values in (node.inputs, node.outputs))
     if node.op.view:
@@ -155,7 +155,7 @@ def _from_end(dim: Any, x: Term) -> Any:
     return dim - len(x.shape) if isinstance(dim, int) and dim >= 0 else dim
 
 
-def _settings(argument: Any) -> Any:
+def _settings(argument: object) -> Any:
     if isinstance(argument, list):
         return tuple(map(_settings, argument))
     return _TENSOR if isinstance(argument, Term) else argument
@@ -169,7 +169,7 @@ def as_number(value: Value) -> Term | None:
 
 
 def definition(node: Node, value: Value, numbers: Mapping[str, int] | None = None) -> Term:
-    return unfold(node, numbers)[node.outputs.index(value)]
+    return express(node, numbers)[node.outputs.index(value)]
 
 
 def computes(node: Node) -> bool:
@@ -180,4 +180,4 @@ def computes(node: Node) -> bool:
             return works(term.operands[0])
         return term.kind not in ("value", "number")
 
-    return bool(node.mutated) or any(map(works, unfold(node)))
+    return bool(node.mutated) or any(map(works, express(node)))

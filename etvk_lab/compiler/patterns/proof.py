@@ -26,7 +26,7 @@ _SINGLE_EPSILON = torch.finfo(torch.float32).eps
 _flat_index = functools.lru_cache(maxsize=4096)(flat_index)
 
 
-def _single(number: Any) -> Any:
+def _single(number: object) -> Any:
     """Kernels hold their numbers in fp32, so those that round alike are the same."""
     if isinstance(number, tuple):
         return tuple(map(_single, number))

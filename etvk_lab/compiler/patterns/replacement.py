@@ -19,8 +19,8 @@ from .search import Guess, Outline, guesses
 from .terms import Term
 
 # A pattern that nearly fits in very many ways is given up, so that it cannot stall a compile.
-_MOST_GUESSES, _MOST_TRIALS = 256, 4096
-_MOST_VALUES = 8
+_MAX_GUESSES, _MAX_TRIALS = 256, 4096
+_MAX_VALUES = 8
 Numbers = Mapping[str, int]
 
 
@@ -37,7 +37,7 @@ class Pattern:
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """Further values to try for `build`'s arguments."""
     expand: Callable[[Node, Numbers], Graph] | None = None
-    """What the new node computes at these sizes, over its tensors, if `unfold` cannot tell."""
+    """What the new node computes at these sizes, over its tensors, if `express` cannot tell."""
 
 
 def replace_match(graph: Rewriter, pattern: Pattern, node: Node) -> Node | None:
@@ -47,11 +47,11 @@ def replace_match(graph: Rewriter, pattern: Pattern, node: Node) -> Node | None:
     tried = set()
     trials = (
         (guess, arguments, may_reshape)
-        for guess in itertools.islice(guesses(graph, pattern.outputs, node), _MOST_GUESSES)
+        for guess in itertools.islice(guesses(graph, pattern.outputs, node), _MAX_GUESSES)
         for may_reshape in (False, True)
         for arguments in _proposals(pattern, guess)
     )
-    for guess, arguments, may_reshape in itertools.islice(trials, _MOST_TRIALS):
+    for guess, arguments, may_reshape in itertools.islice(trials, _MAX_TRIALS):
         roots = tuple(guess.roots[place] for place in range(len(pattern.outputs)))
         key = (roots, tuple(arguments.values()), frozenset(guess.nodes), may_reshape)
         if key not in tried:
@@ -79,7 +79,7 @@ def _proposals(pattern: Pattern, guess: Guess) -> Iterator[dict[str, Any]]:
     }
     for name in (*pattern.scalars, *pattern.choices):
         read = _captured(pattern.scalars[name], guess.numbers) if name in pattern.scalars else []
-        options[name] = list(dict.fromkeys([*read[:_MOST_VALUES], *pattern.choices.get(name, ())]))
+        options[name] = list(dict.fromkeys([*read[:_MAX_VALUES], *pattern.choices.get(name, ())]))
     for values in itertools.product(*options.values()):
         yield dict(zip(options, values, strict=True))
 

@@ -15,7 +15,7 @@ from .terms import TRANSPARENT, Term
 
 COMMUTATIVE = ("maximum", "minimum")
 _REACH = 256  # how many nodes before its last output a pattern's others may lie
-_MOST_GROUPINGS, _LONGEST_TRAIL = 256, 32
+_MAX_GROUPINGS, _LONGEST_TRAIL = 256, 32
 Trail = tuple[Node, ...]
 
 
@@ -41,14 +41,14 @@ class Guess:
     nodes: Trail = ()
 
 
-def _folded(kind: str, numbers: Sequence[Any]) -> Any:
+def _combined(kind: str, numbers: Sequence[Any]) -> Any:
     return sum(numbers) if kind == "add" else math.prod(numbers)
 
 
 def _label(term: Term) -> tuple[str, tuple[Any, ...]]:
     if term.kind in ("map", "call"):
         return term.detail[0], tuple(leaves(term.detail[1]))
-    return "", (term.detail,) * (term.kind in ("pow", "number"))
+    return "", (term.detail,) if term.kind in ("pow", "number") else ()
 
 
 def outline(term: Term, producer: Mapping[Value, Node] | None = None) -> Outline:
@@ -73,7 +73,7 @@ def outline(term: Term, producer: Mapping[Value, Node] | None = None) -> Outline
             numbers += operand.numbers
         else:
             others.append(operand)
-    return Outline(term.kind, tuple(others), numbers=(_folded(term.kind, numbers),))
+    return Outline(term.kind, tuple(others), numbers=(_combined(term.kind, numbers),))
 
 
 class _Search:
@@ -115,11 +115,11 @@ class _Search:
         if core.kind in ("add", "mul", "pow"):
             groupings = self.regroup(core.kind, core.operands, count, (), numbers, ())
             ways = [
-                (operands, (_folded(core.kind, found),), trail)
-                for operands, found, trail in itertools.islice(groupings, _MOST_GROUPINGS)
+                (operands, (_combined(core.kind, found),), trail)
+                for operands, found, trail in itertools.islice(groupings, _MAX_GROUPINGS)
             ]
         else:
-            ways = [(core.operands, numbers, ())] * (len(core.operands) == count)
+            ways = [(core.operands, numbers, ())] if len(core.operands) == count else []
         for operands, found, trail in ways:
             # No scalar argument is ±1 in a pattern, so these signs are part of its shape.
             if core.kind == "mul" and pattern.numbers[0] in (1, -1) and found != pattern.numbers:
@@ -142,7 +142,8 @@ class _Search:
     ) -> Iterator[tuple[tuple[Term, ...], tuple[Any, ...], Trail]]:
         """Every way to see nested sums, products or powers as one of `count` tensors."""
         if not rest:
-            yield from [(operands, numbers, trail)] * (len(operands) == count)
+            if len(operands) == count:
+                yield operands, numbers, trail
             return
         ends = [self.descend(term) for term in rest]
         _, nodes, core = ends[0]

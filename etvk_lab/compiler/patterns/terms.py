@@ -1,4 +1,4 @@
-"""Tensor expressions in a vocabulary so small that most spellings of a computation coincide."""
+"""Tensor expressions with so few kinds of term that most ways to write a formula coincide."""
 
 from __future__ import annotations
 
@@ -118,16 +118,16 @@ def rms_norm(x: Term, weight: Term | None, eps: float, axes: Sequence[int] = (-1
     return normed if weight is None else normed * weight
 
 
-def turn_neighbours(x: Term, cos: Term, sin: Term) -> Term:
+def rotate_neighbours(x: Term, cos: Term, sin: Term) -> Term:
     a, b = (x.narrow(-1, start, sizes.divide(x.shape[-1], 2), step=2) for start in (0, 1))
     cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
     return stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(*x.shape)
 
 
-def turn_halves(x: Term, cos: Term, sin: Term, start: Size = 0) -> Term:
+def rotate_halves(x: Term, cos: Term, sin: Term, start: Size = 0) -> Term:
     cos, sin = (table.narrow(-2, start, x.shape[1]).unsqueeze(-2) for table in (cos, sin))
     width = cos.shape[-1]
     half = sizes.divide(width, 2)
     partners = cat([-x.narrow(-1, half, half), x.narrow(-1, 0, half)], -1)
-    turned = x.narrow(-1, 0, width) * cos + partners * sin
-    return cat([turned, x.narrow(-1, width, sizes.expand(x.shape[-1] - width))], -1)
+    rotated = x.narrow(-1, 0, width) * cos + partners * sin
+    return cat([rotated, x.narrow(-1, width, sizes.expand(x.shape[-1] - width))], -1)

@@ -41,12 +41,12 @@ def fold_batch_norm(graph: Rewriter, node: Node) -> Node | None:
     by_filter = (1, -1) if call.transposed else (-1, 1)
     scale = scale.float().reshape(call.groups, *by_filter, *[1] * (len(result.shape) - 2))
     weight = (call.weight.data.unflatten(0, (call.groups, -1)) * scale).flatten(0, 1)
-    folded = {"weight": weight.to(result.dtype), "bias": bias.to(result.dtype)}
-    if not all(torch.stack(data.aminmax()).isfinite().all() for data in folded.values()):
+    merged = {"weight": weight.to(result.dtype), "bias": bias.to(result.dtype)}
+    if not all(torch.stack(data.aminmax()).isfinite().all() for data in merged.values()):
         return None
     name = f"{convolution.name}+{node.name}"
     arguments = convolution.arguments | {
         role: Value(f"{name}.{role}", tuple(data.shape), data.dtype, "constant", data=data)
-        for role, data in folded.items()
+        for role, data in merged.items()
     }
     return graph.fuse([convolution, node], convolution.op, list(arguments.values()), [result])

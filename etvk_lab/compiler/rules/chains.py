@@ -9,8 +9,8 @@ from ...graph.nodes import Node, Value, with_sizes
 from ...ops.formulas import CHAIN, Slot, Step
 from ..rewriter import Rewriter
 
-_MOST_STEPS = 32
-_MOST_OPERANDS = 6  # with the output, within the 8 storage images that small devices can bind
+_MAX_STEPS = 32
+_MAX_OPERANDS = 6  # with the output, within the 8 storage images that small devices can bind
 
 
 def pointwise_nodes(graph: Rewriter, node: Node | None) -> Sequence[Node]:
@@ -28,7 +28,7 @@ def chain_steps(
     names = {value: f"product{i}" for i, value in enumerate(products)}
     operands: list[Value] = []
 
-    def slot(argument: Any) -> Any:
+    def slot(argument: object) -> Any:
         if not isinstance(argument, Value):
             return argument
         if argument not in names:
@@ -54,7 +54,7 @@ def elementwise_chains(graph: Rewriter, node: Node) -> bool:
         if producer is None or not earlier or value.shape != node.outputs[0].shape:
             continue
         steps, operands = chain_steps([*earlier, *nodes])
-        if len(steps) <= _MOST_STEPS and len(operands) <= _MOST_OPERANDS:
+        if len(steps) <= _MAX_STEPS and len(operands) <= _MAX_OPERANDS:
             chain = graph.fuse([producer, node], CHAIN, [steps, operands], node.outputs)
             chain.parts = (*earlier, *nodes)
             elementwise_chains(graph, chain)

@@ -1,4 +1,4 @@
-"""Rules that find a fused op in the plain ops that a model spells it with."""
+"""Rules that find a fused op in the plain ops that a model writes it with."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _heads(x: Value, heads_first: bool) -> tuple[Size, ...] | None:
     return tuple(shape[axis] for axis in _SWAPPED) if heads_first else shape
 
 
-def _rope(op: Op, turn: Callable[..., Term], width: int) -> Pattern:
+def _rope(op: Op, rotate: Callable[..., Term], width: int) -> Pattern:
     def build(
         graph: Graph, q: Value, k: Value, cos: Value, sin: Value, swap_in: bool, swap_out: bool
     ) -> Any:
@@ -85,16 +85,16 @@ def _rope(op: Op, turn: Callable[..., Term], width: int) -> Pattern:
             return None
         pair = [_shaped(graph, x, _heads(x, False) or ()) for x in (q, k)]
         pair = [graph.op(_PERMUTE, x, _SWAPPED) if swap_in else x for x in pair]
-        turned = graph.op(op, *pair, _shaped(graph, cos, table), _shaped(graph, sin, table))
-        return [graph.op(_PERMUTE, x, _SWAPPED) if swap_out else x for x in turned]
+        rotated = graph.op(op, *pair, _shaped(graph, cos, table), _shaped(graph, sin, table))
+        return [graph.op(_PERMUTE, x, _SWAPPED) if swap_out else x for x in rotated]
 
     tables = [_argument(name, 3, width) for name in ("cos", "sin")]
-    outputs = [outline(turn(_argument(name, 1, 3, 2, 8), *tables)) for name in ("q", "k")]
+    outputs = [outline(rotate(_argument(name, 1, 3, 2, 8), *tables)) for name in ("q", "k")]
     return Pattern(outputs, build, choices=dict.fromkeys(("swap_in", "swap_out"), (False, True)))
 
 
-_META = [_rope(_ROTARY, terms.turn_neighbours, 4)]
-_HUGGING_FACE = [_rope(_ROTARY_HF, terms.turn_halves, width) for width in (4, 8)]
+_META = [_rope(_ROTARY, terms.rotate_neighbours, 4)]
+_HUGGING_FACE = [_rope(_ROTARY_HF, terms.rotate_halves, width) for width in (4, 8)]
 
 
 def decomposed_rope(graph: Rewriter, node: Node) -> Node | None:

@@ -11,7 +11,7 @@ from ..rewriter import Rewriter
 from .chains import chain_steps, pointwise_nodes
 from .linears import as_linear, stacked, stacking_key
 
-_MOST_OPERANDS = 4  # with a convolution's own, within the 8 storage images of small devices
+_MAX_OPERANDS = 4  # with a convolution's own, within the 8 storage images of small devices
 
 
 def _products(graph: Rewriter, node: Node, linears: bool) -> list[Node]:
@@ -35,7 +35,7 @@ def _fuse(graph: Rewriter, products: Sequence[Node], node: Node) -> Node | None:
     steps, operands = chain_steps(pointwise_nodes(graph, node), results)
     op, arguments = products[0].op, products[0].arguments
     fused = LINEAR_WITH_EPILOGUE if op in (LINEAR, LINEAR_Q4) else WITH_EPILOGUE
-    if fused is WITH_EPILOGUE and len(operands) > _MOST_OPERANDS:
+    if fused is WITH_EPILOGUE and len(operands) > _MAX_OPERANDS:
         return None
     if len(products) > 1:
         op, arguments = FUSED_LINEAR, stacked(graph, products)._asdict()

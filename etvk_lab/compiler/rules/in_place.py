@@ -1,4 +1,4 @@
-"""Rules that undo the copies with which torch.export spells a write to state."""
+"""Rules that undo the copies with which torch.export expresses a write to state."""
 
 from __future__ import annotations
 

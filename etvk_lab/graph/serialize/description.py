@@ -129,7 +129,8 @@ def _add_node(graph: BaseGraph, entry: dict[str, Any]) -> None:
             for key, argument in entry["arguments"].items()
         }
         parameters = op.signature.parameters
-        for key in arguments.keys() - parameters.keys():
+        if unexpected := arguments.keys() - parameters.keys():
+            key = next(iter(unexpected))
             raise LabError(f"{op.name} has no argument {key!r}.{suggest(key, parameters)}")
     except LabError as error:
         raise LabError(f"{name}: {error}") from error

@@ -35,7 +35,7 @@ _OPERATORS: dict[str, tuple[Any, Callable[..., Any]]] = {
 _ENUMERATIONS = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 
 
-def look_up(table: Mapping[str, Any], name: Any, what: str) -> Any:
+def look_up(table: Mapping[str, Any], name: object, what: str) -> Any:
     if not isinstance(name, str) or name not in table:
         raise LabError(f"There is no {what} named {name!r}.{suggest(name, table)}")
     return table[name]
@@ -55,7 +55,7 @@ def encode_size(size: Size) -> Any:
     raise LabError(f"{size} is not an integer expression, so it cannot be saved.")
 
 
-def decode_size(size: Any, symbols: Mapping[str, Bounded]) -> Size:
+def decode_size(size: object, symbols: Mapping[str, Bounded]) -> Size:
     if type(size) is int:
         return size
     if not isinstance(size, list):
@@ -63,15 +63,15 @@ def decode_size(size: Any, symbols: Mapping[str, Bounded]) -> Size:
     _, build = look_up(_OPERATORS, size[0], "operator")
     # Only ints and symbols may reach SymPy, which would evaluate a string as Python.
     result = build(*(decode_size(part, symbols) for part in size[1:]))
-    return sizes.tidy(result) if isinstance(result, sympy.Expr) else result
+    return sizes.simplify(result) if isinstance(result, sympy.Expr) else result
 
 
-def decode_enumeration(kind: str, name: Any) -> Any:
+def decode_enumeration(kind: str, name: object) -> Any:
     members = {key: item for key, item in vars(torch).items() if type(item) is _ENUMERATIONS[kind]}
     return look_up(members, name, kind)
 
 
-def encode_argument(argument: Any) -> Any:
+def encode_argument(argument: object) -> Any:
     """What JSON lacks becomes an object whose one key tells its kind."""
     if isinstance(argument, Value):
         return {"value": argument.name}
@@ -96,9 +96,9 @@ def encode_argument(argument: Any) -> Any:
 
 
 def decode_argument(
-    argument: Any, values: Mapping[str, Value], symbols: Mapping[str, Bounded]
+    argument: object, values: Mapping[str, Value], symbols: Mapping[str, Bounded]
 ) -> Any:
-    def decode(item: Any) -> Any:
+    def decode(item: object) -> Any:
         if isinstance(item, list):
             return list(map(decode, item))
         if not isinstance(item, dict):
@@ -132,13 +132,13 @@ def decode_layouts(layouts: Mapping[str, Any]) -> dict[str, Layout]:
 
 
 def normal_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The same keywords, checked, and each in its one spelling."""
+    """The same keywords, checked, and each in its normal form."""
     checked = Options.from_keywords(options)
     return {name: getattr(checked, name) for name in options}
 
 
 def encode_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    def encode(option: Any) -> Any:
+    def encode(option: object) -> Any:
         if isinstance(option, Layout):
             return encode_layout(option)
         if isinstance(option, Limits):

@@ -23,7 +23,7 @@ from ..core import BaseGraph
 from ..nodes import Node, Value
 from .encoding import encode_size, normal_options
 
-_MOST_SPELT_OUT = 64  # elements
+_MAX_WRITTEN_OUT = 64  # elements
 _FUNCTIONS = {"min": "sympy.Min", "max": "sympy.Max", "==": "sympy.Eq", "!=": "sympy.Ne"}
 _RESERVED = ("g", "lab", "program", "sympy", "torch", "weights", "float", "complex", "__debug__")
 
@@ -31,7 +31,7 @@ _RESERVED = ("g", "lab", "program", "sympy", "torch", "weights", "float", "compl
 def to_python(graph: BaseGraph, options: Mapping[str, Any] | None = None) -> str:
     """A script that leaves the graph in `g`, and compiles it with `options` as `program`.
 
-    Small tensors are spelt out. Large ones get seeded stand-ins, in a dict at the top.
+    Small tensors are written out. Large ones get seeded stand-ins, in a dict at the top.
     """
     return _Script(graph).text(normal_options(graph.options if options is None else options))
 
@@ -106,7 +106,7 @@ class _Script:
         shape = list(data.shape)
         if not data.numel():
             return self.call("torch.empty", shape, dtype=data.dtype)
-        if data.numel() <= _MOST_SPELT_OUT:
+        if data.numel() <= _MAX_WRITTEN_OUT:
             return self.call("torch.tensor", data.tolist(), dtype=data.dtype)
         sample = data.flatten()[:: max(data.numel() >> 12, 1) | 1]
         if data.is_floating_point() or data.is_complex():
@@ -153,7 +153,7 @@ class _Script:
         text = f" {operator} ".join(self.size(part, nested=True) for part in parts)
         return f"({text})" if nested else text
 
-    def code(self, item: Any) -> str:
+    def code(self, item: object) -> str:
         if isinstance(item, Value):
             return self.variable(item.name)
         if isinstance(item, str):

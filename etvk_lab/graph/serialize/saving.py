@@ -132,7 +132,7 @@ def _match_ops(description: dict[str, Any]) -> None:
                 raise LabError(f"{node['name']}: its argument {name!r} cannot be text.")
 
 
-def _texts(argument: Any) -> list[str]:
+def _texts(argument: object) -> list[str]:
     if isinstance(argument, list):
         return [text for item in argument for text in _texts(item)]
     if isinstance(argument, dict) and "dict" in argument:

@@ -51,7 +51,7 @@ class DynamicShapes:
         inputs = r"(?:L\['inputs'\]|inputs)\[(\d+)\]"
         return re.sub(inputs, lambda at: self._names[int(at[1])], message).replace(_PREFIX, "")
 
-    def _input(self, name: str, example: Any, spec: Any) -> Any:
+    def _input(self, name: str, example: Any, spec: object) -> Any:
         named: dict[int, Size] = {}
         self.sizes.append(named)
         if isinstance(example, int):
@@ -76,7 +76,7 @@ class DynamicShapes:
                 exported[axis] = self._for_export(place, named[axis], example.shape[axis])
         return exported or None
 
-    def _scalar(self, name: str, example: int, spec: Any) -> Any:
+    def _scalar(self, name: str, example: int, spec: object) -> Any:
         """Export has no names for ints, only ranges."""
         if isinstance(spec, _DimHint | None):
             return spec
@@ -96,11 +96,11 @@ class DynamicShapes:
 
     def _size(self, place: str, dim: Any, length: int) -> Size:
         if isinstance(dim, sympy.Expr):
-            return sizes.tidy(dim)
+            return sizes.simplify(dim)
         if not isinstance(dim, torch.export.Dim):
             raise LabError(f"dynamic_shapes gives {dim!r} for {place}. Give a Dim, {_FORM}.")
         if isinstance(dim, _DerivedDim):  # such as 2 * S + 1
-            return sizes.tidy(dim.fn(self._size(place, dim.root, length)))
+            return sizes.simplify(dim.fn(self._size(place, dim.root, length)))
         name, low = dim.__name__, max(dim.min, 1)
         if dim.max <= INT_MAX:
             return Dim(name, int(dim.max), low)
@@ -135,7 +135,7 @@ class DynamicShapes:
         return exported + offset if offset else exported
 
 
-def linear_form(size: Any) -> tuple[Any, int, int] | None:
+def linear_form(size: object) -> tuple[Any, int, int] | None:
     """The symbol, factor and offset of a size such as 2 * S + 1."""
     offset, rest = sympy.sympify(size).as_coeff_Add()
     factor, symbol = rest.as_coeff_Mul()
@@ -180,7 +180,7 @@ def _per_argument(arguments: dict[str, Any], wanted: Any) -> dict[str, Any]:
     return named
 
 
-def _per_input(example: Any, spec: Any, path: str) -> Iterator[Any]:
+def _per_input(example: Any, spec: object, path: str) -> Iterator[Any]:
     """The part of `spec` for each input within `example`. What it leaves out is static."""
     if spec is None or not isinstance(example, dict | tuple | list):
         yield from (spec for leaf in pytree.tree_leaves(example) if is_input(leaf))
@@ -191,7 +191,8 @@ def _per_input(example: Any, spec: Any, path: str) -> Iterator[Any]:
     if not isinstance(spec, Mapping | tuple | list):
         raise LabError(f"dynamic_shapes{path} must have the structure of that argument.")
     specs = spec if isinstance(spec, Mapping) else dict(enumerate(spec))
-    for key in specs.keys() - items.keys():
+    if unexpected := specs.keys() - items.keys():
+        key = next(iter(unexpected))
         raise LabError(
             f"dynamic_shapes{path} names {key!r}, and the example has no such argument."
             f"{suggest(key, items)}"

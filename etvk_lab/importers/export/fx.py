@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from ...base import sizes
@@ -17,7 +18,7 @@ from ...base.errors import LabError
 from ...base.sizes import INT_MAX
 from ...graph.arguments import bind
 from ...graph.constant_folding import fold_constants
-from ...graph.decomposition import add_pieces, can_decompose
+from ...graph.decomposition import add_decomposed, can_decompose
 from ...graph.graph import Graph
 from ...graph.nodes import Value, leaves, map_arguments, with_sizes
 from ...graph.scalars import input_element
@@ -84,7 +85,7 @@ def _pruned(graph: Graph) -> Graph:
 class _Importer:
     def __init__(self, graph: Graph, program: ExportedProgram, writable: set[Value]) -> None:
         self.graph, self.writable = graph, writable
-        self.numbers = Numbers(self._add_piece)
+        self.numbers = Numbers(self._add_decomposed)
         self._name = ""
         self._readers: defaultdict[Value, set[fx.Node]] = defaultdict(set)
         """The FX nodes, not yet imported, that read a writable value as it now is."""
@@ -105,7 +106,7 @@ class _Importer:
         values: dict[fx.Node, Any] = {}
         given = iter(inputs)
 
-        def imported(argument: Any) -> Any:
+        def imported(argument: object) -> Any:
             if isinstance(argument, torch.device):
                 return torch.device("cpu")
             return values[argument] if isinstance(argument, fx.Node) else argument
@@ -187,7 +188,7 @@ class _Importer:
                 return self.numbers.pass_floats(target, args, kwargs, result.dtype)
         return self._add(target, args, kwargs)
 
-    def _add(self, overload: Any, args: Any, kwargs: Any, piece: bool = False) -> Any:
+    def _add(self, overload: OpOverload, args: Any, kwargs: Any, decomposed: bool = False) -> Any:
         op = registry.from_torch(overload)
         if overload.namespace != "aten" and op.reference is not overload:
             # The lab has its own names and defaults for the parameters of ExecuTorch's ops.
@@ -195,17 +196,17 @@ class _Importer:
             args, keywords = schema.split(bind(schema, args, kwargs))
             kwargs = {name: item for name, item in keywords.items() if name in kwargs}
         if op.lower is None and can_decompose(op, arguments := bind(op, args, kwargs)):
-            return add_pieces(self.graph, self._name, op, arguments)
-        name = f"{self._name}.{op.short_name.strip('_')}" if piece else self._name
+            return add_decomposed(self.graph, self._name, op, arguments)
+        name = f"{self._name}.{op.short_name.strip('_')}" if decomposed else self._name
         return self.graph.add_node(op, args, kwargs, self.graph.unique_name(name))
 
-    def _add_piece(self, overload: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._add(overload, args, kwargs, piece=True)
+    def _add_decomposed(self, overload: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        return self._add(overload, args, kwargs, decomposed=True)
 
     def _copy(self, value: Value) -> Value:
-        return self._add_piece(aten.clone.default, value)
+        return self._add_decomposed(aten.clone.default, value)
 
-    def _permuted(self, overload: Any, args: list[Any]) -> Value:
+    def _permuted(self, overload: OpOverload, args: list[Any]) -> Value:
         """A cache is often transposed and transposed back, which would copy all of it twice."""
         source, order = self._permutations.get(args[0], (args[0], range(len(args[0].shape))))
         order = list(order)
@@ -222,14 +223,14 @@ class _Importer:
     def _read(self, node: fx.Node, args: list[Any]) -> Any:
         """`.item()`. Equal reads are one symbol, so that rules can see that two positions agree."""
         if args[0].dtype.is_floating_point:
-            return self._add_piece(aten.view.default, args[0], [])
+            return self._add_decomposed(aten.view.default, args[0], [])
         key = _read_key(node)
         if key not in self._reads:
             is_bool = args[0].dtype == torch.bool
             ends = (0, 1) if is_bool else self._ranges.get(key, (-INT_MAX, INT_MAX))
             op = SELECT_AS_SYMINT if len(args) > 1 else ITEM
             if op is SELECT_AS_SYMINT and not input_element(args[0], args[1:], {}, self.writable):
-                op, args = ITEM, [self._add_piece(aten.select.int, *args)]
+                op, args = ITEM, [self._add_decomposed(aten.select.int, *args)]
             name = self.graph.unique_name(node.name)
             self._reads[key] = self.graph.op(op, *args, *ends, name=name)
         return self._reads[key]
@@ -253,11 +254,11 @@ class _Importer:
         self._name = name
         if any(not isinstance(a, Value) or a.shape != b.shape for a, b in pairs):
             raise LabError("both branches of torch.cond must return tensors of one shape")
-        test = self._add_piece(aten.view.default, test, [])
-        test = self._add_piece(aten._to_copy.default, test, dtype=torch.bool)
-        return [self._add_piece(aten.where.self, test, *pair) for pair in pairs]
+        test = self._add_decomposed(aten.view.default, test, [])
+        test = self._add_decomposed(aten._to_copy.default, test, dtype=torch.bool)
+        return [self._add_decomposed(aten.where.self, test, *pair) for pair in pairs]
 
-    def _in_place(self, overload: Any, kwargs: dict[str, Any]) -> list[Any]:
+    def _in_place(self, overload: OpOverload, kwargs: dict[str, Any]) -> list[Any]:
         """Export has the op write copies. It writes a state itself, unless the old is needed."""
         schema = overload._schema
         written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -279,22 +280,27 @@ class _Importer:
             arguments[name] = None if index is None else bases[index]
             if f"_{name}_slice_dim" in kwargs:
                 place = [kwargs[f"_{name}_slice_{part}"] for part in ("dim", "start", "end")]
-                part = self._add_piece(aten.slice.Tensor, bases[index], *place)
+                part = self._add_decomposed(aten.slice.Tensor, bases[index], *place)
                 arguments[name] = self._copy(part)
                 write_backs.append((index, arguments[name], place))
         result = self._add(overload, [], arguments)
         self._permutations.clear()
         for index, part, place in write_backs:
-            bases[index] = self._add_piece(aten.slice_scatter.default, bases[index], part, *place)
+            bases[index] = self._add_decomposed(
+                aten.slice_scatter.default, bases[index], part, *place
+            )
         if schema.returns and registry.from_torch(overload).name == "llama.update_cache.default":
             # It returns a placeholder, which is there to keep the call in PyTorch's graphs.
-            result = self._add_piece(aten.zeros.default, [1], dtype=result.dtype)
+            result = self._add_decomposed(aten.zeros.default, [1], dtype=result.dtype)
         return [*(result if len(schema.returns) > 1 else [result]), *bases]
 
 
 def _reads_integer(node: fx.Node) -> bool:
-    is_op = isinstance(node.target, torch._ops.OpOverload)
-    return is_op and registry.from_torch(node.target) in (ITEM, SELECT_AS_SYMINT)
+    target = node.target
+    return isinstance(target, OpOverload) and registry.from_torch(target) in (
+        ITEM,
+        SELECT_AS_SYMINT,
+    )
 
 
 def _read_key(node: Any) -> Any:

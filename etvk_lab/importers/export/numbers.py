@@ -12,6 +12,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._ops import OpOverload
 
 from ...base import sizes
 from ...base.errors import LabError
@@ -69,23 +70,23 @@ class Numbers:
         if op is None:
             raise LabError(f"the lab cannot apply {name} to a dynamic size; use + - * // or %")
         result = infer(op, dict(zip(op.signature.parameters, args, strict=True)))[0]
-        return sizes.tidy(result) if isinstance(result, sympy.Expr) else result
+        return sizes.simplify(result) if isinstance(result, sympy.Expr) else result
 
-    def _fraction(self, number: Any) -> Any:
+    def _fraction(self, number: object) -> Any:
         if isinstance(number, Value):
             return self._fractions.get(number)
         if isinstance(number, float):  # products with any others are rounded
             return sympy.Rational(number) if (number * 1024).is_integer() else None
         return sympy.sympify(as_integer(number))
 
-    def _rounded(self, name: str, number: Any) -> Any:
+    def _rounded(self, name: str, number: object) -> Any:
         fraction = self._fraction(number)
         if fraction is None:
             raise LabError(
                 "a size comes from a float that the lab cannot follow exactly. "
                 "Compute it with integers, as in S * 3 // 10"
             )
-        top, bottom = map(sizes.tidy, fraction.as_numer_denom())
+        top, bottom = map(sizes.simplify, fraction.as_numer_denom())
         down, up = sizes.divide(top, bottom), sizes.divide_up(top, bottom)
         if name == "round":  # to the nearest, and a tie to the even one
             near = sizes.divide(2 * top + bottom, 2 * bottom)
@@ -94,7 +95,7 @@ class Numbers:
         towards_zero = sizes.maximum(down, sizes.minimum(up, 0))
         return {"floor": down, "ceil": up}.get(name, towards_zero)
 
-    def tensor(self, number: Any, dtype: torch.dtype = torch.float32) -> Value:
+    def tensor(self, number: object, dtype: torch.dtype = torch.float32) -> Value:
         if isinstance(number, Value):
             return number
         return self._add(aten.scalar_tensor.default, as_integer(number), dtype=dtype)
@@ -103,14 +104,16 @@ class Numbers:
         tensors = list(map(self.tensor, args))
         if name == "sym_float":
             return tensors[0]
-        spelling = _ON_TENSORS.get(name, name.rpartition("sym_")[2])
+        aten_name = _ON_TENSORS.get(name, name.rpartition("sym_")[2])
         try:
-            overload = registry.torch_op(f"aten.{spelling}")
+            overload = registry.torch_op(f"aten.{aten_name}")
         except AttributeError:
             raise LabError(f"the lab cannot apply {name} to a dynamic float") from None
         return self._add(overload, *tensors)
 
-    def pass_floats(self, overload: Any, args: list[Any], kwargs: Any, dtype: torch.dtype) -> Any:
+    def pass_floats(
+        self, overload: OpOverload, args: list[Any], kwargs: Any, dtype: torch.dtype
+    ) -> Any:
         """Call an op with 0-d tensors where the model passed it floats."""
         packet, cast = overload.overloadpacket, functools.partial(self._cast, dtype=dtype)
         if packet is aten.scalar_tensor:

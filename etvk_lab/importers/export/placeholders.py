@@ -117,7 +117,7 @@ class _Symbols:
     def declare(self, fake: Any, example: Example) -> Any:
         graph = self._graph
         dims = {dim.name for dim in sizes.symbols_in(*self._ours.values())}
-        name = graph.unique_name(example.name + "_" * (example.name in dims))
+        name = graph.unique_name(example.name + ("_" if example.name in dims else ""))
         if isinstance(fake, torch.Tensor):
             shape = [
                 example.sizes.get(axis) or self._size(size, f"{name}_dim{axis}")

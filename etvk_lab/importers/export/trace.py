@@ -26,7 +26,7 @@ from .fx import import_program, needs_functionalizing
 from .placeholders import Example
 from .wrapper import FlatModel, tensor_key
 
-_MOST_CHARACTERS = 600
+_MAX_CHARACTERS = 600
 
 
 def trace(
@@ -176,7 +176,7 @@ def _place(error: Exception) -> str:
 
 def _summary(error: Exception) -> str:
     text = " ".join(str(error).strip().partition("\n\n")[0].split())
-    return f"{type(error).__name__}: {text[:_MOST_CHARACTERS].rstrip('.')}."
+    return f"{type(error).__name__}: {text[:_MAX_CHARACTERS].rstrip('.')}."
 
 
 def _diagnosis(error: Exception) -> str:
@@ -196,7 +196,7 @@ def _diagnosis(error: Exception) -> str:
         fixes = "; ".join(line.strip() for line in fixes.strip().partition("\n\n")[0].splitlines())
         return (
             "The model does not allow all the sizes in dynamic_shapes: "
-            f"{' '.join(reasons or [_summary(error)])[:_MOST_CHARACTERS]} "
+            f"{' '.join(reasons or [_summary(error)])[:_MAX_CHARACTERS]} "
             + (f"PyTorch suggests: {fixes}. " if fixes else "")
             + "Narrow the dim's range, make it static, or use torch.export.Dim.AUTO."
         )

@@ -113,7 +113,7 @@ class Assembly:
     def _works(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], trial: Revision) -> bool:
         graph = Graph()
 
-        def revised(argument: Any) -> Any:
+        def revised(argument: object) -> Any:
             if not isinstance(argument, Value):
                 return argument
             if not argument.is_tensor:
@@ -128,7 +128,7 @@ class Assembly:
             return False
         return True
 
-    def check(self, value: Any, declared: Any) -> None:
+    def check(self, value: object, declared: Any) -> None:
         """The lab infers every shape itself, and the file must agree."""
         if not isinstance(value, Value) or value.is_tensor != isinstance(declared, Stored):
             raise LabError(f"{value!r} is not the kind of value that the file declares.")

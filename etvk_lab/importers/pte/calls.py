@@ -65,7 +65,7 @@ def _find(name: str) -> Op:
 
 
 def target(name: str) -> Target:
-    """A delegate spells integer arithmetic as bare names, and leaves out some namespaces."""
+    """A delegate writes integer arithmetic as bare names, and leaves out some namespaces."""
     if name.startswith("executorch_prim."):
         name = "aten.view.default" if ".et_view." in name else name.split(".")[1]
     overload = _aten(name) if "." in name else None
@@ -146,7 +146,7 @@ def _number(parameter: Parameter, wants_float: bool, half: bool, number: Any) ->
     kind = parameter.type.lower()
     if "scalartype" in kind or parameter.name.endswith("dtype"):
         return SCALAR_TYPES[int(number)]
-    if abs(number) == sys.float_info.max:  # how the exporter spells an open end of a clamp
+    if abs(number) == sys.float_info.max:  # how the exporter writes an open end of a clamp
         return math.copysign(math.inf, number)
     if half and parameter.name in _FILLERS and dtypes.HALF_MAX < abs(number) < math.inf:
         return dtypes.HALF_MAX if number > 0 else -dtypes.HALF_MAX  # as constants are clamped

@@ -16,9 +16,9 @@ from ...base import sizes
 from ...base.sizes import Condition, Dim, Shape, Size
 from .files import Body, Stored
 
-Revision = Mapping[Dim, Size]
-_MOST_TRIALS = 200
-_MOST_SIZES = 1 << 14
+Revision = Mapping[Size, Size]
+_MAX_TRIALS = 200
+_MAX_SIZES = 1 << 14
 
 
 class Revised(Exception):
@@ -96,7 +96,7 @@ class DynamicDims:
             self._revise({dim: dim.max for dim in tied})
         if len(tied) == 1:
             dim = tied[0]
-            smaller = range(dim.max - 1, 0, -1)[:_MOST_SIZES]
+            smaller = range(dim.max - 1, 0, -1)[:_MAX_SIZES]
             if not any(sizes.evaluate(condition, largest | {dim.name: n}) for n in smaller):
                 self._revise({dim: dim.max})
 
@@ -116,7 +116,7 @@ class DynamicDims:
             for count in range(1, len(dims) + 1)
             for chosen in itertools.combinations(steps, count)
         )
-        for revision in itertools.islice(choices, _MOST_TRIALS):
+        for revision in itertools.islice(choices, _MAX_TRIALS):
             if revision.keys().isdisjoint(revision.values()) and works(revision):
                 self._revise(revision)
         self._revise({dim: dim.max for dim in dims})

@@ -58,7 +58,7 @@ _VULKAN_VALUES = (
 _INSTRUCTIONS = ("Kernel", "Delegate", "Move", "JumpFalse", "Free")
 _ELEMENTS = {"Int": LONG, "Bool": BOOL, "Double": DOUBLE}
 _UNTAGGED = 255
-_MOST_DIMS = 16
+_MAX_DIMS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +163,7 @@ def _elements(
 
 def _shape(table: Table, field: int) -> tuple[int, ...]:
     shape = tuple(table.numbers(field, INT))
-    if len(shape) > _MOST_DIMS or min(shape, default=0) < 0:
+    if len(shape) > _MAX_DIMS or min(shape, default=0) < 0:
         raise Damaged("a tensor's shape is impossible")
     return shape
 

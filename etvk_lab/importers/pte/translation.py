@@ -24,7 +24,7 @@ from .files import Body, Call, DelegateCall, Members, Stored, SymInt
 from .flat import Damaged
 from .mapping import File
 
-_MOST_CHOICES = 10_000
+_MAX_CHOICES = 10_000
 
 
 def translate(body: Body, dims: DynamicDims, files: Sequence[File]) -> Graph:
@@ -212,7 +212,7 @@ class _Method(_Scope):
 
         if len(given) > len(body.inputs) and given[-1] in self.known:
             choices = itertools.islice(
-                itertools.combinations(given, len(body.inputs)), _MOST_CHOICES
+                itertools.combinations(given, len(body.inputs)), _MAX_CHOICES
             )
             fitting = {choice for choice in choices if all(map(fits, choice, body.inputs))}
             if len(fitting) != 1:

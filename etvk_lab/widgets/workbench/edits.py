@@ -20,7 +20,7 @@ from .notation import parse_argument, parse_shape
 
 KINDS = ("input", "scalar", "constant", "state")
 FILLS = ("random", "ones", "zeros", "cosines", "sines")
-_MOST_CONSTANT_ELEMENTS = 2**28  # a slip of a finger should not exhaust the host's memory
+_MAX_CONSTANT_ELEMENTS = 2**28  # a slip of a finger should not exhaust the host's memory
 
 
 @dataclass(frozen=True)
@@ -143,11 +143,13 @@ def delete(graph: Graph, name: str) -> Graph:
 
 def set_output(graph: Graph, name: str, is_output: bool) -> Graph:
     twin, value = with_options(graph, graph.options), graph[name]
-    twin.outputs = [output for output in graph.outputs if output is not value] + [value] * is_output
+    twin.outputs = [output for output in graph.outputs if output is not value] + (
+        [value] if is_output else []
+    )
     return twin
 
 
-def _references(item: Any) -> Iterator[dict[str, str]]:
+def _references(item: object) -> Iterator[dict[str, str]]:
     """Each `{"value": name}` within a node's description."""
     if isinstance(item, dict) and list(item) == ["value"] and isinstance(item["value"], str):
         yield item
@@ -205,7 +207,7 @@ class _Draft:
             return name
         if not all(type(size) is int and size >= 0 for size in shape):
             raise LabError(f"The constant {name!r} needs a shape of whole numbers, without dims.")
-        if math.prod(shape) > _MOST_CONSTANT_ELEMENTS:
+        if math.prod(shape) > _MAX_CONSTANT_ELEMENTS:
             raise LabError(
                 f"The constant {name!r} would have {math.prod(shape):,} elements. "
                 "Make one that large in Python, with g.constant."

@@ -25,7 +25,7 @@ from .ranges import adjustable, settled_sizes
 from .runs import Run, Step, comparison, measure_run
 
 Result = TypeVar("Result")
-_MOST_UNDONE = 100
+_MAX_UNDONE = 100
 
 
 class Cancelled(LabError):
@@ -34,14 +34,14 @@ class Cancelled(LabError):
 
 
 class Experiment:
-    """The Workbench without its face. One worker thread does all that touches the device."""
+    """The Workbench's graph, undo history and runs. One worker thread does all device work."""
 
     def __init__(self, graph: Graph | None = None, /, **settings: Any) -> None:
         self.pins: list[Run] = []
         self.automatic = True
         """Whether a change starts a run."""
         self._graph, self._sizes = Graph(), dict[str, int]()
-        self._past: deque[Graph] = deque(maxlen=_MOST_UNDONE)
+        self._past: deque[Graph] = deque(maxlen=_MAX_UNDONE)
         self._future: list[Graph] = []
         self._run: Run | None = None
         self._previous: Run | None = None
@@ -95,7 +95,8 @@ class Experiment:
         known = adjustable(graph)
         numbers = {name: settings[name] for name in settings.keys() & known.keys()}
         options = {name: settings[name] for name in settings if name not in known}
-        for name in options.keys() - OPTION_NAMES:
+        if unexpected := options.keys() - OPTION_NAMES:
+            name = next(iter(unexpected))
             advice = suggest(name, [*OPTION_NAMES, *known])
             raise LabError(f"{name!r} is not an option, a dim or a scalar.{advice}")
         for name, number in numbers.items():

@@ -62,14 +62,14 @@ class Marker:
             tint = cost(self.bytes, BLUE, show_bytes)
         elif self.colouring == "error":
             tint = self._error(box)
-        elif self.colouring == "runs on" and box.kind in ("node", "fold"):
+        elif self.colouring == "runs on" and box.kind in ("node", "collapsed"):
             tint = (GREEN, 0.5, "")
         colour, strength, figure = tint or ("", 0, "")
         # Work that is not on the GPU must show, whatever the colouring.
         if on_cpu := len(members & self.run.on_cpu.keys()):
             colour, strength = (RED, 0.8) if self.colouring == "runs on" else (colour, strength)
-            figure = f"{on_cpu} on CPU" if box.kind == "fold" else "CPU"
-        return Mark(colour, strength, figure, f"⇄{count}" * bool(count))
+            figure = f"{on_cpu} on CPU" if box.kind == "collapsed" else "CPU"
+        return Mark(colour, strength, figure, f"⇄{count}" if count else "")
 
     def _error(self, box: Box) -> tuple[Any, ...]:
         rows = [self.verdicts[name] for name in box.members if name in self.verdicts]
@@ -92,5 +92,6 @@ class Marker:
             "runs on": [(GREEN, "Vulkan"), (RED, "PyTorch on the CPU")],
         }
         legend = [{"colour": colour, "text": text} for colour, text in keys.get(self.colouring, ())]
-        legend += [{"kind": "fused", "text": "fused"}] * bool(fused_groups(self.run))
-        return legend + [{"kind": "badge", "text": "conversions"}] * bool(self.conversions)
+        if fused_groups(self.run):
+            legend.append({"kind": "fused", "text": "fused"})
+        return legend + ([{"kind": "badge", "text": "conversions"}] if self.conversions else [])

@@ -22,7 +22,7 @@ _ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
 _NEW_DIM = re.compile(r"(\w+)\s*(?:<=|≤)\s*(\d+)")
 
 
-def show_argument(argument: Any) -> str:
+def show_argument(argument: object) -> str:
     if isinstance(argument, Value):
         return argument.name
     if isinstance(argument, list | tuple):

@@ -23,7 +23,7 @@ _COMMON = (
 )
 _POSITIONS = ("pos", "start_pos")
 _CACHE_LENGTH = 128
-_MOST_GUESSES = 24
+_MAX_GUESSES = 24
 
 
 def catalogue() -> list[dict[str, Any]]:
@@ -48,7 +48,7 @@ def catalogue() -> list[dict[str, Any]]:
     ]
 
 
-def takes_tensor(op: Op, parameter: str, argument: Any = None) -> bool:
+def takes_tensor(op: Op, parameter: str, argument: object = None) -> bool:
     """Whether the parameter takes one tensor. `argument` is one that it is known to accept."""
     if isinstance(argument, Example) or (isinstance(argument, Value) and argument.is_tensor):
         return True
@@ -64,7 +64,7 @@ def node_fields(node: Node) -> list[dict[str, Any]]:
     ]
 
 
-def _field(op: Op, parameter: str, argument: Any) -> dict[str, Any]:
+def _field(op: Op, parameter: str, argument: object) -> dict[str, Any]:
     default = op.signature.parameters[parameter].default
     return {
         "parameter": parameter,
@@ -156,7 +156,7 @@ def _guessed_shapes(
             for name, operand in missing.items()
         }
 
-    tries = list(map(shapes, itertools.islice(itertools.product(*guesses.values()), _MOST_GUESSES)))
+    tries = list(map(shapes, itertools.islice(itertools.product(*guesses.values()), _MAX_GUESSES)))
     for guess in tries if len(tries) > 1 else ():
         trial = graph.derive(graph.nodes, ())
         trial.values = dict(graph.values)

@@ -22,7 +22,7 @@ from .marks import COLOURINGS
 from .runs import Run, Step
 
 _MODEL_SUFFIXES = (".etvk", ".pte", ".pt2", ".ptd")
-_MOST_LISTED = 200
+_MAX_LISTED = 200
 _EXPERIMENT_METHODS = ("set", "start", "cancel", "release", "undo", "redo", "to_python")
 """Requests that the experiment answers by itself."""
 
@@ -38,7 +38,7 @@ class ViewState:
     selected: str | None = None
     opened: set[str] = field(default_factory=set)
     """Nodes whose layers are drawn in full, though the others are collapsed."""
-    folded: bool = True
+    collapsed: bool = True
     colouring: str = COLOURINGS[0]
 
 
@@ -147,13 +147,13 @@ class Requests:
     def select(self, name: str | None) -> None:
         self._view.selected = name
         if node := selection(self._graph, name)[0]:
-            self.unfold(node.name)
+            self.expand(node.name)
 
-    def unfold(self, name: str) -> None:
+    def expand(self, name: str) -> None:
         self._view.opened.add(name)
 
-    def fold(self, on: bool) -> None:
-        self._view.folded = bool(on)
+    def collapse(self, on: bool) -> None:
+        self._view.collapsed = bool(on)
         self._view.opened.clear()
 
     def colour(self, colouring: str) -> None:
@@ -166,7 +166,7 @@ class Requests:
         words = text.lower().split()
         found = [name for name in named if all(w in f"{name} {named[name]}".lower() for w in words)]
         found.sort(key=lambda name: (name != text, self._is_constant(name)))
-        return [{"name": name, "detail": named[name]} for name in found[:_MOST_LISTED]]
+        return [{"name": name, "detail": named[name]} for name in found[:_MAX_LISTED]]
 
     def _is_constant(self, name: str) -> bool:
         return name in self._graph.values and self._graph[name].kind == "constant"
@@ -220,4 +220,4 @@ class Requests:
             ]
         except OSError as error:
             raise LabError(f"Cannot list {folder}: {error.strerror}.") from error
-        return sorted(listed, key=lambda entry: entry["folder"])[:_MOST_LISTED]
+        return sorted(listed, key=lambda entry: entry["folder"])[:_MAX_LISTED]

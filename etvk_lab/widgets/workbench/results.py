@@ -15,8 +15,8 @@ from ...display.style import KIND_COLOURS
 from ...measure.memory import kind_of
 from .runs import Run, difference, differing_settings
 
-_MOST_BARS = 60
-_MOST_COMPARED_KERNELS = 12
+_MAX_BARS = 60
+_MAX_COMPARED_KERNELS = 12
 
 
 def _time(milliseconds: float) -> str:
@@ -59,7 +59,7 @@ def _latency_bars(run: Run) -> list[Bar]:
         leader, others = leaders.get(node, node), len(run.members.get(node, [node])) - 1
         return f"{leader} +{others} fused" if others else leader, leader
 
-    return latency_bars(run.profile, _MOST_BARS, name)
+    return latency_bars(run.profile, _MAX_BARS, name)
 
 
 def _memory_bars(run: Run) -> list[Bar]:
@@ -70,12 +70,12 @@ def _memory_bars(run: Run) -> list[Bar]:
     owners = [leaders.get(owner, owner) for owner in table["owner"]]
     names = zip(table["name"], table["owner"], owners, strict=True)
     table = table.assign(leader=owners, label=[name.replace(old, new) for name, old, new in names])
-    table["pattern"] = layer_pattern(table["label"]) if len(table) > _MOST_BARS else table["name"]
+    table["pattern"] = layer_pattern(table["label"]) if len(table) > _MAX_BARS else table["name"]
     groups = summed(
         table, ["pattern", "shape", "storage", "packing"], ["allocated_bytes", "logical_bytes"]
     )
     bars = []
-    for row in groups[:_MOST_BARS].to_dict("records"):
+    for row in groups[:_MAX_BARS].to_dict("records"):
         size = row["allocated_bytes"]
         padding = max(size - row["logical_bytes"], 0)
         layout = f"{row['storage']}, {row['packing']}-packed {row['dtype']}"
@@ -97,7 +97,11 @@ def _memory_bars(run: Run) -> list[Bar]:
 
 
 def _change(before: int, after: int) -> str:
-    return f"{'+' if after > before else '−'}{show_bytes(abs(after - before))}" * (after != before)
+    return (
+        f"{'+' if after > before else '−'}{show_bytes(abs(after - before))}"
+        if after != before
+        else ""
+    )
 
 
 def summary(run: Run, previous: Run | None) -> dict[str, Any]:
@@ -120,7 +124,7 @@ def summary(run: Run, previous: Run | None) -> dict[str, Any]:
         },
         "verdict": _verdict(run),
         "on_cpu": [{"node": node, "reason": reason} for node, reason in run.on_cpu.items()][:50],
-        "cpu_note": f"{counted(len(run.on_cpu), 'node')} on the CPU" * bool(run.on_cpu),
+        "cpu_note": f"{counted(len(run.on_cpu), 'node')} on the CPU" if run.on_cpu else "",
         "latency_title": "Latency per dispatch",
         "latency_note": f"{counted(len(profile.table), 'dispatch')}, each timed alone",
         "latency": bars_html(_latency_bars(run)),
@@ -133,7 +137,7 @@ def summary(run: Run, previous: Run | None) -> dict[str, Any]:
     }
 
 
-def _show_setting(value: Any) -> str:
+def _show_setting(value: object) -> str:
     if isinstance(value, Layout):
         parts = (value.storage, value.packing, value.pad and f"pad {_show_setting(value.pad)}")
         return " ".join(str(part) for part in parts if part and part != "auto")
@@ -167,7 +171,8 @@ def comparison(pins: Sequence[Run], current: Run | None) -> dict[str, Any]:
         row("worst error", (f"{run.error:.1e}{'' if run.check.ok else ' ✗'}" for run in runs)),
     ]
     devices = [run.profile.device for run in runs]
-    measured += [row("device", devices)] * (len(set(devices)) > 1)
+    if len(set(devices)) > 1:
+        measured.append(row("device", devices))
     totals = (summed(run.profile.by_shader(), ["shader"], ["us"]) for run in runs)
     by_kernel = pd.DataFrame([table.set_index("shader")["us"] for table in totals]).fillna(0)
     kernels = [
@@ -176,7 +181,7 @@ def comparison(pins: Sequence[Run], current: Run | None) -> dict[str, Any]:
             (show_microseconds(us) if us else "–" for us in by_kernel[name]),
             list(by_kernel[name]),
         )
-        for name in by_kernel.max().nlargest(_MOST_COMPARED_KERNELS).index
+        for name in by_kernel.max().nlargest(_MAX_COMPARED_KERNELS).index
     ]
     differing = [
         row(name, (_show_setting(each[name]) for each in settings)) for name in settings[0]

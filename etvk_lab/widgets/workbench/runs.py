@@ -107,20 +107,20 @@ def comparison(runs: Sequence[Run]) -> pd.DataFrame:
 def measure_run(program: Program, graph: Graph, sizes: Mapping[str, int], step: Step) -> Run:
     executor = program._executor
     inputs = program.example_inputs(**sizes)
-    tier = executor.tier({name: sizes[name] for name in executor.dims})
-    for done, dispatch in enumerate(tier.dispatches):
-        step("Compiling shaders", 0.15 + 0.45 * done / len(tier.dispatches))
-        tier.pipeline(dispatch)
+    specialization = executor.specialization({name: sizes[name] for name in executor.dims})
+    for done, dispatch in enumerate(specialization.dispatches):
+        step("Compiling shaders", 0.15 + 0.45 * done / len(specialization.dispatches))
+        specialization.pipeline(dispatch)
     step("Timing", 0.6)
     profile = program.profile(*inputs)
     step("Checking against PyTorch", 0.8)
     check = program.check(*inputs)
 
-    tier = executor.tier(executor.dims)
-    first_user = {t: d.node for d in reversed(tier.dispatches) for t in d.tensors}
+    specialization = executor.specialization(executor.dims)
+    first_user = {t: d.node for d in reversed(specialization.dispatches) for t in d.tensors}
     owners = {
         name: tensor.name if tensor.role in ("input", "state") else first_user.get(tensor, "")
-        for name, tensor, _, _ in allocations(tier)
+        for name, tensor, _, _ in allocations(specialization)
     }
     tensors = program.tensors
     tensors["owner"] = tensors["name"].map(owners)

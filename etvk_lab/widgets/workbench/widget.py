@@ -14,7 +14,7 @@ import traitlets
 from ...base import dtypes
 from ...base.errors import LabError
 from ...base.options import Options
-from ...display.boxes import can_fold
+from ...display.boxes import can_collapse
 from ...display.drawing import draw
 from ...graph.graph import Graph
 from ...models.presets import PRESETS
@@ -130,7 +130,7 @@ class Workbench(Experiment, anywidget.AnyWidget):
         current = run if self._is_current else None
         view = (
             self._view.colouring,
-            self._view.folded,
+            self._view.collapsed,
             frozenset(self._view.opened),
             self._graphs_adopted,
         )
@@ -186,7 +186,7 @@ class Workbench(Experiment, anywidget.AnyWidget):
         groups = fused_groups(run) if run else ()
         svg = draw(
             self._graph,
-            fold=self._view.folded,
+            collapse=self._view.collapsed,
             opened=self._view.opened,
             groups=groups,
             mark=marker,
@@ -197,8 +197,8 @@ class Workbench(Experiment, anywidget.AnyWidget):
             "identity": self._graphs_adopted,
             "colouring": self._view.colouring,
             "legend": marker.legend if marker else [],
-            "folded": self._view.folded,
-            "foldable": can_fold(self._graph),
+            "collapsed": self._view.collapsed,
+            "collapsible": can_collapse(self._graph),
         }
 
     def _control_values(self) -> dict[str, Any]:

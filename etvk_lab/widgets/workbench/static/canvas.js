@@ -1,4 +1,4 @@
-// The drawn graph: select, connect, search and unfold.
+// The drawn graph: select, connect, search and expand.
 
 import { button, fill, h, menu, region, textBox } from "./dom.js";
 import { viewport } from "./viewport.js";
@@ -90,7 +90,7 @@ export function canvas(bench) {
 
   function click(target) {
     const [box, carrier] = [target.closest(".box"), target.closest(".port, .arrow")];
-    if (box?.matches(".fold")) return bench.ask("unfold", { name: box.dataset.name });
+    if (box?.matches(".collapsed")) return bench.ask("expand", { name: box.dataset.name });
     const value = (carrier ?? box?.querySelector(".port"))?.dataset.value;
     if (value !== undefined && bench.takeValue?.(value)) return;
     bench.select(carrier?.dataset.value ?? box?.dataset.name ?? null);
@@ -125,11 +125,11 @@ export function canvas(bench) {
 
   const [tools, legend] = [h(".wb-contents"), h(".wb-legend.etvk-faint")];
   const showLegend = region(legend, (keys) => keys.map(legendKey));
-  const showTools = region(tools, ({ colouring, foldable, folded }) => [
+  const showTools = region(tools, ({ colouring, collapsible, collapsed }) => [
     menu("Colour by", bench.get("catalogue").colourings.map((c) => [c, c === "plain" ? "No colour" : `Colour: ${c}`]),
       colouring, (chosen) => bench.ask("colour", { colouring: chosen })),
-    foldable && button("Fold layers", () => bench.ask("fold", { on: true }).then(() => view.fit(false))),
-    foldable && folded && button("Unfold all", () => bench.ask("fold", { on: false })),
+    collapsible && button("Collapse layers", () => bench.ask("collapse", { on: true }).then(() => view.fit(false))),
+    collapsible && collapsed && button("Expand all", () => bench.ask("collapse", { on: false })),
   ]);
   const empty = h(".wb-empty.etvk-faint", {}, h("b", {}, "An empty graph"),
     "Pick an op under Add: it brings its own inputs. Or start from a preset.");
@@ -148,7 +148,7 @@ export function canvas(bench) {
     for (const element of sheet.querySelectorAll(".selected")) element.classList.remove("selected");
     if (name !== undefined) {
       const quoted = `"${CSS.escape(name)}"`;
-      const around = `.box:not(.output, .fold)[data-name=${quoted}], [data-source=${quoted}], [data-target=${quoted}]`;
+      const around = `.box:not(.output, .collapsed)[data-name=${quoted}], [data-source=${quoted}], [data-target=${quoted}]`;
       for (const element of sheet.querySelectorAll(around)) element.classList.add("selected");
       const box = sheet.querySelector(".box.selected");
       if (box && (name !== shown.name || svg !== shown.svg)) view.reveal(box);

@@ -1,0 +1,40 @@
+// The workgroup is split into clusters of CLUSTER_SIZE threads, a power of two. `cluster_sum` and
+// `cluster_max` give each thread its cluster's result. Every thread of the workgroup must call them
+// together.
+{% set interleave = INTERLEAVE | default(1) %}
+{% if interleave == 1 %}
+#define THREAD_IN_CLUSTER (THREAD % CLUSTER_SIZE)
+#define CLUSTER_ID (THREAD / CLUSTER_SIZE)
+{% else %}
+// Neighbouring threads belong to INTERLEAVE clusters by turns: a texture keeps rows together in memory.
+#define THREAD_IN_CLUSTER (THREAD / INTERLEAVE % CLUSTER_SIZE)
+#define CLUSTER_ID (THREAD / (INTERLEAVE * CLUSTER_SIZE) * INTERLEAVE + THREAD % INTERLEAVE)
+{% endif %}
+{% set width = device.subgroup_size if device.subgroups and THREADS % device.subgroup_size == 0 else 1 %}
+{% set span = CLUSTER_SIZE * interleave %}
+{% if span > width %}
+shared float cluster_partials[{{ THREADS // width }}][{{ interleave }}];
+{% endif %}
+{% for name, builtin, join in [("sum", "subgroupAdd", "%s + %s"), ("max", "subgroupMax", "max(%s, %s)")] %}
+
+float cluster_{{ name }}(float value) {
+{% if span < width or interleave > 1 %}
+  [[unroll]] for (int step = {{ [span, width] | min // 2 }}; step >= {{ interleave }}; step /= 2) {
+    value = {{ join | format("value", "subgroupShuffleXor(value, step)") }};
+  }
+{% elif width > 1 %}
+  value = {{ builtin }}(value);
+{% endif %}
+{% if span > width %}
+  int slot = THREAD % {{ interleave }}, first = THREAD / {{ span }} * {{ span // width }};
+  if (THREAD % {{ width }} == slot) cluster_partials[THREAD / {{ width }}][slot] = value;
+  barrier();
+  value = cluster_partials[first][slot];
+  for (int other = 1; other < {{ span // width }}; other++) {
+    value = {{ join | format("value", "cluster_partials[first + other][slot]") }};
+  }
+  barrier();
+{% endif %}
+  return value;
+}
+{% endfor %}
