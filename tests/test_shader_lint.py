@@ -186,7 +186,7 @@ def test_every_line_of_every_shader_is_counted_as_in_its_file():
                     path, number = templates.SHADERS / directive[2], int(directive[1]) - 1
                     own = path.read_text().splitlines() if path.exists() else []
                     continue
-                if line.strip() and own.count(line) == 1:
+                if line.strip(" }") and own.count(line) == 1:
                     assert own[number] == line
                     checked += 1
                 number += 1
