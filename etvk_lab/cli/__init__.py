@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shutil
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import etvk_lab as lab
 
 from ..base.errors import LabError
-from ..base.files import bundled
+from ..base.files import bundled, user_path, write_csv, writing
 from ..base.options import CHOICES
 from .doctor import examine
 
@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
     notebooks = commands.add_parser("notebooks", help="copy the notebooks out, overwriting nothing")
     notebooks.set_defaults(run=_notebooks)
-    notebooks.add_argument("folder", type=Path)
+    notebooks.add_argument("folder")
     return parser
 
 
@@ -106,7 +106,7 @@ def _profile(arguments: argparse.Namespace) -> int:
         print(f"{profile.gpu_ms:.3f} ms of dispatches, {profile.wall_ms:.3f} ms a call", end=", ")
         print(f"{program.memory.peak_bytes:,} bytes on {program.device}")
         if arguments.csv:
-            profile.table.to_csv(arguments.csv, index=False)
+            write_csv(profile.table, arguments.csv)
         if arguments.trace:
             profile.to_trace(arguments.trace)
         if arguments.check:
@@ -117,17 +117,17 @@ def _profile(arguments: argparse.Namespace) -> int:
 
 
 def _notebooks(arguments: argparse.Namespace) -> int:
-    folder, origin = arguments.folder.expanduser(), bundled("notebooks")
+    folder, origin = user_path(arguments.folder), bundled("notebooks")
     for source in sorted(origin.rglob("*")):
         name = source.relative_to(origin)
         if source.is_dir() or any(part.startswith((".", "__")) for part in name.parts):
             continue
         target = folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with source.open("rb") as original, target.open("xb") as copy:
-                shutil.copyfileobj(original, copy)
-            print(f"wrote {target}")
-        except FileExistsError:
+        if os.path.lexists(target):
             print(f"kept  {target}")
+            continue
+        with writing(target, source.suffix) as copy:
+            shutil.copyfile(source, copy)
+        print(f"wrote {target}")
     return 0

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..base.errors import LabError, suggest
+from ..base.files import user_path
 from ..base.options import OPTION_NAMES, Options
 from ..compiler.passes import CUSTOM_RULES, chosen_rules
 from ..gpu.device import open_device
@@ -160,7 +161,7 @@ class CustomOp:
         """Write one variant's GLSL, SPIR-V, binding table and test vectors."""
         if not isinstance(folder, str | os.PathLike):
             raise LabError(f"export takes a folder first; got {type(folder).__name__}.")
-        return export(self._kernel, *self._request(args, keywords), Path(folder))
+        return export(self._kernel, *self._request(args, keywords), user_path(folder))
 
 
 def define(function: Any, body: Body, elementwise: bool, **settings: Any) -> CustomOp:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 from ..base.errors import LabError
+from ..base.files import user_path
 from ..graph.graph import Graph
 from ..graph.serialize.saving import load_into
 
@@ -27,8 +27,8 @@ def load(
             f"load takes the path of a file; got {type(path).__name__}. "
             "lab.trace takes modules, functions and exported programs."
         )
-    file = Path(path).expanduser()
-    if not file.is_file():
+    file = user_path(path)
+    if not os.path.isfile(file):
         raise LabError(f"There is no file at {str(file)!r}. The lab opens {_KINDS} files.")
     kind = file.suffix.lower()
     if kind == ".pte":

@@ -8,7 +8,6 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +16,7 @@ import torch
 
 from ..base import sizes
 from ..base.display_hook import display
+from ..base.files import writing
 from ..gpu.commands import Commands
 from ..graph.arguments import Input
 from ..runtime.calls import Call
@@ -87,9 +87,9 @@ class Profile:
             }
             for row, start in zip(self.table.itertuples(), starts, strict=True)
         ]
-        Path(path).write_text(
-            json.dumps({"traceEvents": events, "otherData": {"device": self.device}})
-        )
+        trace = {"traceEvents": events, "otherData": {"device": self.device}}
+        with writing(path, ".json") as file:
+            file.write_text(json.dumps(trace))
 
 
 def sample(measure: Callable[[], Any], fewest: int = _MIN_SAMPLES) -> np.ndarray:

@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 
 from ...base.errors import LabError
+from ...base.files import write_csv
 from ...gpu.device import open_device
 from ...measure.roofline import RooflinePeaks, roofline_peaks
 from .models import model_rows
@@ -87,5 +88,5 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(_LINE.format(**line), flush=True)
             table.append(line)
     if arguments.csv:
-        pd.DataFrame(table).to_csv(arguments.csv, index=False, float_format="%.5g")
+        write_csv(pd.DataFrame(table), arguments.csv, float_format="%.5g")
     return int(failed)

@@ -20,7 +20,7 @@ import torch
 
 from ...base import dtypes
 from ...base.errors import LabError
-from ...base.files import replacing
+from ...base.files import Location, user_path, writing
 from ...ops.registry import REGISTRY, Op
 from ..core import BaseGraph
 from .description import describe, find_op, populate
@@ -30,23 +30,44 @@ VERSION = 1
 _PLAIN_KINDS = {"Tensor", "int", "float", "bool", "number", "Device", "Optional", "List"}
 
 
-def save(graph: BaseGraph, path: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
+def save(graph: BaseGraph, path: Location, options: Mapping[str, Any]) -> None:
     description, tensors = describe(_with_options(graph, options))
     try:
         _match_ops(description)  # a file that could not be opened again is worse than none
         text = json.dumps(description, allow_nan=False, separators=(",", ":"))
         tensors = _storable(tensors)
-        metadata = {"format": FORMAT, "version": str(VERSION), "graph": text}
-        metadata["sha256"] = _checksum(text, tensors)
-        with replacing(Path(path).expanduser()) as temporary:
-            safetensors.torch.save_file(tensors, temporary, metadata)
-    except (LabError, OSError, safetensors.SafetensorError) as error:
+    except LabError as error:
         raise LabError(f"Could not save {path}: {_reason(error)}") from error
+    metadata = {"format": FORMAT, "version": str(VERSION), "graph": text}
+    metadata["sha256"] = _checksum(text, tensors)
+    file = user_path(path)
+    if file.suffix.lower() != ".etvk" and _holds_something_else(file):
+        raise LabError(
+            f"Could not save {path}: it exists, and is not a saved graph. "
+            "Use a name that ends in .etvk."
+        )
+    with writing(path, ".etvk") as temporary:
+        try:
+            safetensors.torch.save_file(tensors, temporary, metadata)
+        except safetensors.SafetensorError as error:
+            raise LabError(f"Could not save {path}: {_reason(error)}") from error
 
 
-def load_into(graph: BaseGraph, path: str | os.PathLike[str]) -> None:
+def _holds_something_else(file: Path) -> bool:
+    if not os.path.exists(file):
+        return False
+    if not file.is_file():
+        return True
     try:
-        text, tensors = _read(Path(path).expanduser())
+        with safetensors.safe_open(file, "pt") as opened:
+            return (opened.metadata() or {}).get("format") != FORMAT
+    except (safetensors.SafetensorError, OSError):
+        return file.stat().st_size > 0
+
+
+def load_into(graph: BaseGraph, path: Location) -> None:
+    try:
+        text, tensors = _read(user_path(path))
         try:
             description = json.loads(text)
             _match_ops(description)

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ...base.errors import LabError
+from ...base.files import Location, user_path
 from ...graph.graph import Graph
 from .dims import DynamicDims, Revised
 from .files import read_method, reading
 from .translation import translate
-
-Location = str | os.PathLike[str]
 
 
 def load_pte(
     path: Location, data: Location | Sequence[Location] | None = None, method: str = "forward"
 ) -> Graph:
     """One method of a program that was lowered for Vulkan. `data` is its `.ptd`, or several."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     others: Any = [] if data is None else data if isinstance(data, list | tuple) else [data]
     if not all(isinstance(other, str | os.PathLike) for other in others):
         raise LabError(f"data= takes the path of a .ptd file, or a list of them; got {data!r}.")
     with reading(path):
-        body, files = read_method(path, [Path(other).expanduser() for other in others], method)
+        body, files = read_method(path, [user_path(other) for other in others], method)
         dims = DynamicDims(body)
         while True:  # each revision removes a Dim
             try:

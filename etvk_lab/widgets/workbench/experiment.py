@@ -8,12 +8,12 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent import futures
-from pathlib import Path
 from typing import Any, TypeVar
 
 import pandas as pd
 
 from ...base.errors import FallbackWarning, LabError, suggest
+from ...base.files import user_path
 from ...base.options import OPTION_NAMES
 from ...graph.graph import Graph
 from ...importers.load import load
@@ -156,7 +156,7 @@ class Experiment:
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the graph and its options to an `.etvk` file."""
-        file = Path(path).expanduser()
+        file = user_path(path)
         if file.suffix != ".etvk":
             raise LabError(f"A saved graph's name ends in .etvk; got {file.name!r}.")
         if os.path.lexists(file) and not overwrite:

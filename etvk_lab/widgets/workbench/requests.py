@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import LabError, check_choice
+from ...base.files import user_path
 from ...base.options import Layout
 from ...graph.graph import Graph
 from ...graph.serialize.description import find_op
@@ -203,7 +205,7 @@ class Requests:
         if not Path(path).name:
             raise LabError("Give the file a name.")
         path = path if Path(path).suffix else f"{path}.etvk"
-        if path.endswith(".etvk") and Path(path).expanduser().exists() and not overwrite:
+        if path.endswith(".etvk") and os.path.exists(user_path(path)) and not overwrite:
             return {"path": path, "exists": True}
         self._bench.save(path, overwrite)
         return {"path": path, "exists": False}
@@ -211,7 +213,7 @@ class Requests:
     def files(self, folder: str) -> list[dict[str, Any]]:
         """The folders and model files in a folder of the kernel's."""
         try:
-            paths = sorted(Path(folder).expanduser().iterdir())
+            paths = sorted(user_path(folder or ".").iterdir())
             listed: list[dict[str, Any]] = [
                 {"name": path.name, "folder": path.is_dir()}
                 for path in paths
