@@ -32,6 +32,7 @@ DESKTOP = Capabilities(
     max_threads=1024,
     max_shared_bytes=49152,
     max_buffer_bindings=64,
+    max_image_bindings=64,
     subgroup_size=32,
     fp16=True,
     int8=True,

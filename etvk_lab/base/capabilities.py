@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 
 from .errors import LabError, check_choice
+from .profiles import BASELINES, Offer, read_profile
 
 # Optional features, with the value that each has when it is absent.
 FEATURES = {
@@ -15,21 +17,49 @@ FEATURES = {
     "cooperative_matrix": None,
     "cooperative_matrix2": False,
 }
+# What a Vulkan profile must list for each of them.
+_VULKAN_FEATURES = {
+    "fp16": ("shaderFloat16", "storageBuffer16BitAccess"),
+    "int8": ("shaderInt8", "storageBuffer8BitAccess"),
+    "int64": ("shaderInt64",),
+    "subgroups": ("subgroupSupportedOperations",),
+    "cooperative_matrix": ("cooperativeMatrix",),
+    "cooperative_matrix2": ("cooperativeMatrixWorkgroupScope",),
+}
+# The least that each limit may be. The last four are Vulkan's own minimums.
+_FLOORS = {
+    "max_buffer_bytes": 64,
+    "max_texture_extent": 1,
+    "max_workgroup_count": 2,
+    "max_shared_bytes": 16384,
+    "max_threads": 128,
+    "max_buffer_bindings": 4,
+    "max_image_bindings": 4,
+}
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Plan and run as a smaller device would. A limit above the device's own has no effect."""
+    """A device's limits: to plan and run as a smaller device would, or to ask what fits on one.
+
+    In `compile`, a limit above the device's own has no effect.
+    """
 
     max_buffer_bytes: int | None = None
     max_texture_extent: int | None = None
     max_workgroup_count: int | None = None
     without: frozenset[str] = frozenset()
     """Features to do without, such as `{"fp16", "subgroups"}`."""
+    max_shared_bytes: int | None = None
+    max_threads: int | None = None
+    """In one workgroup."""
+    max_buffer_bindings: int | None = None
+    """Storage buffers bound to one shader."""
+    max_image_bindings: int | None = None
+    """Storage images bound to one shader."""
 
     def __post_init__(self) -> None:
-        floors = {"max_buffer_bytes": 64, "max_texture_extent": 1, "max_workgroup_count": 2}
-        for field, floor in floors.items():
+        for field, floor in _FLOORS.items():
             value = getattr(self, field)
             if value is not None and (not isinstance(value, int) or value < floor):
                 raise LabError(f"Limits.{field} must be an int of at least {floor}; got {value!r}.")
@@ -37,6 +67,46 @@ class Limits:
         for feature in without:
             check_choice("feature", feature, FEATURES)
         object.__setattr__(self, "without", frozenset(without))
+
+    @classmethod
+    def named(cls, name: str) -> Limits:
+        """A baseline: "android-2022", "android-2025", "android-15" or "android-16"."""
+        check_choice("baseline", name, BASELINES)
+        return cls._from_offer(BASELINES[name])
+
+    @classmethod
+    def from_json(cls, path: str | os.PathLike[str], profile: str | None = None) -> Limits:
+        """Read a Vulkan profile, or what `vulkaninfo --json` wrote.
+
+        `profile` chooses among several in one file.
+        """
+        return cls._from_offer(read_profile(path, profile))
+
+    @classmethod
+    def _from_offer(cls, offer: Offer) -> Limits:
+        return cls(
+            max_buffer_bytes=offer["maxStorageBufferRange"],
+            max_texture_extent=offer["maxImageDimension3D"],
+            max_workgroup_count=offer["maxComputeWorkGroupCount"],
+            without=frozenset(
+                feature
+                for feature, needs in _VULKAN_FEATURES.items()
+                if not all(offer[need] for need in needs)
+            ),
+            max_shared_bytes=offer["maxComputeSharedMemorySize"],
+            max_threads=offer["maxComputeWorkGroupInvocations"],
+            max_buffer_bindings=offer["maxPerStageDescriptorStorageBuffers"],
+            max_image_bindings=offer["maxPerStageDescriptorStorageImages"],
+        )
+
+
+def as_limits(limits: object) -> Limits:
+    """What a user passed as `limits`: a `Limits`, a baseline's name, or None."""
+    if isinstance(limits, str):
+        return Limits.named(limits)
+    if not isinstance(limits, Limits | None):
+        raise LabError(f"limits must be a lab.Limits or a baseline's name; got {limits!r}.")
+    return limits or Limits()
 
 
 @dataclass(frozen=True)
@@ -48,6 +118,7 @@ class Capabilities:
     max_threads: int
     max_shared_bytes: int
     max_buffer_bindings: int
+    max_image_bindings: int
     subgroup_size: int
     fp16: bool
     int8: bool
@@ -80,5 +151,12 @@ class Capabilities:
             max_workgroup_count=tuple(
                 lower(count, limits.max_workgroup_count) for count in self.max_workgroup_count
             ),
+            max_workgroup_size=tuple(
+                lower(size, limits.max_threads) for size in self.max_workgroup_size
+            ),
+            max_threads=lower(self.max_threads, limits.max_threads),
+            max_shared_bytes=lower(self.max_shared_bytes, limits.max_shared_bytes),
+            max_buffer_bindings=lower(self.max_buffer_bindings, limits.max_buffer_bindings),
+            max_image_bindings=lower(self.max_image_bindings, limits.max_image_bindings),
             **{feature: FEATURES[feature] for feature in without},  # type: ignore[arg-type]
         )

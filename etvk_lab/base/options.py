@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from .capabilities import Limits
+from .capabilities import Limits, as_limits
 from .errors import LabError, check_choice, suggest
 from .sizes import Dim
 
@@ -74,13 +74,11 @@ class Options:
             check_choice(f"value of {name}=", getattr(self, name), choices)
         if self.align is not None:
             _check_multiple("align", self.align)
-        layouts, limits = self.layouts or {}, self.limits or Limits()
+        layouts, limits = self.layouts or {}, as_limits(self.limits)
         if not isinstance(layouts, Mapping) or not all(
             isinstance(layout, Layout) for layout in layouts.values()
         ):
             raise LabError(f"layouts must map value names to lab.Layout objects; got {layouts!r}.")
-        if not isinstance(limits, Limits):
-            raise LabError(f"limits must be a lab.Limits; got {limits!r}.")
         if not isinstance(self.fuse, bool | Collection):
             raise LabError(f"fuse must be True, False or a set of rule names; got {self.fuse!r}.")
         if not isinstance(self.fuse, bool):

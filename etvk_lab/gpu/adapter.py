@@ -137,6 +137,7 @@ class Adapter:
             max_threads=limits.maxComputeWorkGroupInvocations,
             max_shared_bytes=limits.maxComputeSharedMemorySize,
             max_buffer_bindings=limits.maxPerStageDescriptorStorageBuffers,
+            max_image_bindings=limits.maxPerStageDescriptorStorageImages,
             subgroup_size=first.subgroupSize,
             fp16=fp16,
             int8={"shaderInt8", "storageBuffer8BitAccess"} <= self.features,
