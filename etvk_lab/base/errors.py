@@ -3,11 +3,33 @@
 from __future__ import annotations
 
 import difflib
+import sys
+import traceback
 from collections.abc import Iterable
 
 
 class LabError(Exception):
     """A fault that the user can mend. The message names its place and the way out."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the user's own lines and the message. `%debug` has every frame."""
+        frames = _user_frames(self) + (_user_frames(self.__cause__) if self.__cause__ else [])
+        return [*frames, f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+def _user_frames(error: BaseException) -> list[str]:
+    """The lines of a traceback that lie in a notebook's cells or in the user's own files."""
+    lines = []
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    for frame, place in zip(frames, traceback.extract_tb(error.__traceback__), strict=True):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        installed = package == "etvk_lab" or "-packages" in place.filename
+        generated = not place.line or place.line.startswith("get_ipython()")
+        if installed or generated or package in sys.stdlib_module_names:
+            continue
+        file = place.filename if "__file__" in frame.f_globals else "a cell"
+        lines.append(f"line {place.lineno} of {file}: {place.line}")
+    return lines
 
 
 class ArgumentError(LabError):

@@ -28,11 +28,18 @@ def _library() -> dict[str, str]:
     return definitions((SHADERS / _FILE).read_text(encoding="utf-8"))
 
 
+def signatures() -> dict[str, list[str]]:
+    """How each function may be called."""
+    return {name: re.findall(r"^\w+ \w+\(.*?\)", text, re.M) for name, text in _library().items()}
+
+
 def link(code: str) -> str:
     """The definitions that `code` calls and does not have itself, and those that they call."""
     needed: list[str] = []
     for name, text in reversed(_library().items()):
         if re.search(rf"\b{name}\s*\(", code) and not re.search(rf"^\w+ {name}\s*\(", code, re.M):
+            if re.search(rf"\bvec4\s+{name}\s*\(", code):
+                text = re.sub(rf"^vec4 {name}\(.*}}$", "", text, flags=re.M)
             needed.insert(0, text)
             code += re.sub(rf"^\w+ {name}\(", "", without_comments(text), flags=re.M)
     return "\n".join(needed)

@@ -1,24 +1,53 @@
-"""What is wrong with a user's shader, found before anything is dispatched."""
+"""What is wrong with a user's shader, in the user's own terms."""
 
 from __future__ import annotations
 
+import difflib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
 
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError
+from ..codegen import prelude
 from ..gpu.shaderc import ShaderError, compile_glsl
 from .language import SOURCE_NUMBER, VARIABLE, Body
+from .reference import common_shape
 
 _MAX_ERRORS = 3
+_MAX_VALUES = 4
+_ACCESSORS = ("load", "load4", "store", "store4", "size", "numel", "rows", "columns")
+_LAUNCH_NAMES = ("GLOBAL", "GROUP", "THREAD", "THREADS", "CLUSTER_SIZE", "THREAD_IN_CLUSTER")
 # SPIR-V's opcodes, and its number for the storage class of shared memory.
 _BOOL, _INT, _FLOAT, _VECTOR, _MATRIX = range(20, 25)
 _ARRAY, _STRUCT, _POINTER, _CONSTANT, _VARIABLE = 28, 30, 32, 43, 59
 _WORKGROUP = 4
 _HEADER_WORDS = 5
+
+
+def _advice(message: str, body: Body) -> str:
+    """What was probably meant by a name that the compiler does not know, or cannot call so."""
+    unknown = re.match(r"'(\w+)' : (undeclared identifier|no matching overloaded)", message)
+    if not unknown:
+        return ""
+    name, functions = unknown[1], prelude.signatures()
+    tensor, _, accessor = name.rpartition("_")
+    if functions.get(name):
+        return f". There is {', and '.join(functions[name])}."
+    if tensor and accessor in _ACCESSORS[:4]:
+        return (
+            f". Is the tensor called {tensor!r}? Indices are ints; load and store move a float, "
+            "load4 and store4 a vec4."
+        )
+    known = {*re.findall(r"\w+", body.code), *functions, *_LAUNCH_NAMES} - {name}
+    near = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+    if tensor and accessor not in _ACCESSORS:
+        endings = difflib.get_close_matches(accessor.lower(), _ACCESSORS, n=1, cutoff=0.7)
+        near = [f"{tensor}_{ending}" for ending in endings] or near
+    return f". Did you mean {near[0]!r}?" if near else ""
 
 
 def compiled(source: str, body: Body, vulkan: tuple[int, int]) -> bytes:
@@ -31,9 +60,31 @@ def compiled(source: str, body: Body, vulkan: tuple[int, int]) -> bytes:
             message = re.sub(rf"\b{VARIABLE}|_\d+d(?=_(load|store))|^'' : +", "", message)
             if "compilation terminated" not in message:
                 found.setdefault(int(line), message.strip())
-        places = [body.point_at(*item) for item in list(found.items())[:_MAX_ERRORS]]
+        places = [
+            body.point_at(line, message + _advice(message, body))
+            for line, message in list(found.items())[:_MAX_ERRORS]
+        ]
         report = "\n".join(places) or error.log
         raise ShaderError(f"The shader does not compile.\n{report}", error.log) from None
+
+
+def inputs_at(arguments: Mapping[str, object], shape: Sequence[int], at: Sequence[int]) -> str:
+    """The inputs at an element of an output: each one's own element there, or else its row."""
+    parts = []
+    for name, given in arguments.items():
+        if not isinstance(given, torch.Tensor):
+            continue
+        if common_shape([tuple(given.shape), tuple(shape)]) == tuple(shape):
+            places = zip(at[len(at) - given.dim() :], given.shape, strict=True)
+            index = [place if length > 1 else 0 for place, length in places]
+            parts.append(f"{name}{index or ''} = {given[tuple(index)].item():.6g}")
+        elif given.dim() and tuple(given.shape[:-1]) in (tuple(shape), tuple(shape[:-1])):
+            index = list(at[: given.dim() - 1])
+            row = given[tuple(index)]
+            values = [f"{value:.6g}" for value in row[:_MAX_VALUES].tolist()]
+            more = ", …" if len(row) > _MAX_VALUES else ""
+            parts.append(f"{name}{index or ''} = [{', '.join(values)}{more}]")
+    return f", where {', '.join(parts)}" if parts else ""
 
 
 def shared_bytes(spirv: bytes) -> int:

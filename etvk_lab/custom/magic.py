@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import re
-import sys
+from dataclasses import replace
 from typing import Any
 
 from ..base.errors import LabError, suggest
 from ..measure.op_reports import Verification
 from .language import Body
-from .op import CustomOp, define
+from .op import CustomOp, define, interactive_shell
 
 _KEYWORDS = ("threads", "workgroup", "tune", "example", "outputs")
+_LAUNCH = ("threads", "workgroup")
+# Any one of these shows that a body does its own indexing, so a typo in another changes nothing.
+_INDEXING = re.compile(
+    r"_(load|store)4?\s*\(|\bout\d*_\w+\s*\(|\b(GLOBAL|GROUP|THREAD|gl_\w+ID|void\s+main)\b"
+)
 
 
 def install(shell: Any) -> None:
@@ -21,7 +26,8 @@ def install(shell: Any) -> None:
             %%glsl swiglu threads=lambda out: out.numel(), tune={"THREADS": [64, 256]}
 
         The name is that of a function or a custom op, and becomes that of the new op. The keywords
-        are `lab.custom_op`'s. A cell that never calls a `_store` accessor is elementwise.
+        are `lab.custom_op`'s. A cell with no accessor and no thread's index is elementwise. One
+        that does not compile leaves the op as it was.
         """
         name, keywords = re.findall(r"\s*(\w*)[\s,]*(.*)", line)[0]
         target = shell.user_ns.get(name)
@@ -39,17 +45,23 @@ def install(shell: Any) -> None:
         known = isinstance(target, CustomOp)
         kept = target.settings if known else {}
         body = Body(cell, "the cell", first_line=2)
-        elementwise = not re.search(r"_store4?\s*\(", body.code)
-        settings = {k: v for k, v in kept.items() if not (elementwise and k in _KEYWORDS[:2])}
+        elementwise = not _INDEXING.search(body.code)
+        settings = {k: v for k, v in kept.items() if not (elementwise and k in _LAUNCH)}
         op = define(target.function if known else target, body, elementwise, **settings | given)
         op.settings = kept  # a keyword that is deleted from the cell must not linger
+        report = op.verify()
+        op._register()
         shell.user_ns[name] = op
-        return op.verify()
+        notes = tuple(
+            f"{key}= is kept from @custom_op; write {key}=None after the name for the default."
+            for key in (*_LAUNCH, "tune")
+            if settings.get(key) is not None and key not in given
+        )
+        return replace(report, notes=notes)
 
     shell.register_magic_function(glsl, "cell")
 
 
 def install_if_interactive() -> None:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if shell is not None:
+    if shell := interactive_shell():
         install(shell)

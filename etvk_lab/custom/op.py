@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ..base.files import user_path
 from ..base.options import OPTION_NAMES, Options
 from ..compiler.passes import CUSTOM_RULES, chosen_rules
 from ..gpu.device import open_device
+from ..gpu.shaderc import ShaderError
 from ..measure.op_reports import Comparison, Constants, Tuning, Verification
 from ..ops.registry import REGISTRY, Op
 from .compare import compare
@@ -53,7 +55,6 @@ class CustomOp:
         self._kernel, self._reference = kernel, kernel.reference
         self._in_graphs = [self.definition]
         self._library: torch.library.Library | None = None
-        self._register()
 
     def _register(self) -> None:
         if self.name == "builtin" or self.name in (rule.name for rule in chosen_rules(True)):
@@ -70,6 +71,14 @@ class CustomOp:
         _DEFINED[self.name] = self
         REGISTRY[self.definition.name] = self.definition
         CUSTOM_RULES[self.name] = fusion_rule(self._reference, self.definition)
+
+    def _check_syntax(self) -> None:
+        try:
+            self.source()
+        except ShaderError:
+            raise
+        except LabError:
+            pass  # other arguments or constants may suit the device
 
     def remove(self) -> None:
         """Forget the op's name and its rule. Graphs and programs that hold it still work."""
@@ -164,7 +173,12 @@ class CustomOp:
         return export(self._kernel, *self._request(args, keywords), user_path(folder))
 
 
+def interactive_shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
 def define(function: Any, body: Body, elementwise: bool, **settings: Any) -> CustomOp:
+    """An op that nothing knows by name until it is registered."""
     reference = Reference(function, settings.get("example"))
     launch = {key: value for key, value in settings.items() if key != "example"}
     return CustomOp(Kernel(reference, body, elementwise, **launch), settings)
@@ -201,7 +215,7 @@ def custom_op(
 
     def decorate(function: Any) -> CustomOp:
         function = function.function if isinstance(function, CustomOp) else function
-        return define(
+        op = define(
             function,
             Body.near(texts[0], function),
             elementwise is not None,
@@ -211,5 +225,9 @@ def custom_op(
             example=example,
             outputs=outputs,
         )
+        if op.name in _DEFINED and interactive_shell():
+            op._check_syntax()  # the session outlives a typo, so the op that works must too
+        op._register()
+        return op
 
     return decorate

@@ -14,6 +14,7 @@ from ..measure.comparison import TOLERANCES
 from ..measure.op_reports import Constants, Finding, Verification
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
+from .diagnosis import inputs_at
 from .kernel import STRAY, Kernel
 from .reference import Arguments
 from .trials import Trial, one_node, running
@@ -52,7 +53,12 @@ def _errors(found: torch.Tensor, expected: torch.Tensor, half: bool, large: bool
 
 
 def _output_faults(
-    name: str, runs: Sequence[torch.Tensor], expected: torch.Tensor, errors: torch.Tensor, case: str
+    name: str,
+    runs: Sequence[torch.Tensor],
+    expected: torch.Tensor,
+    errors: torch.Tensor,
+    case: str,
+    arguments: Arguments,
 ) -> Iterator[Finding]:
     def first(mask: torch.Tensor) -> tuple[int, ...]:
         return tuple(mask.nonzero()[0].tolist())
@@ -70,6 +76,7 @@ def _output_faults(
     if (wrong := bad & ~unwritten).any():
         at = first(wrong & (errors == errors[wrong].max()))
         values = f"{found[at].item():.6g}, and PyTorch gives {expected[at].item():.6g}"
+        values += inputs_at(arguments, expected.shape, at)
         yield finding("wrong", wrong, "is wrong at", f"{name}{list(at)} is {values}")
     differs = [(run != found) & ~(run.isnan() & found.isnan()) for run in runs]
     if (varies := torch.stack(differs).any(0) & ~_is_poison(found)).any():
@@ -112,7 +119,7 @@ def _case(
     ):
         errors = _errors(results[0], wanted, half, large)
         worst = max(worst, float(errors.max()) if errors.numel() else 0)
-        findings += _output_faults(name, results, wanted, errors, case)
+        findings += _output_faults(name, results, wanted, errors, case, arguments)
     return worst, findings
 
 

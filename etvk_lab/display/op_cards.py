@@ -11,13 +11,14 @@ from .style import GREEN, ORANGE, RED
 def verification_html(report: Verification) -> str:
     shapes, layouts = (report.table[column].nunique() for column in ("shapes", "layout"))
     detail = f"{counted(shapes, 'shape')} and {counted(layouts, 'layout')} on {report.device}."
+    detail = " ".join([detail, *report.clues(), *report.notes])
     if report.ok:
         return card_html(report.headline, detail, colour=GREEN)
     rows = [(finding.kind, finding.message, finding.case) for finding in report.findings]
     body = table_html(("fault", "what happens", "case"), rows)
     if any(finding.where is not None for finding in report.findings):
         body += figure_html(report.plot(), "The faulty elements")
-    return card_html(report.headline, " ".join([detail, *report.clues()]), body, RED)
+    return card_html(report.headline, detail, body, RED)
 
 
 def comparison_html(report: Comparison) -> str:

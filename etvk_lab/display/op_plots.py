@@ -97,11 +97,10 @@ def plot_tuning(tuning: Tuning) -> Figure:
     timed = tuning.table[tuning.table["status"] == "ok"]
     shown = timed[:_MAX_BARS]
     (ax,) = new_axes(1.1 + 0.25 * max(len(shown), 2))
-    labels = [
-        show_constants({name: row[name] for name in tuning.best})
-        for row in shown.to_dict("records")
-    ]
-    _time_bars(ax, labels, shown, [GREEN] + [BLUE] * (len(shown) - 1))
+    variants = [{name: row[name] for name in tuning.best} for row in shown.to_dict("records")]
+    winners = [tuning.best, *tuning.tied]
+    colours = [GREEN if variant in winners else BLUE for variant in variants]
+    _time_bars(ax, [*map(show_constants, variants)], shown, colours)
     fastest = f", the fastest {len(shown)} of {len(timed)}" if len(shown) < len(timed) else ""
     set_title(ax, f"{tuning.name}{fastest}", tuning.device, most=64)
     return ax.figure

@@ -11,7 +11,7 @@ import torch
 from ..base.display_hook import display
 from ..base.errors import LabError
 from ..base.options import Options
-from ..base.text import counted, show_bytes, show_microseconds, show_number
+from ..base.text import counted, shortened, show_bytes, show_microseconds, show_number
 from .roofline import RooflinePeaks, roofline_peaks
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ _MEANINGS = (
     "Times are warm medians on the GPU's clock, without staging."
 )
 _NOISY = 0.25
+_LEAST_NOISE = 0.05
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Verification:
     """A row for each case. `error` is the worst element's, as a share of what is allowed."""
     findings: tuple[Finding, ...]
     """The clearest case of each kind of fault."""
+    notes: tuple[str, ...] = ()
+    """What the shader was run with, where its author might not expect it."""
 
     @property
     def ok(self) -> bool:
@@ -69,7 +72,8 @@ class Verification:
 
     def __repr__(self) -> str:
         lines = [f"  {f.kind}: {f.message} Case: {f.case}." for f in self.findings]
-        return "\n".join([f"{self.headline} on {self.device}", *lines, *self.clues()])
+        lines += [*self.clues(), *self.notes]
+        return "\n".join([f"{self.headline} on {self.device}", *lines])
 
     def clues(self) -> list[str]:
         """What the failing cases have in common, when that is a clue."""
@@ -188,15 +192,32 @@ class Tuning:
     """A row for each variant, the fastest first. One that is "wrong" or "illegal" has no time."""
 
     @property
+    def tied(self) -> list[Constants]:
+        """The other variants that are within the noise of the best: two spreads, or else 5%."""
+        best, *others = self.table[self.table["status"] == "ok"].to_dict("records")
+        return [
+            {name: row[name] for name in self.best}
+            for row in others
+            if row["us"] - best["us"]
+            <= max(row["spread_us"] + best["spread_us"], _LEAST_NOISE * row["us"])
+        ]
+
+    @property
     def headline(self) -> str:
         time = show_microseconds(self.table["us"].iloc[0])
+        if self.tied:
+            return f"{self.name} has a tie, and uses {show_constants(self.best)}: {time}"
         return f"{self.name} is fastest with {show_constants(self.best)}: {time}"
 
     @property
     def detail(self) -> str:
         dropped = int((self.table["status"] != "ok").sum())
         variants = f"{counted(len(self.table), 'variant')}, {dropped or 'none'} dropped"
-        return f"{variants}; {self.shapes} on {self.device}"
+        detail = f"{variants}; {self.shapes} on {self.device}"
+        if self.tied:
+            rivals = shortened("; ".join(map(show_constants, self.tied)), 200)
+            detail += f". Within the noise of it, and as likely to win next time: {rivals}."
+        return detail
 
     def __repr__(self) -> str:
         return "\n".join([self.headline, self.detail, self.table.to_string(index=False)])

@@ -1,5 +1,6 @@
 // Functions that any shader may call. Each is added to the shaders that mention it. A definition
-// starts in the first column, and comes after those that it calls.
+// starts in the first column, and comes after those that it calls. An activation's `vec4` form
+// stays on one line, and gives way to a shader's own.
 
 // Indices are never negative, and unsigned division is the cheaper one.
 int divide(int a, int b) { return int(uint(a) / uint(b)); }
@@ -21,6 +22,7 @@ vec4 round_half(vec4 x) {
 float round_half(float x) { return round_half(vec4(x)).x; }
 
 float sigmoid(float x) { return 1.0 / (1.0 + exp(-x)); }
+vec4 sigmoid(vec4 x) { return 1.0 / (1.0 + exp(-x)); }
 
 float sum4(vec4 x) { return (x.x + x.y) + (x.z + x.w); }
 
@@ -138,11 +140,13 @@ float precise_log2(float x) {
 float precise_log(float x) { return 0.693147181 * precise_log2(x); }
 
 float log1p(float x) { return abs(x) < 0.29 ? log1p_series(x) : precise_log(1.0 + x); }
+vec4 log1p(vec4 x) { return vec4(log1p(x.x), log1p(x.y), log1p(x.z), log1p(x.w)); }
 
 float expm1(float x) {
   float tail = 1.0 / 24 + x * (1.0 / 120 + x * (1.0 / 720 + x * (1.0 / 5040)));
   return abs(x) < 0.35 ? x * (1.0 + x * (0.5 + x * (1.0 / 6 + x * tail))) : exp(x) - 1.0;
 }
+vec4 expm1(vec4 x) { return vec4(expm1(x.x), expm1(x.y), expm1(x.z), expm1(x.w)); }
 
 float precise_pow(float x, float y) {
   bool whole = y == trunc(y);
@@ -240,11 +244,14 @@ float erf(float x) {
   float series = 1.0 + z * (-1.0 / 3 + z * (0.1 + z * (-1.0 / 42 + z * (1.0 / 216 - z / 1320))));
   return abs(x) < 0.5 ? 1.128379167 * x * series : copy_sign(1.0 - erfc(abs(x)), x);
 }
+vec4 erf(vec4 x) { return vec4(erf(x.x), erf(x.y), erf(x.z), erf(x.w)); }
 
 float gelu(float x) { return 0.5 * x * erfc(-0.707106781 * x); }
+vec4 gelu(vec4 x) { return vec4(gelu(x.x), gelu(x.y), gelu(x.z), gelu(x.w)); }
 
 // 1 + tanh(u) is 2 sigmoid(2 u), which does not cancel for negative u.
 float gelu_tanh(float x) { return x * sigmoid(1.595769122 * (x + 0.044715 * x * x * x)); }
+vec4 gelu_tanh(vec4 x) { return x * sigmoid(1.595769122 * (x + 0.044715 * x * x * x)); }
 
 float log_add_exp(float a, float b) {
   return a == b ? a + 0.693147181 : nan_max(a, b) + log1p(exp(-abs(a - b)));
