@@ -42,7 +42,7 @@ class Convolution(NamedTuple):
         return Window.of(self.weight.shape[2:], self.stride, self.padding, self.dilation)
 
 
-def _shape(need: Need, call: Convolution) -> Spec:
+def convolution_shape(need: Need, call: Convolution) -> Spec:
     x, w, groups = call.input, call.weight, call.groups
     rank = len(w.shape) - 2 if call.rank is None else call.rank
     need(len(w.shape) == rank + 2, f"the weight must have {rank + 2} dims")
@@ -171,7 +171,7 @@ _X = tensor(2, 6, 7, 9)
 
 _SHARED: dict[str, Any] = {
     "features": OpFeatures(supports_highdim=True, supports_prepacking=True),
-    "shape": _shape,
+    "shape": convolution_shape,
     "lower": _lower,
     "takes_epilogue": True,
 }

@@ -20,6 +20,8 @@ from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .registry import ANY_TENSOR, Need, Operand, Spec, register
 
+BYTE_LIMITS = (-128, 127)
+
 
 class Affine(NamedTuple):
     """One call in common terms. `scale` and `zero` are numbers, or have one element to a block."""

@@ -16,6 +16,7 @@ from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .linear import LINEAR_Q4, linear_q4gsw
 from .quantization import (
+    BYTE_LIMITS,
     Affine,
     affine_reference,
     affine_shape,
@@ -29,7 +30,6 @@ from .row_kernels import each_row
 
 _MAPPINGS = ("ASYMMETRIC", "SYMMETRIC", "SYMMETRIC_NO_CLIPPING_ERR")
 _CHOOSER = OpFeatures(output_dtypes=dtypes.NUMBERS, supports_highdim=True)
-BYTE_LIMITS = (-128, 127)
 
 
 def _blocks_as_rows(x: Any, block: Sequence[Size]) -> Any:

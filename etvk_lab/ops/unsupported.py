@@ -9,7 +9,6 @@ from typing import Any
 from ..base.errors import LabError
 from .registry import OP_LIBRARIES, REGISTRY, Op, full_name, torch_op
 
-_STATIC_INT8 = "the lab has no kernels for ET-VK's static int8 ops; export with float activations"
 _PER_TOKEN = "the lab has no kernels for the older per-token int8 ops; quantise with torchao"
 _TRAINING = "the lab has no kernels for ET-VK's training ops; it runs inference"
 
@@ -34,14 +33,6 @@ def _reference(name: str, reason: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 _NAMES = {
-    _STATIC_INT8: [
-        "et_vk.linear_q8ta_q8csw",
-        *(
-            f"et_vk.q8ta_{name}"
-            for name in ("add", "linear", "linear_gemv", "pixel_shuffle", "relu")
-        ),
-        *(f"et_vk.q8ta_conv2d{form}" for form in ("", "_dw", "_pw", "_transposed")),
-    ],
     _TRAINING: [
         f"et_vk.{name}"
         for name in (
