@@ -63,12 +63,21 @@ class JupyterLab:
         page.on("console", self._on_console)
         page.route(lambda url: not url.startswith(address), self._refuse)
         page.goto(f"{address}lab/tree/test.ipynb?token={token}")
-        page.wait_for_function(
+        self.wait_for_kernel()
+        page.evaluate("window.jupyterapp.shell.collapseLeft()")
+        self.execute("import torch, etvk_lab as lab")
+
+    def wait_for_kernel(self):
+        self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
             "?.status === 'idle'"
         )
-        page.evaluate("window.jupyterapp.shell.collapseLeft()")
-        self.execute("import torch, etvk_lab as lab")
+
+    def command(self, name):
+        """Run one of JupyterLab's commands, such as "docmanager:save"."""
+        self.page.evaluate(
+            "async (name) => { await window.jupyterapp.commands.execute(name) }", name
+        )
 
     def _on_console(self, message):
         if message.type == "error":
@@ -160,7 +169,7 @@ def _missing(what):
 
 
 @contextlib.contextmanager
-def open_jupyterlab(home, width=1366, height=900, scale=1):
+def open_jupyterlab(home, width=1280, height=900, scale=1):
     """`home` is an empty directory."""
     try:
         from playwright.sync_api import expect, sync_playwright

@@ -1,53 +1,12 @@
 """The Workbench in real JupyterLab, driven with the mouse and the keyboard."""
 
+# ruff: noqa: F811
+
 import pytest
 from browser import jupyterlab, jupyterlab_session  # noqa: F401
+from workbench_page import open_workbench  # noqa: F401
 
 pytestmark = pytest.mark.slow
-
-
-class Page:
-    """A new Workbench, which the kernel knows as `w`."""
-
-    def __init__(self, session, arguments=""):
-        from playwright.sync_api import expect
-
-        self.expect, self.execute = expect, session.execute
-        self.page = session.run(f"w = lab.Workbench({arguments})\nw")
-        self.root = self.page.locator(".wb")
-        self.label = lambda name: self.root.get_by_label(name, exact=True)
-
-    def press(self, name, role="button"):
-        self.root.get_by_role(role, name=name, exact=True).click()
-
-    def toggle(self, group, choice):
-        button = self.label(group).get_by_role("button", name=choice, exact=True)
-        button.click()
-        self.expect(button).to_have_attribute("aria-pressed", "true")
-
-    def type(self, label, text):
-        self.label(label).clear()
-        self.label(label).press_sequentially(text)
-
-    def box(self, name):
-        return self.root.locator(f'.box:not(.output)[data-name="{name}"]')
-
-    def shows(self, selector, text):
-        self.expect(self.root.locator(selector).first).to_contain_text(text)
-
-    def measured(self):
-        self.expect(self.root).to_have_attribute("data-state", "current")
-        self.shows(".wb-tiles", "Matches")
-
-    def connect(self, source, target, parameter):
-        self.box(source).locator(".port").first.drag_to(self.box(target))
-        self.root.get_by_role("menuitem").filter(has_text=f"{parameter}now").first.click()
-
-
-@pytest.fixture
-def open_workbench(jupyterlab):  # noqa: F811
-    yield lambda arguments="": Page(jupyterlab, arguments)
-    jupyterlab.execute("w.close()")
 
 
 def test_flipping_storage_changes_the_plots(open_workbench):

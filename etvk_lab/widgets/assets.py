@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-_LOCAL_IMPORT = re.compile(r'^import [^;]* from "\./[^"]+";\n', re.MULTILINE)
+_LOCAL_IMPORT = re.compile(r'^import [^;]* from "\.[^"]+";\n', re.MULTILINE)
 
 
 def script(*paths: Path) -> str:
-    """ES modules joined into the one that anywidget takes. Imports must come first."""
-    return "\n".join(_LOCAL_IMPORT.sub("", path.read_text(encoding="utf-8")) for path in paths)
+    """The shared ES module and a widget's own, joined into the one that anywidget takes."""
+    modules = (Path(__file__).with_name("shared.js"), *paths)
+    return "\n".join(_LOCAL_IMPORT.sub("", path.read_text(encoding="utf-8")) for path in modules)
 
 
 def styles(*paths: Path) -> str:

@@ -1,5 +1,7 @@
 // Shows the frame that Python drew, sends back the controls' requests, and links cells on hover.
 
+import { mount } from "./shared.js";
+
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
   made.append(...children);
@@ -41,7 +43,7 @@ function render({ model, el }) {
   // JupyterLab takes keys for its own commands unless the focused element itself says otherwise.
   controls.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = ""));
   const parts = [controls, problem, facts, note, canvas, tip];
-  el.append(element("div", "etvk etvk-card etvk-picture", ...parts));
+  const unmount = mount(model, el, element("div", "etvk etvk-card etvk-picture", ...parts));
 
   function point(cell) {
     for (const lit of canvas.querySelectorAll(".linked, .grouped")) lit.removeAttribute("class");
@@ -85,6 +87,7 @@ function render({ model, el }) {
   model.on("change:problem", showProblem);
   show();
   showProblem();
+  return unmount;
 }
 
 export default { render };

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import anywidget
 import traitlets
 
 from ..base.errors import LabError, suggest
 from ..display.cards import card_html
 from ..display.style import image_html
 from . import assets
+from .base import LabWidget
 from .picture import Picture
 
 
@@ -52,7 +52,7 @@ class Setting:
         view.update(**{self._name: value})
 
 
-class PictureView(anywidget.AnyWidget):
+class PictureView(LabWidget):
     _esm = assets.script(Path(__file__).with_suffix(".js"))
     _css = assets.styles(Path(__file__).with_suffix(".css"))
     frame = traitlets.Dict().tag(sync=True)
@@ -93,6 +93,7 @@ class PictureView(anywidget.AnyWidget):
             raise
         with self.hold_sync():
             self.frame, self.problem = vars(self._scene) | {"svg": self._svg(live=True)}, ""
+        self._refresh_still()
 
     def _receive(self, widget: Any, request: dict[str, Any], buffers: object) -> None:
         try:
@@ -116,8 +117,6 @@ class PictureView(anywidget.AnyWidget):
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self._scene.title}. {self._detail()}>"
 
-    def _repr_mimebundle_(self, **how: Any) -> Any:
-        data, metadata = super()._repr_mimebundle_(**how) or ({}, {})
-        still = image_html(self.to_svg().encode(), "svg+xml", self._scene.title)
-        html = card_html(self._scene.title, self._detail(), still)
-        return data | {"text/plain": repr(self), "text/html": html}, metadata
+    def _still_html(self) -> str:
+        picture = image_html(self.to_svg().encode(), "svg+xml", self._scene.title)
+        return card_html(self._scene.title, self._detail(), picture)

@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import anywidget
 import traitlets
 
 from ...base import dtypes
@@ -20,6 +19,7 @@ from ...graph.graph import Graph
 from ...models.presets import PRESETS
 from ...ops.registry import REGISTRY
 from ..assets import script, styles
+from ..base import LabWidget
 from . import results
 from .edits import FILLS
 from .experiment import Experiment
@@ -56,7 +56,7 @@ def _catalogue() -> dict[str, Any]:
     }
 
 
-class Workbench(Experiment, anywidget.AnyWidget):
+class Workbench(Experiment, LabWidget):
     """Edit a graph, toggle how it is compiled, and see its latency, memory and error.
 
     `settings` are options of `compile`, dims and scalars: `Workbench(g, storage="texture", S=5)`.
@@ -75,7 +75,7 @@ class Workbench(Experiment, anywidget.AnyWidget):
     _status = traitlets.Dict().tag(sync=True)
 
     def __init__(self, graph: Graph | None = None, /, **settings: Any) -> None:
-        anywidget.AnyWidget.__init__(self)
+        LabWidget.__init__(self)
         self._view = ViewState()
         self._graphs_adopted = 0
         self._progress_sent = 0.0
@@ -89,7 +89,7 @@ class Workbench(Experiment, anywidget.AnyWidget):
         self.cancel()
         self.release()
         self.wait()
-        anywidget.AnyWidget.close(self)
+        LabWidget.close(self)
 
     def __del__(self) -> None:
         """An open widget is never collected, and a closed one has nothing left to free."""
@@ -155,6 +155,10 @@ class Workbench(Experiment, anywidget.AnyWidget):
                         self._failure = error
             self._controls = self._control_values()
             self._send_status()
+        pictured = (self._shown["_canvas"], current)
+        if not self._progress and self._shown.get("still") != pictured:
+            self._shown["still"] = pictured
+            self._refresh_still()
 
     def _progressed(self) -> None:
         if time.monotonic() > self._progress_sent + _PROGRESS_PERIOD_SECONDS or (
@@ -224,17 +228,17 @@ class Workbench(Experiment, anywidget.AnyWidget):
             "sliders": sliders,
         }
 
-    def _repr_mimebundle_(self, **keywords: Any) -> Any:
+    def _settle(self) -> None:
         self.wait(_PICTURE_PATIENCE_SECONDS)
-        data, metadata = anywidget.AnyWidget._repr_mimebundle_(self, **keywords) or ({}, {})
+
+    def _still_html(self) -> str:
         with self._lock:
             plain = (item for item in self.options.items() if isinstance(item[1], str | int))
             settings = ", ".join(
                 f"{name}={value}" for name, value in (*plain, *self._sizes.items())
             )
             shown = self._results if self._is_current else {}
-            html = picture(self._canvas.get("svg", ""), settings, shown)
-        return {**data, "text/html": html}, metadata
+            return picture(self._canvas.get("svg", ""), settings, shown)
 
     def __repr__(self) -> str:
         return f"<Workbench of {len(self._graph.nodes)} nodes>"

@@ -1,5 +1,6 @@
 // Puts the Workbench together. The page holds no graph: it shows Python's traits, and asks.
 
+import { mount } from "../../shared.js";
 import { button, fill, h, note, region } from "./dom.js";
 import { keyboard } from "./keyboard.js";
 import { toolbar } from "./toolbar.js";
@@ -97,7 +98,7 @@ export default {
     const bench = connect(model, root);
     keyboard(bench);
     fill(root, toolbar(bench), controls(bench), h(".wb-main", {}, canvas(bench), sidePanel(bench)));
-    el.append(root);
+    bench.disposers.push(mount(model, el, root));
     return () => {
       bench.disposers.forEach((dispose) => dispose());
       try {

@@ -1,0 +1,34 @@
+// What every widget shares: it stands in for its still picture, and knows when its kernel is gone.
+
+const ENDED = ["restarting", "autorestarting", "starting", "terminating", "dead"];
+
+/** Puts a widget's `root` on the page. Returns a function to call when it is taken off. */
+export function mount(model, el, root) {
+  const still = `.${model.get("_still_id")}`;
+  const hideStill = document.createElement("style");
+  hideStill.textContent = `${still}, .jp-OutputArea-child:has(${still}) { display: none !important }`;
+  const banner = Object.assign(document.createElement("div"), {
+    className: "etvk etvk-note warning etvk-ended",
+    role: "alert",
+    hidden: true,
+    textContent: "The kernel has stopped or restarted. Run the cell again to use this.",
+  });
+  el.append(hideStill, banner, root);
+
+  function end() {
+    [root.inert, banner.hidden] = [true, false];
+  }
+  // The host marks a restart that the user asked for. Only the kernel tells of a crash or a shutdown.
+  const onLink = () => el.closest(".jupyter-widgets-disconnected") && end();
+  const onStatus = (_, status) => ENDED.includes(status) && end();
+  const kernel = model.widget_manager?.kernel;
+  model.on("comm_live_update", onLink);
+  kernel?.statusChanged?.connect(onStatus);
+  kernel?.disposed?.connect(end);
+  onLink();
+  return () => {
+    model.off("comm_live_update", onLink);
+    kernel?.statusChanged?.disconnect(onStatus);
+    kernel?.disposed?.disconnect(end);
+  };
+}
