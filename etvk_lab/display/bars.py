@@ -10,7 +10,7 @@ import pandas as pd
 from ..base.text import short_name, show_microseconds, show_number
 from ..codegen.dispatch import CONVERSION
 from ..measure.profile import Profile
-from .style import BLUE, ORANGE, escape
+from .style import BLUE, PURPLE, escape
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def latency_bars(
             row["us"],
             show_microseconds(row["us"]),
             row["shader"],
-            ORANGE if row["shader"] == CONVERSION else BLUE,
+            PURPLE if row["shader"] == CONVERSION else BLUE,
             tooltip="\n".join(filter(None, (row["node"], row["kernel"], _rates(row), row["note"]))),
             target=row["target"],
         )

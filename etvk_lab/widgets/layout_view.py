@@ -66,7 +66,7 @@ class LayoutView(PictureView):
         return (form.elements - math.prod(form.shape)) * form.stored.itemsize
 
     def place(self, *index: int) -> int | tuple[int, int, int, int]:
-        """An element's slot in a buffer, or its texel's x, y and z and its lane in a texture."""
+        """An element's slot in a buffer, or its texel's x, y and z and its component there."""
         shape = self._format.shape
         try:
             element = np.ravel_multi_index(index, shape) if shape or index else 0
@@ -76,8 +76,8 @@ class LayoutView(PictureView):
         return self._texel(slot) if self._format.is_texture else slot
 
     def _texel(self, slot: int) -> tuple[int, int, int, int]:
-        z, y, x, lane = map(int, np.unravel_index(slot, (*self._format.extents[::-1], 4)))
-        return x, y, z, lane
+        z, y, x, component = map(int, np.unravel_index(slot, (*self._format.extents[::-1], 4)))
+        return x, y, z, component
 
     @functools.cached_property
     def _contents(self) -> np.ndarray:
@@ -162,17 +162,17 @@ class LayoutView(PictureView):
     def _draw_texture(self, picture: Picture, top: float, width: int) -> None:
         across, down, depth = self._format.extents
         texels = counted(across * down * depth, "texel")
-        picture.text(0, top, f"The texture: {texels} of four lanes", bold=True)
+        picture.text(0, top, f"The texture: {texels} of four components", bold=True)
         pitch, line = 4 * width + 8, _ROW + 8
         corners = list(_flow(depth, across * pitch - 4, down * line - 4, top + 26))
         for z, (x, y) in enumerate(corners):
             picture.text(x, y - 5, f"z = {z}")
         for slot in range(self._format.elements):
-            column, row, z, lane = self._texel(slot)
+            column, row, z, component = self._texel(slot)
             x, y = corners[z][0] + column * pitch, corners[z][1] + row * line
-            if lane == 0:
+            if component == 0:
                 picture.outline(x + 0.5, y + 0.5, 4 * width + 2, _ROW + 2)
-            self._draw_slot(picture, slot, x + 2 + lane * width, y + 2, width)
+            self._draw_slot(picture, slot, x + 2 + component * width, y + 2, width)
 
     def _draw_buffer(self, picture: Picture, top: float, width: int) -> None:
         form = self._format
@@ -194,8 +194,11 @@ class LayoutView(PictureView):
         box = (x, y, width - 1, _ROW - 1)
         hover: dict[str, Any]
         if form.is_texture:
-            *texel, lane = self._texel(slot)
-            where, hover = f"texel {tuple(texel)}, lane {'rgba'[lane]}", {"group": slot // 4}
+            *texel, component = self._texel(slot)
+            where, hover = (
+                f"texel {tuple(texel)}, component {'rgba'[component]}",
+                {"group": slot // 4},
+            )
         else:
             where, hover = f"slot {slot}, at byte {slot * form.stored.itemsize}", {}
         if element < 0:
