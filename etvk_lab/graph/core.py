@@ -38,6 +38,8 @@ class BaseGraph:
         """Defaults for the keywords of `compile`. They are saved with the graph."""
         self.source: Any = None
         """The `ExportedProgram` that a traced graph came from. It is never saved."""
+        self.file: Any = None
+        """The `.pte` method that a loaded graph came from. It is never saved."""
         self._node_names: set[str] = set()
         self._counts: Counter[str] = Counter()
 
@@ -284,7 +286,7 @@ class BaseGraph:
         graph.inputs, graph.nodes, graph.outputs = list(self.inputs), list(nodes), list(outputs)
         graph.symbols, graph.exported = dict(self.symbols), dict(self.exported)
         graph.delegates = dict(self.delegates)
-        graph.options, graph.source = dict(self.options), self.source
+        graph.options, graph.source, graph.file = dict(self.options), self.source, self.file
         used = (value for node in nodes for value in (*node.inputs, *node.outputs))
         graph.values = {v.name: v for v in (*self.inputs, *self.states, *used, *outputs)}
         graph._node_names = {node.name for node in nodes}

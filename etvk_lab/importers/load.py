@@ -16,10 +16,12 @@ def load(
     path: str | os.PathLike[str],
     data: str | os.PathLike[str] | None = None,
     method: str = "forward",
+    delegate: int | None = None,
 ) -> Graph:
     """The graph in a `.pte`, `.pt2` or `.etvk` file.
 
     For a `.pte`, `data` is the `.ptd` that holds its weights, and `method` the method to open.
+    `delegate` opens only that Vulkan delegate of it, counting from 0.
     PyTorch unpickles parts of a `.pt2`, so open only those that you trust.
     """
     if not isinstance(path, str | os.PathLike):
@@ -34,7 +36,7 @@ def load(
     if kind == ".pte":
         from .pte import load_pte
 
-        return load_pte(file, data, method)
+        return load_pte(file, data, method, delegate)
     if kind == ".ptd":
         raise LabError(
             f"{file.name} holds only weights. Open it with its program: "
@@ -42,8 +44,10 @@ def load(
         )
     if kind not in (".pt2", ".etvk"):
         raise LabError(f"The lab cannot open {file.name}. It opens {_KINDS} files.")
-    if data is not None or method != "forward":
-        raise LabError(f"data= and method= are for .pte files, and {file.name} is not one.")
+    if data is not None or method != "forward" or delegate is not None:
+        raise LabError(
+            f"delegate=, data= and method= are for .pte files, and {file.name} is not one."
+        )
     if kind == ".pt2":
         from .export.trace import load_exported
 

@@ -4,31 +4,154 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from ...base import dtypes, sizes
 from ...base.errors import LabError
 from ...base.files import Location, user_path
+from ...base.text import counted
 from ...graph.graph import Graph
+from .assembly import CallId
 from .dims import DynamicDims, Revised
-from .files import read_method, reading
+from .files import Body, DelegateCall, ForeignCall, Reader, Stored, reading
 from .translation import translate
+
+_HOW_TO_EXPORT = (
+    "Export it with executorch.exir.to_edge_transform_and_lower(program, "
+    "partitioner=[VulkanPartitioner()]), from executorch.backends.vulkan.partitioner."
+    "vulkan_partitioner; or pass -V to export_llama."
+)
+
+Data = Location | Sequence[Location] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """A method of a file, tied to the graph that it was read into or written from."""
+
+    reader: Reader
+    name: str
+    body: Body
+    graph: Graph
+    nodes: dict[CallId, str]
+    """The node of `graph` that each call stands for."""
+    whole: bool = True
+    """False if `body` is only one of the method's delegates."""
+
+    def describes(self, graph: Graph) -> bool:
+        """Whether the graph is still what was read, with no node or output added."""
+        ours = self.graph
+        return (graph.inputs, graph.nodes, graph.outputs) == (ours.inputs, ours.nodes, ours.outputs)
 
 
 def load_pte(
-    path: Location, data: Location | Sequence[Location] | None = None, method: str = "forward"
+    path: Location, data: Data = None, method: str = "forward", delegate: int | None = None
 ) -> Graph:
     """One method of a program that was lowered for Vulkan. `data` is its `.ptd`, or several."""
     path = user_path(path)
+    with reading(path):
+        reader = Reader(path, _data_paths(data))
+        body = reader.method(method)
+        if delegate is None:
+            _check_all_vulkan(reader, body)
+        else:
+            body = _one_delegate(path, body, delegate)
+        found = _translated(reader, method, body)
+    graph = found.graph
+    # The record keeps a copy, by which it can tell later whether the graph has been changed.
+    graph.file = replace(found, graph=_copy(graph), whole=delegate is None)
+    return graph
+
+
+def read_whole(path: Location, data: Data = None, method: str = "forward") -> Method:
+    """A method for any back ends. Each delegate that is not Vulkan's becomes one opaque node."""
+    path = user_path(path)
+    with reading(path):
+        reader = Reader(path, _data_paths(data))
+        return _translated(reader, method, reader.method(method))
+
+
+def _copy(graph: Graph) -> Graph:
+    copy = graph.derive(graph.nodes, graph.outputs)
+    copy.values = dict(graph.values)
+    return copy
+
+
+def _data_paths(data: Data) -> list[Path]:
     others: Any = [] if data is None else data if isinstance(data, list | tuple) else [data]
     if not all(isinstance(other, str | os.PathLike) for other in others):
         raise LabError(f"data= takes the path of a .ptd file, or a list of them; got {data!r}.")
-    with reading(path):
-        body, files = read_method(path, [user_path(other) for other in others], method)
-        dims = DynamicDims(body)
-        while True:  # each revision removes a Dim
-            try:
-                return translate(body, dims, files)
-            except Revised:
-                continue
-            except LabError as error:
-                raise LabError(f"Cannot load {path}: {error}") from error
+    return [user_path(other) for other in others]
+
+
+def _translated(reader: Reader, name: str, body: Body) -> Method:
+    dims = DynamicDims(body)
+    if any(isinstance(call, ForeignCall) for call in body.calls):
+        dims.fix()  # nothing tells how sizes pass through another back end
+    mapped = [file for file in reader.files if file.mapped]
+    while True:  # each revision removes a Dim
+        try:
+            return Method(reader, name, body, *translate(body, dims, mapped))
+        except Revised:
+            continue
+        except LabError as error:
+            raise LabError(f"Cannot load {reader.path}: {error}") from error
+
+
+def _check_all_vulkan(reader: Reader, body: Body) -> None:
+    # A method that only returns constants has no delegate, even in a file for Vulkan.
+    if not reader.has_delegates:
+        raise LabError(f"{reader.path} has no delegate: it is all for the CPU. {_HOW_TO_EXPORT}")
+    others = ", ".join(sorted({c.backend for c in body.calls if isinstance(c, ForeignCall)}))
+    if others and _vulkan_delegates(body):
+        raise LabError(
+            f"{reader.path} mixes Vulkan with {others}, and the lab runs only Vulkan delegates. "
+            f"Open one of them with lab.load(path, delegate=n):{_listing(body)}\n"
+            "lab.native, lab.read_etdump and lab.fits take the whole file."
+        )
+    if others:
+        raise LabError(
+            f"{reader.path} was lowered for {others}, "
+            f"and the lab runs only Vulkan delegates. {_HOW_TO_EXPORT}"
+        )
+
+
+def _vulkan_delegates(body: Body) -> list[DelegateCall]:
+    return [call for call in body.calls if isinstance(call, DelegateCall)]
+
+
+def _listing(body: Body) -> str:
+    lines = []
+    for call in _vulkan_delegates(body):
+        inputs = (call.body.values[index] for index in call.body.inputs)
+        types = [
+            f"{dtypes.name(stored.dtype)} {sizes.show_shape(stored.shape)}"
+            for stored in inputs
+            if isinstance(stored, Stored)
+        ]
+        ops = dict.fromkeys(getattr(each, "name", "") for each in call.body.calls)
+        lines.append(
+            f"\n  delegate={call.number}: {counted(len(call.body.calls), 'op')} "
+            f"({', '.join([*ops][:4])}{', ...' if len(ops) > 4 else ''}) on {', '.join(types)}"
+        )
+    return "".join(lines)
+
+
+def _one_delegate(path: Path, body: Body, number: object) -> Body:
+    """A method that calls only this delegate, and takes as inputs what it was passed."""
+    delegates = _vulkan_delegates(body)
+    if not isinstance(number, int) or isinstance(number, bool) or not 0 <= number < len(delegates):
+        raise LabError(
+            f"{path} has {counted(len(delegates), 'Vulkan delegate')}, counted from 0; "
+            f"got delegate={number!r}.{_listing(body)}"
+        )
+    call = delegates[number]
+    split = len(call.arguments) - len(call.body.outputs)
+    inputs = [
+        index
+        for index in dict.fromkeys(call.arguments[:split])
+        if getattr(body.values[index], "data", None) is None
+    ]
+    return Body(body.values, inputs, call.arguments[split:], [call])

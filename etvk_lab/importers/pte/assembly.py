@@ -21,6 +21,9 @@ from .dims import DynamicDims, Revision
 from .files import Stored
 from .mapping import File, MappedConstant
 
+CallId = tuple[int, int | None]
+"""An instruction of a method and, if that is a Vulkan delegate, the `node_id` of a call in it."""
+
 
 class Assembly:
     """A graph under construction. Calls from every part of the file come through here."""
@@ -29,8 +32,14 @@ class Assembly:
         self.graph, self.dims, self._files = Graph(), dims, files
         self.delegate: int | None = None
         """The delegate to which new nodes belong."""
+        self.instruction = 0
+        self.nodes: dict[CallId, str] = {}
         self._shared: dict[Hashable, Value] = {}
         self._producers: dict[Value, Node] = {}
+
+    def name_call(self, node_id: int | None) -> None:
+        """Note that the newest node is this call of the current instruction."""
+        self.nodes[self.instruction, node_id] = self.graph.nodes[-1].name
 
     def constant(self, stored: Stored, name: str) -> Value:
         """Tied weights are stored once, and stay one value."""

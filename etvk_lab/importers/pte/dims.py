@@ -28,6 +28,7 @@ class Revised(Exception):
 class DynamicDims:
     def __init__(self, body: Body) -> None:
         inputs = {index: body.values[index] for index in body.inputs}
+        self.dims: list[Dim] = []
         self.shapes: dict[int, Shape] = {
             index: tuple(
                 Dim(f"{index}_{axis}", size) if stored.dynamic and size > 1 else size
@@ -37,6 +38,11 @@ class DynamicDims:
             if isinstance(stored, Stored)
         }
         self._rename()
+
+    def fix(self) -> None:
+        """Take every input at its largest shape."""
+        self._substitute({dim: dim.max for dim in self.dims})
+        self.dims = []
 
     def _substitute(self, revision: Revision) -> None:
         self.shapes = {

@@ -6,6 +6,7 @@ Field numbers are those of ExecuTorch's program.fbs, flat_tensor.fbs and Vulkan 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -33,11 +34,6 @@ from .flat import (
 )
 from .mapping import File
 
-HOW_TO_EXPORT = (
-    "Export it with executorch.exir.to_edge_transform_and_lower(program, "
-    "partitioner=[VulkanPartitioner()]), from executorch.backends.vulkan.partitioner."
-    "vulkan_partitioner; or pass -V to export_llama."
-)
 SCALAR_TYPES = {
     **dict(enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])),
     **{5: torch.float16, 6: torch.float32, 7: torch.float64, 9: torch.complex64},
@@ -90,6 +86,8 @@ class Call(NamedTuple):
 
     name: str
     arguments: list[int]
+    id: int
+    """What a profile calls it: its instruction in a method, or its `node_id` in a delegate."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ class Body:
     values: list[Any]
     inputs: list[int]
     outputs: list[int]
-    calls: list[Call | DelegateCall]
+    calls: list[Call | DelegateCall | ForeignCall]
 
 
 class DelegateCall(NamedTuple):
@@ -107,6 +105,17 @@ class DelegateCall(NamedTuple):
 
     body: Body
     arguments: list[int]
+    id: int
+    number: int
+    """Its place among the method's Vulkan delegates."""
+
+
+class ForeignCall(NamedTuple):
+    """A call of another back end's delegate, whose contents the lab does not read."""
+
+    backend: str
+    arguments: list[int]
+    id: int
 
 
 @contextlib.contextmanager
@@ -193,47 +202,62 @@ def _checked(body: Body) -> Body:
     return body
 
 
-class _Reader:
+def program_root(file: memoryview) -> tuple[Table, int]:
+    """The program's table, and where the segments after it start."""
+    size, start = len(file), 0
+    if file[8:12] == b"eh00":
+        size, start = struct.unpack_from("<QQ", file, 16)
+    return Table.root(part(file, 0, size)), start
+
+
+class Reader:
+    """A `.pte` file, with the `.ptd` files that hold its weights."""
+
     def __init__(self, path: Path, data: Sequence[Path]) -> None:
         self.path, self.data = path, data
         self.files = [File(each) for each in (path, *data)]
         file = self.files[0].bytes
         _check_mark(path, file, b"ET12", "an ExecuTorch program")
-        size, start = len(file), 0
-        if file[8:12] == b"eh00":
-            size, start = struct.unpack_from("<QQ", file, 16)
-        self.root = Table.root(part(file, 0, size))
+        self.root, start = program_root(file)
+        self.plans = {plan.text(0): plan for plan in self.root.tables(1)}
         self.segments = _segments(file, start, self.root.tables(4))
         self.named = _by_key(self.segments, self.root.tables(7))
         for other, opened in zip(data, self.files[1:], strict=True):
             self.named |= _read_ptd(other, opened.bytes)
 
+    @property
+    def has_delegates(self) -> bool:
+        return any(plan.tables(7) for plan in self.plans.values())
+
     def method(self, name: str) -> Body:
-        plans = {plan.text(0): plan for plan in self.root.tables(1)}
-        if not isinstance(name, str) or name not in plans:
-            raise LabError(f"{self.path} has no method {name!r}. Pass method= one of {[*plans]}.")
-        plan = plans[name]
-        backends = {delegate.text(0) for delegate in plan.tables(7)}
-        if others := sorted(backends - {"VulkanBackend"}):
+        if not isinstance(name, str) or name not in self.plans:
             raise LabError(
-                f"{self.path} was lowered for {', '.join(others)}, "
-                f"and the lab runs only Vulkan delegates. {HOW_TO_EXPORT}"
+                f"{self.path} has no method {name!r}. Pass method= one of {[*self.plans]}."
             )
-        # A method that only returns constants has no delegate, even in a file for Vulkan.
-        if not any(other.tables(7) for other in plans.values()):
-            raise LabError(f"{self.path} has no delegate: it is all for the CPU. {HOW_TO_EXPORT}")
-        delegates = [self._delegate(delegate.required(1)) for delegate in plan.tables(7)]
+        plan = self.plans[name]
+        delegates = [
+            self._delegate(delegate.required(1))
+            if delegate.text(0) == "VulkanBackend"
+            else delegate.text(0)
+            for delegate in plan.tables(7)
+        ]
         operators = [
             f"{operator.text(0).replace('::', '.')}.{operator.text(1) or 'default'}"
             for operator in plan.tables(6)
         ]
-        calls: list[Call | DelegateCall] = []
-        for instruction in (each for chain in plan.tables(5) for each in chain.tables(2)):
+        calls: list[Call | DelegateCall | ForeignCall] = []
+        numbers = itertools.count()
+        instructions = (each for chain in plan.tables(5) for each in chain.tables(2))
+        for place, instruction in enumerate(instructions):
             kind, table = instruction.union(_INSTRUCTIONS)
             if kind == "Kernel":
-                calls.append(Call(operators[table.number(0, UINT)], table.numbers(1, INT)))
+                calls.append(Call(operators[table.number(0, UINT)], table.numbers(1, INT), place))
             elif kind == "Delegate":
-                calls.append(DelegateCall(delegates[table.number(0, UINT)], table.numbers(1, INT)))
+                delegate, arguments = delegates[table.number(0, UINT)], table.numbers(1, INT)
+                if isinstance(delegate, Body):
+                    calls.append(DelegateCall(delegate, arguments, place, next(numbers)))
+                else:
+                    calls.append(ForeignCall(delegate, arguments, place))
             elif kind != "Free":
                 raise LabError(
                     f"The method {name!r} of {self.path} has control flow (torch.cond or map), "
@@ -301,7 +325,10 @@ class _Reader:
             for constant in graph.tables(5)
         ]
         values = [_vulkan_value(*v.union(_VULKAN_VALUES), constants) for v in graph.tables(2)]
-        calls = [Call(call.text(1), call.numbers(2, INT)) for call in graph.tables(1)]
+        calls = [
+            Call(call.text(1), call.numbers(2, INT), call.number(0, UINT))
+            for call in graph.tables(1)
+        ]
         return _checked(Body(values, graph.numbers(3, UINT), graph.numbers(4, UINT), [*calls]))
 
 
@@ -323,9 +350,3 @@ def _vulkan_value(kind: str, table: Table, constants: list[memoryview]) -> Any:
         )
     data = _elements(constants[index], shape, dtype) if index >= 0 else None
     return Stored(shape, dtype, data, layout=layout)
-
-
-def read_method(path: Path, data: Sequence[Path], name: str) -> tuple[Body, list[File]]:
-    """The method, and the files that its constants are mapped from."""
-    reader = _Reader(path, data)
-    return reader.method(name), [file for file in reader.files if file.mapped]

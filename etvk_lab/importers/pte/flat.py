@@ -59,6 +59,11 @@ class Table:
         self._spend(len(array))
         return array.tolist()
 
+    def shorten(self, field: int, length: int) -> None:
+        """Cut a vector short, in a buffer that can be written."""
+        start = self._table.Vector(self._place(field))
+        encode.Write(UINT.packer_type, self._table.Bytes, start - UINT.bytewidth, length)
+
     def text(self, field: int) -> str:
         array = self.array(field, UBYTE)
         self._spend(len(array))

@@ -14,21 +14,27 @@ import torch
 from ...base import sizes
 from ...base.errors import LabError
 from ...graph.graph import Graph
-from ...graph.nodes import Value
-from ...ops.registry import REGISTRY
+from ...graph.nodes import Value, leaves
+from ...ops.registry import REGISTRY, Op, Spec
 from . import calls
-from .assembly import Assembly
+from .assembly import Assembly, CallId
 from .calls import Target
 from .dims import DynamicDims
-from .files import Body, Call, DelegateCall, Members, Stored, SymInt
+from .files import Body, Call, DelegateCall, ForeignCall, Members, Stored, SymInt
 from .flat import Damaged
 from .mapping import File
 
+FOREIGN = "delegate."
+"""How the name of an op begins that stands for another back end's delegate."""
 _MAX_CHOICES = 10_000
 
 
-def translate(body: Body, dims: DynamicDims, files: Sequence[File]) -> Graph:
-    return _Method(body, Assembly(dims, files)).translate()
+def translate(
+    body: Body, dims: DynamicDims, files: Sequence[File]
+) -> tuple[Graph, dict[CallId, str]]:
+    """The graph, and the node that each call of the file became."""
+    assembly = Assembly(dims, files)
+    return _Method(body, assembly).translate(), assembly.nodes
 
 
 class _Scope:
@@ -59,7 +65,9 @@ class _Scope:
         declared = self.declared[index]
         return declared.ids if isinstance(declared, Members) else [index]
 
-    def call(self, target: Target, given: Sequence[int], result: int) -> None:
+    def call(
+        self, target: Target, given: Sequence[int], result: int, node_id: int | None = None
+    ) -> None:
         op, declared = target.op, self.declared[result]
         ids = {p.name: index for p, index in zip(target.parameters, given, strict=False)}
         trimmed = calls.without_padding(op, {n: self.declared[i] for n, i in ids.items()}, declared)
@@ -74,8 +82,10 @@ class _Scope:
         count = len(self.graph.nodes)
         args, kwargs = calls.restored(target, arguments, dtype)
         made = self.assembly.add(op, args, kwargs, self.graph.unique_name(name))
-        if len(self.graph.nodes) > count and not self.graph.nodes[-1].outputs:
-            return  # a write or an assertion, whose result in the file is a dummy
+        if len(self.graph.nodes) > count:
+            self.assembly.name_call(node_id)
+            if not self.graph.nodes[-1].outputs:
+                return  # a write or an assertion, whose result in the file is a dummy
         if dtype and isinstance(made, Value) and made.is_tensor:
             made = self.assembly.cast(made, dtype)
         values = made if isinstance(made, tuple) else [] if made is None else [made]
@@ -99,20 +109,20 @@ class _Delegate(_Scope):
                 # As two plain ops it merges with the linears before it.
                 (gate, up, product), gated = call.arguments, len(self.declared)
                 self.declared.append(replace(result, layout=None))
-                steps.append((target("aten.silu.default"), [gate, gated]))
-                steps.append((target("aten.mul.Tensor"), [gated, up, product]))
+                steps.append((target("aten.silu.default"), [gate, gated], call.id))
+                steps.append((target("aten.mul.Tensor"), [gated, up, product], call.id))
             else:
-                steps.append((target(call.name), call.arguments))
+                steps.append((target(call.name), call.arguments, call.id))
         self.written = {
             index
-            for found, arguments in steps
+            for found, arguments, _ in steps
             for parameter, index in zip(found.parameters, arguments, strict=False)
             if parameter.name in found.op.mutates
-        } | {index for _, arguments in steps for index in self.members(arguments[-1])}
+        } | {index for _, arguments, _ in steps for index in self.members(arguments[-1])}
         for index, value in zip(body.inputs, inputs, strict=True):
             self.known[index] = self._entering(value, self.declared[index])
-        for found, (*given, result) in steps:
-            self.call(found, given, result)
+        for found, (*given, result), node_id in steps:
+            self.call(found, given, result, node_id)
         return [self.get(index, "constant") for index in body.outputs]
 
     def _entering(self, value: Any, stored: Any) -> Any:
@@ -158,12 +168,14 @@ class _Method(_Scope):
                 )
             elif type(stored) is int:
                 self.known[index] = graph.scalar(name)
-        delegates = 0
         for call in body.calls:
+            self.assembly.instruction = call.id
             if isinstance(call, DelegateCall):
-                self.assembly.delegate = delegates
+                self.assembly.delegate = call.number
                 self._delegate_call(call)
-                self.assembly.delegate, delegates = None, delegates + 1
+                self.assembly.delegate = None
+            elif isinstance(call, ForeignCall):
+                self._foreign_call(call)
             else:
                 self._cpu_call(call)
         for index in body.outputs:
@@ -240,6 +252,21 @@ class _Method(_Scope):
                 index, self.assembly.cast(value, stored.dtype) if value.is_tensor else value
             )
 
+    def _foreign_call(self, call: ForeignCall) -> None:
+        """Another back end's delegate is one node, of which only the shapes are known."""
+        outputs = foreign_results(self.body, call)
+        given = [self.get(index, "constant") for index in call.arguments if index not in outputs]
+        specs = [Spec(self.declared[index].shape, self.declared[index].dtype) for index in outputs]
+
+        def reference(inputs: list[torch.Tensor]) -> None:
+            raise LabError(f"Only ExecuTorch can run a delegate of {call.backend}.")
+
+        op = Op(f"{FOREIGN}{call.backend}.default", reference, shape=lambda need, inputs: specs)
+        results = self.assembly.add(op, [given])
+        self.assembly.name_call(None)
+        for index, value in zip(outputs, leaves(results), strict=False):
+            self.define(index, value)
+
     def _cpu_call(self, call: Call) -> None:
         *given, result = call.arguments
         if calls.is_out_variant(call.name):
@@ -264,6 +291,20 @@ class _Method(_Scope):
             value = written
         for index in (given[0], result):
             self.define(index, value)
+
+
+def foreign_results(body: Body, call: ForeignCall) -> list[int]:
+    """The file does not count a delegate's outputs. They are what nothing has made before it."""
+    made = set(body.inputs)
+    for earlier in body.calls[: body.calls.index(call)]:
+        made.update(earlier.arguments)
+    results: list[int] = []
+    for index in reversed(call.arguments):
+        stored = body.values[index]
+        if index in made or not isinstance(stored, Stored) or stored.data is not None:
+            break
+        results.insert(0, index)
+    return results
 
 
 def _empty(stored: Stored) -> torch.Tensor:
