@@ -147,7 +147,8 @@ class Kernel:
         )
         tuned = self.constants if constants is None else lambda device: constants
         name = f"{NAMESPACE}.{self.name}.{OVERLOAD}"
-        return Op(name, reference.function, features, self._lower, tuned=tuned, **fields)
+        fields |= {"tuned": tuned, "example": reference.example}
+        return Op(name, reference.function, features, self._lower, **fields)
 
     def _split(self, arguments: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         named = dict(zip(self.reference.signature.parameters, arguments, strict=True))

@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -104,6 +105,10 @@ class Op:
     unsupported_reason: str = "the registry has no Vulkan kernel for it"
     """Why it runs on the CPU, if it has no `lower`."""
     cases: Sequence[Case] = field(default=(), repr=False)
+    example: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """For a custom op, which has no `cases`: tensors and numbers that suit it, by name."""
+    files: Sequence[Path] = ()
+    """The files or folders that `lower` reads. When one changes, a Workbench compiles again."""
 
     @property
     def short_name(self) -> str:
