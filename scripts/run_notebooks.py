@@ -1,9 +1,10 @@
 """Executes notebooks in place, and leaves them fit to commit.
 
-python scripts/run_notebooks.py [notebooks/02-layouts.ipynb ...]
+python scripts/run_notebooks.py [notebooks/02-buffers-and-textures.ipynb ...]
 """
 
 import os
+import re
 import sys
 import tempfile
 import time
@@ -15,6 +16,7 @@ from nbclient import NotebookClient
 ROOT = Path(__file__).resolve().parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 WIDGET = "application/vnd.jupyter.widget-view+json"
+SOLUTION = re.compile(r"<summary>Solution</summary>\s*```python\n(.*?)```", re.DOTALL)
 
 
 def execute(notebook):

@@ -31,6 +31,7 @@ ORDER = [
     "custom",
     "tools",
     "widgets",
+    "lessons",
     "__init__",
     "cli",
     "__main__",

@@ -9,10 +9,9 @@ import pandas as pd
 import pytest
 from nbformat.v4 import new_code_cell
 
-from scripts.run_notebooks import NOTEBOOKS, ROOT, WIDGET, execute
+from scripts.run_notebooks import NOTEBOOKS, ROOT, SOLUTION, WIDGET, execute
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-SOLUTION = re.compile(r"<summary>Solution</summary>\s*```python\n(.*?)```", re.DOTALL)
 
 
 def printed(cell):

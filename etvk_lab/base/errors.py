@@ -13,11 +13,11 @@ class LabError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         """What IPython shows: the user's own lines and the message. `%debug` has every frame."""
-        frames = _user_frames(self) + (_user_frames(self.__cause__) if self.__cause__ else [])
+        frames = user_frames(self) + (user_frames(self.__cause__) if self.__cause__ else [])
         return [*frames, f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
 
 
-def _user_frames(error: BaseException) -> list[str]:
+def user_frames(error: BaseException) -> list[str]:
     """The lines of a traceback that lie in a notebook's cells or in the user's own files."""
     lines = []
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))

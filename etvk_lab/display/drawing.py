@@ -191,7 +191,7 @@ def _box(box: Box, centre: Point, extent: Point, mark: Mark) -> str:
     text("detail", box.detail, 9, 24, f'fill="{_FAINT_INK}" font-size="10"')
     for role, content, y, fill in (
         ("figure", mark.figure, -9.5, "#39465a"),
-        ("badge", mark.badge, 19, "#b4530a"),
+        ("badge", mark.badge, 19, "#7b46b0"),
     ):
         if content:
             length = round(5.3 * len(content) + 9)

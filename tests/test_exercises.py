@@ -1,0 +1,155 @@
+"""Each exercise, as its notebook has it, refuses plausible wrong answers with a hint."""
+
+import re
+
+import nbformat
+import numpy as np
+import pytest
+import torch
+
+import etvk_lab as lab
+from etvk_lab import lessons
+from etvk_lab.custom import op as op_module
+from scripts.run_notebooks import NOTEBOOKS, SOLUTION
+
+# For each notebook: text of its solution, what a reader might write instead, and part of the hint.
+MISTAKES = {
+    "01": [
+        ('packing="width"', 'packing="channels"', "✗ no dispatch is a conversion"),
+        ('"flash"', '"staged"', "✗ attention stores no scores"),
+        ('"fp16"', "None", "✗ no number takes four bytes"),
+        ('"texture"', '"buffer"', "✗ the input is a texture"),
+    ],
+    "02": [
+        ("((C + 3) // 4)", "2", "How many texels"),
+        ("((C + 3) // 4)", "(C // 4 + 1)", "C = 4.*How many texels"),
+        ("((C + 3) // 4)", "(C // 4)", "How many texels"),
+        ("n * ((C + 3) // 4) + c // 4", "(n * C + c) // 4", "How many texels"),
+        ("c // 4", "c / 4", "use //"),
+        ("return w, h", "return h, w", "x runs along the width"),
+        ("c % 4", "w % 4", "Four channels"),
+        (", c % 4", "", "four numbers"),
+        ("(C + 3)", "(channels + 3)", "NameError.*channels"),
+    ],
+    "03": [
+        ("[*range(0, D, 2), *range(1, D, 2)]", "list(range(D))", r"x\[0\] and x\[8\]"),
+        ("*range(0, D, 2), *range(1, D, 2)", "*range(1, D, 2), *range(0, D, 2)", "a and b of pair"),
+        ("*range(0, D, 2), *range(1, D, 2)", "i // 2 + i % 2 * 8 for i in range(D)", "pair 0"),
+        ("*range(0, D, 2), *range(1, D, 2)", "range(0, D, 2), range(1, D, 2)", "one flat list"),
+        (", *range(1, D, 2)", "", "each of 0 to 15"),
+        ("[*range(0, D, 2), *range(1, D, 2)]", "2", "one flat list"),
+    ],
+    "04": [
+        ("    starts =", "    return program(q, k, v, 0)\n    starts =", r"had \[12\] tokens"),
+        ("    starts =", "    chunk = 1\n    starts =", r"should have \[5, 5, 2\]"),
+        ("q.shape[1], chunk", "q.shape[1] - chunk + 1, chunk", r"had \[5, 5\] tokens"),
+        ("v)), i)", "v)), 0)", "already in the cache"),
+        ("v)), i)", "v)), i // chunk)", "already in the cache"),
+        ("starts], 1)", "starts][:1])", "join the outputs"),
+        ("in (q, k, v)", "in (q, v, k)", "differs from one call"),
+        ("starts], 1)", "starts])", "RuntimeError"),
+        ("v)), i)", "v)))", "missing.*pos"),
+    ],
+    "05": [
+        ("-(-context // align) * align", "context", "context is padded too"),
+        ("-(-context // align) * align", "(context // align) * align", "context is padded too"),
+        ("-(-context // align) * align", "(context // align + 1) * align", "the compiler fits"),
+        ("-(-context // align) * align", "-(-context // 4) * 4", "the compiler fits"),
+        (" // align * align", "", "multiples of align"),
+        ("limit_bytes // row_bytes // align", "-(-(limit_bytes // row_bytes) // align)", "round"),
+        ("// row_bytes // align", "/ row_bytes / align", "only in part"),
+        ("align * 4", "align", "4 bytes each"),
+        ("32 * ", "", "each head"),
+    ],
+    "06": [
+        (", dtype=np.float32", "", "first one's dtype"),
+        ("np.float32", "np.float16", "no longer"),
+        ("np.float32", "np.int32", "no longer"),
+        ('g.op("mul", x, ramp)', "x", "no longer"),
+        ("(4, 8))", "(4, 8), torch.float64)", "the CPU runs"),
+        ("    return g", "", "gives None"),
+        ("8, dtype=np.float32)", "8).float()", "AttributeError"),
+    ],
+    "07": [
+        (".abs()", "", "below zero"),
+        (".abs().max()", ".max().abs()", "below zero"),
+        ("65504", "100000", "largest half is 65504"),
+        ("65504", "2**16", "largest half is 65504"),
+        ("65504", "60000", "65504 itself"),
+        ("> 65504", ">= 65504", "65504 itself"),
+        (".max()", ".sum()", "its largest element"),
+        ("program.support.node", "program.support.node[::-1]", "the first such"),
+        ('"none"', "None", 'give "none"'),
+        (', "none"', "", "StopIteration"),
+        (".max()", "", "RuntimeError"),
+    ],
+    "08": [
+        ("gate * sigmoid(gate)", "sigmoid(gate)", "Both loops"),
+        (
+            "dot(gated(row, i), gated(row, i))",
+            "dot(x_load4(row, i), x_load4(row, i))",
+            "Both loops",
+        ),
+        ("gated(row, i) * scale", "x_load4(row, i) * scale", "Both loops"),
+        ("x * F.silu(gate)", "x", "change the GLSL"),
+        ("sigmoid(gate)", "silu(gate)", "line 4 of the GLSL.*'silu'"),
+    ],
+    "09": [
+        ("layers * 2", "layers", "both keys and values"),
+        ("head_dim * 2", "head_dim * 4", "two bytes"),
+        ("layers * 2", "2", "Every layer"),
+        ("* kv_heads", "* layers", "every KV head"),
+        ("* kv_heads", "* 2", "every KV head"),
+        ("* context", "* tokens", "NameError"),
+    ],
+}
+
+
+def cells_of(number):
+    (path,) = (path for path in NOTEBOOKS if path.name.startswith(f"{number}-"))
+    return nbformat.read(path, 4).cells
+
+
+def earlier_cells(number):
+    """What the exercise needs from the cells above it."""
+    names = {"lab": lab, "lessons": lessons, "np": np, "torch": torch, "F": torch.nn.functional}
+    names["D"] = 16
+    if number == "01":
+        names["trial"] = lab.Workbench(lab.llama_block())
+    if number == "04":
+        exec(next(c.source for c in cells_of("04") if "def attention" in c.source), names)
+    return names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", MISTAKES)
+def test_only_the_solution_is_right(number, capsys):
+    cells, names = cells_of(number), earlier_cells(number)
+    (check,) = (cell.source for cell in cells if "check" in cell.metadata.get("tags", ()))
+    (solution,) = SOLUTION.findall("\n".join(cell.source for cell in cells))
+
+    def verdict(answer):
+        capsys.readouterr()
+        exec(f"{answer}\n{check}", names)
+        for op in list(op_module._DEFINED.values()):
+            op.remove()
+        return capsys.readouterr().out
+
+    assert verdict(solution).startswith("Right")
+    for right, wrong, hint in MISTAKES[number]:
+        assert solution.count(right) == 1, right
+        said = verdict(solution.replace(right, wrong))
+        assert said.startswith("Not yet") and "Right" not in said, (wrong, said)
+        assert re.search(hint, said, re.DOTALL) and len(said.splitlines()) < 10, (wrong, said)
+
+
+@pytest.mark.parametrize(
+    "check, answer",
+    [
+        (lessons.check_order, torch.arange(16).reshape(8, 2).T.flatten()),
+        (lessons.check_locate, lambda n, c, h, w, C: [w, h, n * np.ceil(C / 4) + (c >> 2), c & 3]),
+    ],
+)
+def test_a_right_answer_in_another_form_is_right(check, answer, capsys):
+    check(answer)
+    assert capsys.readouterr().out.startswith("Right")
