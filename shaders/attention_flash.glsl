@@ -32,7 +32,7 @@ void main() {
   vec4 sums[OWN_TEXELS];
   [[unroll]] for (int i = 0; i < OWN_TEXELS; i++) sums[i] = vec4(0.0);
 
-  for (int start = first; start < end; start += TILE_KEYS) {
+  for (int start = max(first, first_visible_key(GROUP.y * TILE_ROWS / SHARING) / TILE_KEYS * TILE_KEYS); start < end; start += TILE_KEYS) {
 {% for tile, binding, texels, depth in [("keys", "k", "KEY_TEXELS", "D"), ("values", "v", "VALUE_TEXELS", "DV")] %}
     {{ gpu_unroll }} for (int pass = 0; pass < TILE_KEYS * {{ texels }}; pass += THREADS) {
       int key = (pass + THREAD) / {{ texels }}, i = (pass + THREAD) % {{ texels }};

@@ -37,11 +37,11 @@ void main() {
   Scores peak = Scores(LOWEST), totals = Scores(0.0);
   Sums sums = Sums(0.0);
 
-  [[dont_unroll]] for (int key = 0; key < visible_keys(s + TILE_ROWS); key += TILE_KEYS) {
+  [[dont_unroll]] for (int key = first_visible_key(s) / TILE_KEYS * TILE_KEYS; key < visible_keys(s + TILE_ROWS); key += TILE_KEYS) {
     Matrix(float16_t, DEPTH, TILE_KEYS, B) keys;
     coopMatLoadTensorNV(keys, k_data, k_start, sliceTensorLayoutNV(k_layout, key, TILE_KEYS, 0, DEPTH), TRANSPOSED);
     Scores scores = coopMatMulAdd(queries, keys, Scores(0.0));
-    if ({{ "true" if mask else "key + TILE_KEYS > visible_keys(s + 1)" }}) {
+    if ({{ "true" if mask else "key < first_visible_key(s + TILE_ROWS - 1) || key + TILE_KEYS > visible_keys(s + 1)" }}) {
       coopMatPerElementNV(scores, scores, masked, s, key);
     } else {
       scores = scores * SCALE;

@@ -15,7 +15,7 @@ void main() {
   vec4 sums[TILE_ROWS];
   [[unroll]] for (int row = 0; row < TILE_ROWS; row++) sums[row] = vec4(0.0);
   int end = s < S ? visible_keys(s + TILE_ROWS) : 0;
-  for (int key = 4 * THREAD_IN_CLUSTER; key < end; key += 4 * CLUSTER_SIZE) {
+  for (int key = 4 * (first_visible_key(s) / 4 + THREAD_IN_CLUSTER); key < end; key += 4 * CLUSTER_SIZE) {
     mat4 values;
     [[unroll]] for (int i = 0; i < 4; i++) {
       values[i] = key + i < end ? v_load4(b, key + i, head / SHARING, d) : vec4(0.0);

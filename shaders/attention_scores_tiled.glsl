@@ -13,7 +13,8 @@ void main() {
   int across = THREAD % 16, down = THREAD / 16;
 
   mat4 products[2] = {mat4(0.0), mat4(0.0)};
-  int depth = first_key < visible_keys(first_s + 64) ? D : 0;  // a tile in the future needs no sums
+  bool seen = first_key < visible_keys(first_s + 64) && first_key + 64 > first_visible_key(first_s);
+  int depth = seen ? D : 0;  // a tile that is all masked needs no sums
   for (int start = 0; start < depth; start += 32) {
     int quad = THREAD / 8, column = 4 * (THREAD % 8), d = start + column;
     mat4 qs, ks;

@@ -1,7 +1,7 @@
-// out[row, i] = x[row, i] / sqrt(mean over i of x[row, i]^2 + EPSILON) * weight[i]
+// out[row, i] = x[row, i] / sqrt(mean over i of x[row, i]^2 + EPSILON) * weight[i] + residual[row, i]
 //
-// x, out: [ROWS, LENGTH]; weight: [LENGTH]. A cluster of threads shares a row. Squares are summed
-// in fp32, so halves above 256 do not overflow.
+// x, residual, out: [ROWS, LENGTH]; weight: [LENGTH]. The weight and the residual are optional. A
+// cluster of threads shares a row. Squares are summed in fp32, so halves above 256 do not overflow.
 {% include "include/cluster.glsl" %}
 
 void main() {
@@ -17,10 +17,13 @@ void main() {
   float scale = inversesqrt(cluster_sum(squares) / float(LENGTH) + EPSILON);
 
   for (int i = 4 * THREAD_IN_CLUSTER; i < end; i += 4 * CLUSTER_SIZE) {
+    vec4 result = x_load4(row, i) * scale;
 #if HAS_WEIGHT
-    out_store4(row, i, x_load4(row, i) * scale * weight_load4(i));
-#else
-    out_store4(row, i, x_load4(row, i) * scale);
+    result *= weight_load4(i);
 #endif
+#if HAS_RESIDUAL
+    result += residual_load4(row, i);
+#endif
+    out_store4(row, i, result);
   }
 }

@@ -44,13 +44,15 @@ def random_qkv(length, depth, heads, kv_heads, batch=1):
     return [torch.randn(batch, length, count, depth) for count in (heads, kv_heads, kv_heads)]
 
 
-def in_pytorch(q, keys, values, scale=None):
+def in_pytorch(q, keys, values, scale=None, window=None):
     """Causal attention of the last rows, and its scores."""
     q, keys, values = (x.transpose(1, 2).double() for x in (q, keys, values))
     keys, values = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (keys, values))
     scores = q @ keys.mT * (scale or q.shape[-1] ** -0.5)
     rows, columns = scores.shape[-2:]
     scores += torch.full((rows, columns), -torch.inf).triu(columns - rows + 1)
+    if window:
+        scores += torch.full((rows, columns), -torch.inf).tril(columns - rows - window)
     return (scores.softmax(-1) @ values).transpose(1, 2).float(), scores.float()
 
 
@@ -151,6 +153,39 @@ def test_batches_a_scale_and_large_scores(depth, heads, kv_heads, storage, dtype
         expected, _ = in_pytorch(q, torch.cat(keys, 1), torch.cat(values, 1), 2.0)
         assert_close(program(q, k, v, pos), expected.to(dtype))
         pos += length
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("window", "mode", "dtype", "options"),
+    [
+        (70, "fused", torch.float16, {}),
+        (1, "fused", torch.float32, {"storage": "texture"}),
+        (9, "decomposed", torch.float16, {"storage": "texture", "align": 4, "fuse": False}),
+        (
+            70,
+            "decomposed",
+            torch.float32,
+            {"align": 4, "limits": lab.Limits(max_buffer_bytes=1 << 18)},
+        ),
+    ],
+)
+def test_a_sliding_window(window, mode, dtype, options):
+    torch.manual_seed(2)
+    graph = attention_graph(mode, 24, 6, 2, 203, 401, dtype=dtype, window=window)
+    program = on_vulkan(graph, **options)
+    q, k, v = (x.to(dtype) for x in random_qkv(401, 24, 6, 2))
+    expected, pos = in_pytorch(q, k, v, window=window)[0].to(dtype), 0
+    for length in (1, 67, 1, 1, 1, 203, 1, 125, 1):
+        rows = slice(pos, pos + length)
+        assert_close(program(q[:, rows], k[:, rows], v[:, rows], pos), expected[:, rows])
+        pos += length
+
+
+@pytest.mark.parametrize("how", [{"window": 0}, {"window": 2.5}, {"window": 4, "is_causal": False}])
+def test_a_bad_window_is_refused(how):
+    with pytest.raises(lab.LabError, match="window (must|needs)"):
+        attention_graph("fused", 8, 6, 2, 5, 21, **how)
 
 
 @pytest.mark.parametrize("storage", STORAGES)

@@ -161,7 +161,7 @@ def test_every_case_compiles_in_every_setting(setting):
     ("file", "text"),
     [
         ("rms_norm.glsl", "float squares = 0.0;"),
-        ("rms_norm.glsl", "out_store4(row, i, x_load4(row, i) * scale * weight_load4(i));"),
+        ("rms_norm.glsl", "result *= weight_load4(i);"),
         ("include/cluster.glsl", "return value;"),
         ("include/frame.glsl", "layout(local_size_x"),
     ],

@@ -19,6 +19,7 @@ from .rules import (
     exported,
     in_place,
     linears,
+    residuals,
 )
 
 Apply = Callable[[Rewriter, Node], object]
@@ -79,6 +80,8 @@ def all_rules() -> list[Rule]:
         _builtin(batch_norm.fold_batch_norm),
         # sdpa_with_kv_cache(rotary(q, k), v) -> rotary_attention(q, k, v)
         _builtin(attention.rotary_into_cache),
+        # rotary_attention(rms_norm(q), rms_norm(k), v) -> rotary_attention(q, k, v, norms)
+        _builtin(attention.norms_into_rotary),
         # relu(view(linear(x))) -> relu(linear(view(x)))
         _builtin(exported.view_before_linear),
         # view(rms_norm(x)) -> rms_norm(view(x))
@@ -93,6 +96,8 @@ def all_rules() -> list[Rule]:
         _builtin(epilogues.linear_epilogue),
         # relu(conv(x, w)) -> [relu(conv(x, w))]
         _builtin(epilogues.product_epilogue),
+        # rms_norm(x) + residual -> [rms_norm(x) + residual]
+        _builtin(residuals.residual_into_norm),
         # linear(x, wq), linear(x, wk) -> slices of linear(x, cat(wq, wk))
         _builtin(linears.sibling_linears),
         # linear(rms_norm(x), w) -> [linear(rms_norm(x), w)]

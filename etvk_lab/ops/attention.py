@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..base import dtypes, sizes
-from ..base.options import Layout
 from ..base.sizes import Size
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .attention_kernels import Attention, attend, scores_layout, write_scores
 from .cases import Case, tensor
-from .registry import FLOAT_ROWS, Need, Op, Operand, Spec, register
-from .rotary import apply_rotary_emb, apply_rotary_emb_hf, rotate, rotation
+from .registry import FLOAT_ROWS, Need, Operand, Spec, register
 from .shapes import need_broadcast
 
 Mask = torch.Tensor | None
@@ -56,9 +54,13 @@ def custom_sdpa(
     dropout: float = 0.0,
     is_causal: bool = True,
     scale: float | None = None,
+    window: int | None = None,
 ) -> torch.Tensor:
     keys = _context(q, pos, mask)
     scores = _scores(q, k_cache[:, :keys], pos, mask, is_causal, scale)
+    if window is not None:
+        past = torch.ones(scores.shape[2:], dtype=torch.bool).tril(pos - window)
+        scores.masked_fill_(past, -torch.inf)
     v = v_cache[:, :keys].repeat_interleave(q.shape[2] // v_cache.shape[2], 2)
     weights = torch.ops.aten._safe_softmax(scores, -1)
     return torch.einsum("bhsl,blhd->bshd", weights, v.float()).to(q.dtype)
@@ -76,10 +78,11 @@ def sdpa_with_kv_cache(
     dropout: float = 0.0,
     is_causal: bool = True,
     scale: float | None = None,
+    window: int | None = None,
 ) -> torch.Tensor:
     update_cache(k, k_cache, pos)
     update_cache(v, v_cache, pos)
-    return custom_sdpa(q, k_cache, v_cache, pos, mask, dropout, is_causal, scale)
+    return custom_sdpa(q, k_cache, v_cache, pos, mask, dropout, is_causal, scale, window)
 
 
 def compute_attn_weight_with_kv_cache(
@@ -101,7 +104,7 @@ def compute_attn_weight_with_kv_cache(
     return _scores(q, k_cache[:, : pos + q.shape[1]], pos, mask, is_causal, scale).to(q.dtype)
 
 
-class _Call(NamedTuple):
+class CacheCall(NamedTuple):
     """The arguments of any op that attends over caches. `k` and `v` are the rows to write first."""
 
     q: Any
@@ -115,6 +118,7 @@ class _Call(NamedTuple):
     k: Any = None
     v: Any = None
     seq_len: Size | None = None
+    window: int | None = None
 
 
 def _fits_cache(need: Need, cache: Operand, pos: Size, length: Size) -> None:
@@ -142,13 +146,16 @@ def _update_shape(need: Need, value: Operand, cache: Operand, pos: Size) -> tupl
     return ()
 
 
-def _sdpa_shape(need: Need, call: _Call) -> Spec:
+def _sdpa_shape(need: Need, call: CacheCall) -> Spec:
     q, k, v, pos, mask = call.q, call.k_cache, call.v_cache, call.pos, call.mask
     _agree(need, q, k, (0, 3), "[B, S, Hq, D] and [B, C, Hkv, D]")
     _agree(need, k, v, (0, 1, 2), "[B, C, Hkv, D]")
     message = f"the {q.shape[2]} query heads must be a multiple of the {k.shape[2]} KV heads"
     need(sizes.equal(sizes.remainder(q.shape[2], k.shape[2]), 0), message)
     _fits_cache(need, k, pos, q.shape[1])
+    if call.window is not None:
+        need(type(call.window) is int and call.window > 0, "the window must be a positive int")
+        need(bool(call.is_causal), "a window needs is_causal")
     if mask is not None:
         message = (
             f"the mask {sizes.show_shape(mask.shape)} must broadcast to [B, Hq, S, L], "
@@ -161,7 +168,7 @@ def _sdpa_shape(need: Need, call: _Call) -> Spec:
     return Spec((*q.shape[:3], v.shape[3]), q.dtype)
 
 
-def _cached_shape(need: Need, call: _Call) -> Spec:
+def _cached_shape(need: Need, call: CacheCall) -> Spec:
     _update_shape(need, call.k, call.k_cache, call.pos)
     _update_shape(need, call.v, call.v_cache, call.pos)
     _agree(need, call.q, call.k, (1,), "[B, S, Hq, D] and [B, S, Hkv, D]")
@@ -170,7 +177,7 @@ def _cached_shape(need: Need, call: _Call) -> Spec:
     return _sdpa_shape(need, call)
 
 
-def _weights_shape(need: Need, call: _Call) -> Spec:
+def _weights_shape(need: Need, call: CacheCall) -> Spec:
     batches, length, heads, _ = _cached_shape(need, call).shape
     keys = sizes.minimum(call.pos + length, call.k_cache.shape[1])
     return Spec((batches, heads, length, keys), call.q.dtype)
@@ -180,38 +187,45 @@ def check_dropout(dropout: float) -> str | None:
     return f"its dropout is {dropout}, and only 0 is supported" if dropout else None
 
 
-def _over_cache(call: _Call, keys: Size | None = None) -> Attention:
+def over_cache(call: CacheCall, keys: Size | None = None) -> Attention:
     """The attention of `q` over the rows of the caches that are in use."""
     q, mask = call.q, call.mask
     if keys is None:
         keys = sizes.minimum(_context(q, call.pos, mask), call.k_cache.shape[1])
+    first, position = 0, call.pos
+    window = call.window if call.window and call.window < call.k_cache.shape[1] else None
+    if window:
+        # Rows before the first query's window are left out, so a step's cost stops growing.
+        first = sizes.maximum(call.pos - (window - 1), 0)
+        position = sizes.minimum(call.pos, window - 1)
+        keys = sizes.minimum(keys, q.shape[1] + window - 1)
     if mask is not None:
-        mask = mask if mask.shape[-1] == 1 else mask.narrow(-1, 0, keys)
+        mask = mask if mask.shape[-1] == 1 else mask.narrow(-1, first, keys)
         mask = mask.broadcast(q.shape[0], q.shape[2], q.shape[1], keys)
-    k, v = call.k_cache.narrow(1, 0, keys), call.v_cache.narrow(1, 0, keys)
-    return Attention(q, k, v, mask, call.pos if call.is_causal else None, call.scale)
+    k, v = call.k_cache.narrow(1, first, keys), call.v_cache.narrow(1, first, keys)
+    return Attention(q, k, v, mask, position if call.is_causal else None, call.scale, window)
 
 
 def _lower_update(build: Builder, out: tuple[()], value: View, cache: View, pos: Size) -> None:
     build.copy(cache.narrow(1, pos, value.shape[1]), value, kernel="update_cache")
 
 
-def _write_caches(build: Builder, call: _Call) -> None:
+def _write_caches(build: Builder, call: CacheCall) -> None:
     if call.k is not None:
         _lower_update(build, (), call.k, call.k_cache, call.pos)
         _lower_update(build, (), call.v, call.v_cache, call.pos)
 
 
-def _lower_attention(build: Builder, out: View, call: _Call) -> None:
+def _lower_attention(build: Builder, out: View, call: CacheCall) -> None:
     _write_caches(build, call)
-    attend(build, out, _over_cache(call))
+    attend(build, out, over_cache(call))
 
 
-def _lower_weights(build: Builder, out: View, call: _Call) -> View:
+def _lower_weights(build: Builder, out: View, call: CacheCall) -> View:
     _write_caches(build, call)
     layout = scores_layout(build, out.format.storage)
     scores = build.scratch("scores", out.shape, out.dtype, layout=layout)
-    write_scores(build, scores, _over_cache(call, keys=out.shape[3]))
+    write_scores(build, scores, over_cache(call, keys=out.shape[3]))
     return scores
 
 
@@ -249,7 +263,7 @@ CUSTOM_SDPA = register(
     "llama.custom_sdpa",
     custom_sdpa,
     features=replace(_FEATURES, input_dtypes=(*[dtypes.FLOATS] * 3, _MASKS)),
-    parse=_Call,
+    parse=CacheCall,
     shape=_sdpa_shape,
     lower=_lower_attention,
     cases=[
@@ -261,54 +275,19 @@ SDPA_WITH_KV_CACHE = register(
     "llama.sdpa_with_kv_cache",
     sdpa_with_kv_cache,
     features=_WITH_NEW_ROWS,
-    parse=_Call,
+    parse=CacheCall,
     shape=_cached_shape,
     lower=_lower_attention,
     mutates=("k_cache", "v_cache"),
-    cases=_CACHE_CASES,
+    cases=[*_CACHE_CASES, _cache_case(1, 7, 4, 2, 6, 9, window=5)],
 )
 register(
     "llama.compute_attn_weight_with_kv_cache",
     compute_attn_weight_with_kv_cache,
     features=_WITH_NEW_ROWS,
-    parse=_Call,
+    parse=CacheCall,
     shape=_weights_shape,
     lower=_lower_weights,
     mutates=("k_cache", "v_cache"),
     cases=_CACHE_CASES,
-)
-
-
-def _rotary_attention(
-    tables: list[Any], q: Any, k: Any, v: Any, k_cache: Any, v_cache: Any, settings: dict[str, Any]
-) -> torch.Tensor:
-    q, k = (apply_rotary_emb if len(tables) == 2 else apply_rotary_emb_hf)(q, k, *tables)
-    return sdpa_with_kv_cache(q, k, v, k_cache, v_cache, **settings)
-
-
-def _lower_rotary_attention(
-    build: Builder,
-    out: View,
-    tables: list[Any],
-    q: View,
-    k: View,
-    v: View,
-    k_cache: View,
-    v_cache: View,
-    settings: dict[str, Any],
-) -> None:
-    length, layout = q.shape[1], Layout(out.format.storage, pad=build.options.pad)
-    rotated = build.scratch("q", q.shape, q.dtype, layout=layout)
-    k_rows, v_rows = (cache.narrow(1, settings["pos"], length) for cache in (k_cache, v_cache))
-    tensors = {"q": (q, rotated), "k": (k, k_rows), "v": (v, v_rows)}
-    rotate(build, tensors, *rotation(length, *tables))
-    attend(build, out, _over_cache(_Call(rotated, k_cache, v_cache, **settings)))
-
-
-ROTARY_ATTENTION = Op(
-    "fused.rotary_attention.default",
-    _rotary_attention,
-    replace(FLOAT_ROWS, input_dtypes=dtypes.ALL),
-    _lower_rotary_attention,
-    mutates=("k_cache", "v_cache"),
 )

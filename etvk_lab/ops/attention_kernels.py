@@ -33,6 +33,8 @@ class Attention:
     position: Size | None
     """Row s sees keys up to position + s. None if it sees all."""
     scale: float | None
+    window: int | None = None
+    """Row s sees only this many keys, which end at position + s."""
 
     @property
     def constants(self) -> dict[str, Any]:
@@ -47,6 +49,7 @@ class Attention:
             "KV_HEADS": self.k.shape[2],
             "DV": self.v.shape[3],
             "POSITION": self.position,
+            "WINDOW": self.window,
             "SCALE": scale,
         }
 
@@ -159,7 +162,7 @@ def _flash_tile(build: Builder, attention: Attention, rows: int = 8) -> int:
         16 * (sizes.largest(sizes.divide_up(view.shape[3], 4)) + 1)
         for view in (attention.k, attention.v)
     )
-    for keys in (64, 32, 16):
+    for keys in (64, 32, 16, 8):
         if keys * (key + value) + rows * (key + 4 * keys) + 1024 <= build.device.max_shared_bytes:
             return keys
     return 0

@@ -8,7 +8,7 @@ from ..base import sizes
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .registry import FLOAT_ROWS, Need, Operand, Spec, register
+from .registry import FLOAT_ROWS, Need, Op, Operand, Spec, register
 from .row_kernels import each_row
 
 
@@ -28,9 +28,16 @@ def _rms_norm_shape(need: Need, x: Operand, weight: Operand | None, eps: float) 
     return Spec(x.shape, x.dtype)
 
 
-def lower_rms_norm(build: Builder, out: View, x: View, weight: View | None, eps: float) -> None:
+def lower_rms_norm(
+    build: Builder,
+    out: View,
+    x: View,
+    weight: View | None,
+    eps: float,
+    residual: View | None = None,
+) -> None:
     rows = x.rows()
-    reads = {"x": rows, "weight": weight}
+    reads = {"x": rows, "weight": weight, "residual": residual and residual.rows()}
     each_row(
         build,
         "rms_norm",
@@ -42,7 +49,7 @@ def lower_rms_norm(build: Builder, out: View, x: View, weight: View | None, eps:
     )
 
 
-register(
+RMS_NORM = register(
     "et_vk.rms_norm",
     rms_norm,
     features=FLOAT_ROWS,
@@ -53,6 +60,13 @@ register(
         Case(tensor(3, 2051, low=-400, high=400), weight(2051), 1e-6),
         Case(tensor(5, 64)),
     ],
+)
+
+RMS_NORM_WITH_RESIDUAL = Op(
+    "fused.rms_norm.default",
+    lambda x, weight, eps, residual: rms_norm(x, weight, eps) + residual,
+    FLOAT_ROWS,
+    lower_rms_norm,
 )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +14,11 @@ from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .registry import FLOAT_ROWS, Need, Operand, Spec, register
+from .row_kernels import power_of_two
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+MAX_NORMED_DEPTH = 512
+"""A head's norm takes a thread for each texel, and every device has 128 to a workgroup."""
 
 
 def _rotate_neighbours(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Pair:
@@ -138,8 +141,12 @@ def rotate(
     sin: View,
     pairing: str,
     positions: View | None = None,
+    norms: Mapping[str, Sequence[Any]] | None = None,
 ) -> None:
-    """One dispatch for all the (source, target) pairs [..., S, H, D]. "v" is only copied."""
+    """One dispatch for all the (source, target) pairs [..., S, H, D]. "v" is only copied.
+
+    `norms` has the weight and epsilon of an RMS norm to apply first to a tensor's heads.
+    """
     *batch, length, _, depth = next(iter(tensors.values()))[0].shape
     batches = sizes.product(batch)
 
@@ -150,14 +157,17 @@ def rotate(
     sources = {name: by_batch(source, 3) for name, (source, _) in tensors.items()}
     targets = {f"{name}_out": by_batch(target, 3) for name, (_, target) in tensors.items()}
     heads = tuple(view.shape[2] for view in sources.values())
-    texels = batches * length * sum(heads) * sizes.divide_up(depth, 4)
+    norms = norms or {}
+    cluster_size = power_of_two(sizes.divide_up(depth, 4), 1, MAX_NORMED_DEPTH) if norms else None
+    texels = batches * length * sum(heads) * (cluster_size or sizes.divide_up(depth, 4))
+    weights = {f"{name}_weight": weight for name, (weight, _) in norms.items()}
     threads = min(256, build.device.max_threads)
     outside = f"a position lies outside the {cos.shape[1]} rows of the tables"
     if positions is not None:
         build.require_range(positions, 0, cos.shape[1], outside)
     build.dispatch(
         "rotary",
-        {**sources, "cosine": cos, "sine": sin, "positions": positions},
+        {**sources, **weights, "cosine": cos, "sine": sin, "positions": positions},
         targets,
         [sizes.divide_up(texels, threads)],
         [threads],
@@ -165,6 +175,8 @@ def rotate(
         fault=outside,
         heads=tuple(zip(sources, heads, strict=True)),
         pairing=pairing,
+        epsilons=tuple((name, float(eps)) for name, (_, eps) in norms.items()),
+        CLUSTER_SIZE=cluster_size,
         B=batches,
         S=length,
         D=depth,

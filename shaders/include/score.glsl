@@ -3,9 +3,12 @@
 // How many keys the rows before `s_end` can see.
 int visible_keys(int s_end) { return {{ "L" if POSITION is none else "min(L, POSITION + s_end)" }}; }
 
+// The first key that the rows from `s` on can see.
+int first_visible_key(int s) { return {{ "0" if WINDOW is none else "max(POSITION + s + 1 - WINDOW, 0)" }}; }
+
 // A product q . k, scaled and masked.
 float score(int b, int head, int s, int key, float product) {
-  if (s >= S || key >= visible_keys(s + 1)) return -INFINITY;
+  if (s >= S || key < first_visible_key(s) || key >= visible_keys(s + 1)) return -INFINITY;
 {% if not mask %}
   return product * SCALE;
 {% elif mask.type == "float" %}

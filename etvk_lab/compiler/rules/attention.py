@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from ...base import sizes
 from ...graph.nodes import Node, Value, with_sizes
-from ...ops.attention import CUSTOM_SDPA, ROTARY_ATTENTION, SDPA_WITH_KV_CACHE, UPDATE_CACHE
+from ...ops.attention import CUSTOM_SDPA, SDPA_WITH_KV_CACHE, UPDATE_CACHE
 from ...ops.registry import REGISTRY
+from ...ops.rms_norm import RMS_NORM
+from ...ops.rotary import MAX_NORMED_DEPTH
+from ...ops.rotary_attention import ROTARY_ATTENTION
 from ..rewriter import Rewriter
 
 _ROTARY = [
@@ -49,5 +53,22 @@ def rotary_into_cache(graph: Rewriter, node: Node) -> Node | None:
     if v.shape[3] != k.shape[3] or node.inputs.count(q) + node.inputs.count(k) != 2:
         return None
     plain_q, plain_k, *tables = rotary.arguments.values()
-    arguments = [tables, plain_q, plain_k, v, k_cache, v_cache, settings]
+    arguments = [tables, plain_q, plain_k, v, k_cache, v_cache, settings, {}]
     return graph.fuse([rotary, node], ROTARY_ATTENTION, arguments, node.outputs)
+
+
+def norms_into_rotary(graph: Rewriter, node: Node) -> Node | None:
+    """RMS norms of the heads of Q and K are computed by the rotary embedding that reads them."""
+    if node.op is not ROTARY_ATTENTION:
+        return None
+    arguments, parts = {**node.arguments, "norms": {}}, []
+    for name in "qk":
+        norm = graph.absorbable(arguments[name], node)
+        if norm is None or norm.op is not RMS_NORM or node.inputs.count(arguments[name]) != 1:
+            return None
+        x, weight, eps = norm.arguments.values()
+        if weight is None or sizes.largest(x.shape[-1]) > MAX_NORMED_DEPTH:
+            return None
+        arguments[name], arguments["norms"][name] = x, [weight, eps]
+        parts.append(norm)
+    return graph.fuse([*parts, node], ROTARY_ATTENTION, list(arguments.values()), node.outputs)

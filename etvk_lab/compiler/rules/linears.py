@@ -10,10 +10,8 @@ from ...graph.nodes import Node, Value
 from ...ops.epilogues import LINEAR_WITH_EPILOGUE
 from ...ops.linear import FUSED_LINEAR, LINEAR, LINEAR_Q4
 from ...ops.matmul_kernels import MATVEC_ROWS
-from ...ops.registry import REGISTRY
+from ...ops.rms_norm import RMS_NORM
 from ..rewriter import Rewriter
-
-_RMS_NORM = REGISTRY["et_vk.rms_norm.default"]
 
 
 class _Linear(NamedTuple):
@@ -94,7 +92,7 @@ def norm_into_linear(graph: Rewriter, node: Node) -> Node | None:
     """For a few rows, an RMS norm is computed by the mat-vec that reads it."""
     linear = as_linear(graph, node)
     norm = graph.absorbable(linear.x, node) if linear and node.inputs.count(linear.x) == 1 else None
-    if linear is None or norm is None or norm.op is not _RMS_NORM:
+    if linear is None or norm is None or norm.op is not RMS_NORM:
         return None
     x, *settings = norm.arguments.values()
     if sizes.bounds(sizes.product(x.shape[:-1]))[0] > MATVEC_ROWS:
