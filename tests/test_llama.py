@@ -2,30 +2,18 @@
 
 import pytest
 import torch
+from decoders import TINY, assert_same_logits, random_model
 from support import STORAGES, assert_close, layout_id, on_vulkan
 
 import etvk_lab as lab
-from etvk_lab.measure.comparison import relative_error
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TINY = {
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "vocab_size": 101,
-    "initializer_range": 0.15,
-}
 QUESTION = [{"role": "user", "content": "Explain in a few sentences why the sky is blue."}]
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     """A folder with a random model that has biases, scaled RoPE and an output layer of its own."""
-    import transformers
-
-    torch.manual_seed(0)
     scaling = {
         "rope_type": "llama3",
         "factor": 8.0,
@@ -34,13 +22,7 @@ def tiny(tmp_path_factory):
         "original_max_position_embeddings": 16,
         "rope_theta": 500.0,
     }
-    config = transformers.LlamaConfig(
-        **TINY, attention_bias=True, mlp_bias=True, rope_parameters=scaling
-    )
-    model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
-            parameter += 0.2 * torch.randn_like(parameter)
+    model = random_model(attention_bias=True, mlp_bias=True, rope_parameters=scaling)
     folder = tmp_path_factory.mktemp("modèle à part")
     model.save_pretrained(folder)
     return folder, model
@@ -61,14 +43,7 @@ OPTIONS = [
 def test_a_folder_matches_transformers(tiny, options):
     folder, model = tiny
     program = on_vulkan(lab.llama(folder, context=40, max_prompt=19, weights="fp32"), **options)
-    tokens = torch.randint(101, (1, 30), generator=torch.Generator().manual_seed(0))
-    expected, pos = model(tokens).logits, 0
-    for length in (19, 1, 1, 3, 5, 1):
-        logits = program(tokens[:, pos : pos + length], pos)
-        pos += length
-        assert relative_error(logits, expected[:, pos - 1]) < (
-            1e-2 if "precision" in options else 1e-5
-        )
+    assert_same_logits(program, model, 1e-2 if "precision" in options else 1e-5)
 
 
 @pytest.mark.slow

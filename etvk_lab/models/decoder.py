@@ -1,15 +1,22 @@
-"""The layers of a Llama decoder, built from the lab's ops."""
+"""The layers of a decoder of Llama's kind, built from the lab's ops."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 
+from ..base.errors import LabError
 from ..base.sizes import Dim
 from ..graph.graph import Graph
 from ..graph.nodes import Value
+
+Rotary = Callable[[Value, Value, str], tuple[Value, Value]]
+"""Rotates q and k, in a node of the given name."""
+END_TOKENS = "eos_token_id"
+"""The name of the constant that lists the tokens at which a decoder's text ends."""
+_MAX_CONTEXT = 1 << 24  # angles are computed in float32, which holds no later position exactly
 
 
 @dataclass(frozen=True)
@@ -22,46 +29,101 @@ class Decoder:
     head_dim: int
     hidden: int
     context: int
-    eps: float
-    weight: Callable[[str, tuple[int, ...]], Value]
+    norm: Callable[[Value, str], Value]
+    """Applies the named RMS norm."""
     linear: Callable[[Value, str, int], Value]
     """Applies the named linear layer, which has this many outputs."""
-    rotary: Callable[[Value, Value, str], tuple[Value, Value]]
+    activation: tuple[str, Mapping[str, str]] = ("silu", {})
+    """The gate's op, and its keywords."""
+    score_scale: float | None = None
+    head_norms: bool = False
+    """Whether each head of Q and K has a norm."""
+    output_norms: bool = False
+    """Whether the attention and the MLP have a norm after them, as well as before."""
 
-    def norm(self, x: Value, name: str) -> Value:
-        weight = self.weight(f"{name}.weight", x.shape[-1:])
-        return self.graph.op("et_vk.rms_norm", x, weight, self.eps, name=name)
+    def layer(
+        self,
+        x: Value,
+        pos: Value,
+        rotary: Rotary | None,
+        window: int | None = None,
+        prefix: str = "",
+    ) -> Value:
+        normed = self.norm(x, f"{prefix}input_layernorm")
+        update = self._attention(normed, pos, rotary, window, prefix)
+        if self.output_norms:
+            update = self.norm(update, f"{prefix}post_attention_layernorm")
+        x = self.graph.op("add", x, update, name=f"{prefix}attention_add")
 
-    def layer(self, x: Value, pos: Value, prefix: str = "") -> Value:
+        before_mlp = "pre_feedforward" if self.output_norms else "post_attention"
+        update = self._mlp(self.norm(x, f"{prefix}{before_mlp}_layernorm"), prefix)
+        if self.output_norms:
+            update = self.norm(update, f"{prefix}post_feedforward_layernorm")
+        return self.graph.op("add", x, update, name=f"{prefix}mlp_add")
+
+    def _attention(
+        self, x: Value, pos: Value, rotary: Rotary | None, window: int | None, prefix: str
+    ) -> Value:
         graph = self.graph
         batch, length, width = x.shape
 
-        def op(kind: str, name: str, *arguments: object) -> Value:
-            return graph.op(kind, *arguments, name=prefix + name)
-
         def projected(name: str, heads: int) -> Value:
-            flat = self.linear(normed, f"{prefix}self_attn.{name}_proj", heads * self.head_dim)
-            return op("view", f"{name}_view", flat, [batch, length, heads, self.head_dim])
+            flat = self.linear(x, f"{prefix}self_attn.{name}_proj", heads * self.head_dim)
+            shape = [batch, length, heads, self.head_dim]
+            return graph.op("view", flat, shape, name=f"{prefix}{name}_view")
 
-        normed = self.norm(x, f"{prefix}input_layernorm")
         q, k, v = (
             projected("q", self.heads),
             projected("k", self.kv_heads),
             projected("v", self.kv_heads),
         )
-        q, k = self.rotary(q, k, f"{prefix}rotary")
+        if self.head_norms:
+            q = self.norm(q, f"{prefix}self_attn.q_norm")
+            k = self.norm(k, f"{prefix}self_attn.k_norm")
+        if rotary:
+            q, k = rotary(q, k, f"{prefix}rotary")
         shape = (batch, self.context, self.kv_heads, self.head_dim)
         caches = [graph.state(f"{prefix}{name}_cache", shape, x.dtype) for name in "kv"]
-        mixed = op("sdpa_with_kv_cache", "sdpa", q, k, v, *caches, pos)
-        mixed = op("view", "sdpa_view", mixed, [batch, length, self.heads * self.head_dim])
-        x = op("add", "attention_add", x, self.linear(mixed, f"{prefix}self_attn.o_proj", width))
-
-        normed = self.norm(x, f"{prefix}post_attention_layernorm")
-        gate, up = (
-            self.linear(normed, f"{prefix}mlp.{name}_proj", self.hidden) for name in ("gate", "up")
+        settings = {"scale": self.score_scale, "window": window}
+        mixed = graph.op(
+            "sdpa_with_kv_cache", q, k, v, *caches, pos, name=f"{prefix}sdpa", **settings
         )
-        gated = op("mul", "mul", op("silu", "silu", gate), up)
-        return op("add", "mlp_add", x, self.linear(gated, f"{prefix}mlp.down_proj", width))
+        merged = [batch, length, self.heads * self.head_dim]
+        mixed = graph.op("view", mixed, merged, name=f"{prefix}sdpa_view")
+        return self.linear(mixed, f"{prefix}self_attn.o_proj", width)
+
+    def _mlp(self, x: Value, prefix: str) -> Value:
+        gate, up = (
+            self.linear(x, f"{prefix}mlp.{name}_proj", self.hidden) for name in ("gate", "up")
+        )
+        activation, keywords = self.activation
+        gate = self.graph.op(activation, gate, name=prefix + activation, **keywords)
+        gated = self.graph.op("mul", gate, up, name=f"{prefix}mul")
+        return self.linear(gated, f"{prefix}mlp.down_proj", x.shape[-1])
+
+
+def check_context(context: int, max_prompt: int = 1) -> None:
+    for name, count in (("context", context), ("max_prompt", max_prompt)):
+        if not isinstance(count, int) or count < 1:
+            raise LabError(f"{name} must be an int of at least 1; got {count!r}.")
+    if context > _MAX_CONTEXT:
+        raise LabError(f"context must be at most {_MAX_CONTEXT:,}; got {context:,}.")
+
+
+def token_list(tokens: int | Collection[int] | None, what: str) -> list[int]:
+    """transformers gives end tokens as None, an int or a list."""
+    if tokens is None:
+        return []
+    found = list(tokens) if isinstance(tokens, Collection) else [tokens]
+    if not all(isinstance(token, int) for token in found):
+        raise LabError(f"{what} must be an int or a list of ints; got {tokens!r}.")
+    return found
+
+
+def declare_end_tokens(graph: Graph, tokens: int | Collection[int] | None) -> None:
+    """No node reads the constant. It is there for `generate`, and is saved with the graph."""
+    if found := token_list(tokens, "eos_token_id"):
+        graph.constant(END_TOKENS, torch.tensor(found))
 
 
 def rotary_angles(context: int, frequencies: torch.Tensor) -> torch.Tensor:
@@ -80,6 +142,7 @@ def llama_block(
     dtype: torch.dtype = torch.float32,
 ) -> Graph:
     """One Llama decoder layer with seeded random weights. Its inputs are x [1, S, dim] and pos."""
+    check_context(context)
     graph, generator = Graph(), torch.Generator().manual_seed(0)
     x, pos = graph.input("x", (1, S, dim), dtype), graph.scalar("pos")
     head_dim = dim // heads
@@ -88,6 +151,9 @@ def llama_block(
         noise = torch.randn(shape, generator=generator)
         data = noise * shape[1] ** -0.5 if len(shape) == 2 else 1 + 0.1 * noise
         return graph.constant(name, data.to(dtype))
+
+    def norm(x: Value, name: str) -> Value:
+        return graph.op("et_vk.rms_norm", x, weight(f"{name}.weight", (dim,)), 1e-5, name=name)
 
     def linear(x: Value, name: str, outputs: int) -> Value:
         short = name.rpartition(".")[2]
@@ -104,8 +170,6 @@ def llama_block(
         )
         return graph.op("apply_rotary_emb", q, k, *tables, name=name)
 
-    decoder = Decoder(
-        graph, heads, kv_heads, head_dim, hidden, context, 1e-5, weight, linear, rotary
-    )
-    graph.output(decoder.layer(x, pos))
+    decoder = Decoder(graph, heads, kv_heads, head_dim, hidden, context, norm, linear)
+    graph.output(decoder.layer(x, pos, rotary))
     return graph

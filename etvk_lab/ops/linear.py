@@ -16,6 +16,7 @@ from ..codegen.builder import Builder, is_constant
 from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .epilogues import NO_EPILOGUE, Epilogue
+from .four_bit import dequantize_4bit, quantize_4bit  # noqa: F401 (programs import both from here)
 from .matmul_kernels import Weights, is_matvec, matvec, multiply
 from .registry import FLOAT_ROWS, Need, Op, Operand, Spec, register
 from .rms_norm import lower_rms_norm, rms_norm
@@ -26,26 +27,6 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return torch.nn.functional.linear(
         x, weight.to(x.dtype), bias if bias is None else bias.to(x.dtype)
     )
-
-
-def dequantize_4bit(weights: torch.Tensor, scales: torch.Tensor, group_size: int) -> torch.Tensor:
-    """[N, K] floats from bytes [N, K / 2], low half first, and scales [K / group, N]."""
-    values = torch.stack((weights & 15, weights >> 4), -1).flatten(-2).float() - 8
-    return values * scales.T.repeat_interleave(group_size, -1)[:, : values.shape[1]]
-
-
-def quantize_4bit(weights: torch.Tensor, group_size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The inverse of `dequantize_4bit`, with each group's scale searched for the least error."""
-    groups = weights.float().unflatten(-1, (-1, group_size))
-    extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-    best, least = extreme, torch.full_like(extreme, torch.inf)
-    for levels in (-8.0, -8.5, -9.0, -7.5, 7.0):
-        scale = torch.where(extreme == 0, 1, extreme / levels)
-        error = ((groups / scale).round_().clamp_(-8, 7) * scale - groups).square_().sum(-1, True)
-        best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
-    values = ((groups / best).round_().clamp_(-8, 7) + 8).to(torch.uint8).flatten(-2)
-    scales = best.squeeze(-1).T.contiguous().to(weights.dtype)
-    return values[:, 0::2] | values[:, 1::2] << 4, scales
 
 
 def linear_q4gsw(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,9 @@ import torch
 
 from ..base import sizes
 from ..base.errors import LabError
+from ..base.files import user_path
+from ..models.checkpoint import reading
+from ..models.decoder import END_TOKENS, token_list
 from ..program import Program
 
 
@@ -19,20 +23,30 @@ def generate(
     max_tokens: int = 32,
     temperature: float = 0.0,
     seed: int = 0,
+    eos_token_id: int | list[int] | None = None,
 ) -> Iterator[str]:
-    """Yield a continuation piece by piece, until `max_tokens`, the end token or a full cache.
+    """Yield a continuation piece by piece, until `max_tokens`, an end token or a full cache.
 
     `program` takes (tokens, pos), as those of `lab.llama` and of a Llama `.pte` do. `tokenizer` is
     a Hugging Face tokenizer or its name. `prompt` is text, or chat messages for the tokenizer's
-    template. A `temperature` of 0 is greedy.
+    template. A `temperature` of 0 is greedy. The end tokens are the tokenizer's and the model's,
+    unless `eos_token_id` gives others.
     """
     inputs, caches = program.graph.inputs, program.graph.states
     if len(inputs) != 2 or len(inputs[0].shape) != 2 or not caches:
         raise LabError("generate needs a program with a KV cache that takes (tokens [1, S], pos).")
-    if isinstance(tokenizer, str):
+    if isinstance(tokenizer, str | os.PathLike):
         from transformers import AutoTokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+        place = user_path(tokenizer).as_posix()
+        with reading(f"The tokenizer of {place!r}"):
+            tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+    ends = token_list(
+        tokenizer.eos_token_id if eos_token_id is None else eos_token_id, "eos_token_id"
+    )
+    declared = program.graph.values.get(END_TOKENS)
+    if eos_token_id is None and declared and declared.data is not None:
+        ends += declared.data.tolist()
     if isinstance(prompt, str):
         tokens = tokenizer.encode(prompt)
     else:
@@ -41,13 +55,18 @@ def generate(
     context = min(cache.shape[1] for cache in caches if len(cache.shape) == 4)
     if not 0 < len(tokens) <= context:
         raise LabError(f"The prompt has {len(tokens)} tokens, and the cache takes 1 to {context}.")
-    return _stream(
-        program, tokenizer, tokens, min(max_tokens, context - len(tokens) + 1), temperature, seed
-    )
+    count = min(max_tokens, context - len(tokens) + 1)
+    return _stream(program, tokenizer, tokens, count, temperature, seed, ends)
 
 
 def _stream(
-    program: Program, tokenizer: Any, pending: list[int], count: int, temperature: float, seed: int
+    program: Program,
+    tokenizer: Any,
+    pending: list[int],
+    count: int,
+    temperature: float,
+    seed: int,
+    ends: list[int],
 ) -> Iterator[str]:
     tokens_input, pos_input = program.graph.inputs
     longest = sizes.largest(tokens_input.shape[1])
@@ -63,7 +82,7 @@ def _stream(
             token = int(torch.multinomial((last / temperature).softmax(0), 1, generator=generator))
         else:
             token = int(last.argmax())
-        if token == tokenizer.eos_token_id:
+        if token in ends:
             return
         made.append(token)
         pending = [token]
