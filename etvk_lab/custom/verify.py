@@ -10,7 +10,7 @@ import torch
 from ..base.errors import ShaderFault
 from ..base.text import counted
 from ..gpu.device import open_device
-from ..measure.comparison import TOLERANCES
+from ..measure.comparison import judge
 from ..measure.op_reports import Constants, Finding, Verification
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
@@ -33,23 +33,14 @@ def _is_poison(found: torch.Tensor) -> torch.Tensor:
 
 def _errors(found: torch.Tensor, expected: torch.Tensor, half: bool, large: bool) -> torch.Tensor:
     """Each element's error, in units of the tolerance."""
-    if not expected.is_floating_point():
-        return (found != expected) * 2.0
-    half = half or expected.dtype == torch.float16
-    # Where PyTorch gives NaN, GLSL's result is undefined. An infinity from large values is an
-    # overflow, which a better formula avoids; any other is meant, as in a mask.
-    missed = 2.0 * (expected.isinf() & (found != expected) & (not large))
-    judged = (expected.half() if half else expected).isfinite()
-    if not judged.any():
-        return missed
-    size = expected.double().abs()
-    # A sum that cancels keeps the rounding of its terms, so the tensor's scale counts too.
-    finite = size[judged]
-    typical = finite.kthvalue(max(int(0.9 * len(finite)), 1)).values
-    scale = max(float(typical), 1e-3 * float(finite.max()), 1e-4 if half else 1e-30)
-    allowed = TOLERANCES[torch.float16 if half else torch.float32] * (size + scale)
-    errors = ((found.double() - expected.double()).abs() / allowed).nan_to_num(torch.inf, torch.inf)
-    return errors.where(judged, missed)
+    if expected.is_floating_point():
+        half = half or expected.dtype == torch.float16
+        stored = expected.half().to(expected.dtype) if half else expected
+        # Where PyTorch gives NaN, GLSL's result is undefined. An infinity from large values is an
+        # overflow, which a better formula avoids; any other is meant, as in a mask.
+        judged = stored.isfinite() | (expected.isinf() & (not large))
+        found, expected = found.where(judged, 0), stored.where(judged, 0)
+    return judge(found, expected, half).shares
 
 
 def _output_faults(

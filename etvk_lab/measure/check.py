@@ -21,7 +21,7 @@ from ..graph.graph import Graph
 from ..graph.nodes import Node, Value, leaves, map_arguments, with_sizes
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
-from .comparison import TOLERANCES, largest_magnitude, relative_error, same_kind, verdict
+from .comparison import TOLERANCES, eased, judge, largest_magnitude, relative_error
 from .reference import Step, all_in_pytorch, has_tensors, reference, rounding_slack
 
 if TYPE_CHECKING:
@@ -43,6 +43,12 @@ class Check:
     device: str
     first_non_finite: str | None = None
     """The first node that makes a NaN or an infinity of its own, even if PyTorch does too."""
+    compared_with: str = "PyTorch"
+    """What the verdict rests on, such as "PyTorch and the traced module"."""
+    problem: str = ""
+    """What is wrong and where, as a sentence. It is empty if all is well."""
+    output_error: float = math.nan
+    """The largest relative L2 error of an output, end to end."""
 
     @property
     def ok(self) -> bool:
@@ -56,6 +62,8 @@ class Check:
 
     def __repr__(self) -> str:
         table = self.table
+        if self.problem:
+            return f"On {self.device}, {self.problem}"
         if not self.ok:
             rows = table[
                 (table["node"] == self.first_bad) | (table["fused_into"] == self.first_bad)
@@ -63,7 +71,8 @@ class Check:
             note = rows.sort_values("own_error", ascending=False)["note"].iloc[0]
             return f"{self.first_bad} first differs from PyTorch on {self.device}: {note}"
         worst = max(table["own_error"].dropna(), default=0)
-        text = f"All {len(table)} nodes match PyTorch on {self.device} (worst error {worst:.1e})"
+        text = f"All {len(table)} nodes match {self.compared_with} on {self.device}"
+        text += f" (worst error {worst:.1e})"
         if self.first_non_finite:
             text += f"; in both, NaN or infinity first appears at {self.first_non_finite}"
         return text
@@ -162,9 +171,9 @@ class _Run:
                 found, excuse = _unclipped(step), "values below -65504 become -inf, to no effect"
             if self._verdict(step, found)[1]:
                 error = self._verdict(step, found)[0]
-                eased = _without_rounding(step, found, self.numbers)
-                if not self._verdict(step, eased)[1]:
-                    found = eased
+                nearer = _without_rounding(step, found, self.numbers)
+                if not self._verdict(step, nearer)[1]:
+                    found = nearer
                     excuse = f"differs by {error:.2g}, which rounding explains here"
             row.own_error, fault = self._verdict(step, found)
             row.ok, row.note = not fault, fault + self._overflowed_input(step) if fault else excuse
@@ -182,11 +191,11 @@ class _Run:
 
     def _verdict(self, step: Step, found: dict[Value, torch.Tensor]) -> tuple[float, str]:
         verdicts = [
-            verdict(x, step.expected[v].to(v.dtype), step.rounds or v.dtype == torch.float16)
+            judge(x, step.expected[v].to(v.dtype), step.rounds or v.dtype == torch.float16)
             for v, x in found.items()
         ]
-        faults = dict.fromkeys(fault for _, fault in verdicts if fault)
-        return max(error for error, _ in verdicts), "; ".join(faults)
+        faults = dict.fromkeys(verdict.fault for verdict in verdicts if verdict.fault)
+        return max(verdict.error for verdict in verdicts), "; ".join(faults)
 
     def _overflowed_input(self, step: Step) -> str:
         for member in step.ancestry() if step.rounds else ():
@@ -287,13 +296,10 @@ def _without_rounding(
     step: Step, found: dict[Value, torch.Tensor], numbers: dict[str, int]
 ) -> dict[Value, torch.Tensor]:
     """What was found, with the expected number wherever rounding explains the difference."""
-    results = {}
-    for value, slack in rounding_slack(step, numbers).items():
-        ours, expected = found[value], step.expected[value].to(value.dtype)
-        near = (ours.double() - expected.double()).abs() <= slack
-        explained = near & same_kind(ours, expected) & (slack > 0) | slack.isinf()
-        results[value] = torch.where(explained, expected, ours)
-    return results
+    return {
+        value: eased(found[value], step.expected[value].to(value.dtype), slack)
+        for value, slack in rounding_slack(step, numbers).items()
+    }
 
 
 def _makes_non_finite(step: Step, results: dict[Value, torch.Tensor]) -> bool:

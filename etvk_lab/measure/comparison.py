@@ -1,15 +1,32 @@
-"""How far a tensor is from the one that was expected, and what to call the difference."""
+"""The one judge of results: how far a tensor is from the expected one, and what to call that."""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 
 from ..base.dtypes import HALF_MAX
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3}
+"""For the result of one op."""
+END_TO_END = {torch.float32: 1e-3, torch.float16: 5e-2}
+"""For the outputs of a model, in which the rounding of many ops adds up."""
 HALF_TINY = torch.finfo(torch.float16).tiny
+
+# Rounding errors that add up follow a bell curve, so among millions a few are far above the mean.
+_TAIL = 4
+_MAX_SAMPLES = 1 << 14
+
+
+class Verdict(NamedTuple):
+    error: float
+    """The relative L2 error."""
+    fault: str
+    """What is wrong, or nothing."""
+    shares: torch.Tensor
+    """Each element's error as a share of what it is allowed. With a fault, some are above 1."""
 
 
 def same_kind(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
@@ -50,26 +67,94 @@ def as_half(tensor: torch.Tensor) -> torch.Tensor:
     return torch.where(narrow.isfinite() & (narrow.abs() >= HALF_TINY), narrow, tensor)
 
 
-def verdict(found: torch.Tensor, expected: torch.Tensor, half: bool) -> tuple[float, str]:
-    """The error, and what is wrong if anything is. `half` says that `found` was stored as fp16."""
+def judge(
+    found: torch.Tensor, expected: torch.Tensor, half: bool, tolerance: float | None = None
+) -> Verdict:
+    """Judge the tensor as a whole, and each element. `half` says that fp16 was used to make it.
+
+    The limits are those for one op, unless `tolerance` gives that for a longer computation.
+    """
+    if found.shape != expected.shape:
+        fault = f"its shape is {list(found.shape)}, and should be {list(expected.shape)}"
+        return Verdict(math.inf, fault, torch.full(found.shape, math.inf))
+    if not any(x.is_floating_point() or x.is_complex() for x in (found, expected)):
+        wrong = found != expected
+        fault = _wrong_elements(found, expected, 2.0 * wrong) if wrong.any() else ""
+        return Verdict(relative_error(found, expected), fault, 2.0 * wrong)
+    common = torch.promote_types(_computable(found.dtype), _computable(expected.dtype))
+    found, expected = found.to(common), expected.to(common)
+    limit = tolerance or TOLERANCES[torch.float16 if half else torch.float32]
     error = relative_error(found, expected)
-    if not found.is_floating_point() and not found.is_complex():
-        wrong = int((found != expected).sum())
-        return error, f"{wrong} of {found.numel()} elements differ" if wrong else ""
-    tolerance = TOLERANCES[torch.float16 if half else torch.float32]
-    if error < tolerance:
-        return error, ""
+    shares = _shares(found, expected, half, limit * _TAIL if tolerance else limit)
+    stray = bool((shares > 1).any())
+    if error < limit:
+        return Verdict(error, _wrong_elements(found, expected, shares) if stray else "", shares)
+    if not stray:  # all are a little off, so the worst of them stand for the whole
+        shares = shares / shares.max() * (error / limit)
+    return Verdict(error, _whole_fault(found, expected, half, error, limit), shares)
+
+
+def eased(found: torch.Tensor, expected: torch.Tensor, slack: torch.Tensor) -> torch.Tensor:
+    """What was found, with each element moved towards the expected one by up to its slack."""
+    if found.shape != expected.shape or found.is_complex() or expected.is_complex():
+        return found
+    gap = found.double() - expected.double()
+    explained = (gap.abs() <= slack) & (slack > 0) | slack.isinf()
+    if not found.is_floating_point():
+        return torch.where(explained, expected.to(found.dtype), found)
+    return torch.where(explained, expected.double(), found.double() - gap.sign() * slack)
+
+
+def _computable(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.itemsize > 4 else torch.float32
+
+
+def _shares(found: torch.Tensor, expected: torch.Tensor, half: bool, limit: float) -> torch.Tensor:
+    size = expected.abs().nan_to_num(0, 0)
+    # A sum that cancels keeps the rounding of its terms, so the tensor's scale counts too.
+    scale = max(_scale(size), 1e-4 if half else 1e-30)
+    shares = (found - expected).abs() / (limit * size + limit * scale)
+    if shares.sum().isfinite():
+        return shares
+    special = ~found.isfinite() | ~expected.isfinite()
+    return shares.masked_fill(special, 0).masked_fill(~same_kind(found, expected), math.inf)
+
+
+def _scale(size: torch.Tensor) -> float:
+    """The size of a large element, leaving out the few that are far larger than the rest."""
+    sample = size.flatten()
+    if not len(sample):
+        return 0
+    if len(sample) > _MAX_SAMPLES:
+        generator = torch.Generator().manual_seed(0)
+        sample = sample[torch.randint(len(sample), (_MAX_SAMPLES,), generator=generator)]
+    typical = sample.kthvalue(math.ceil(0.9 * len(sample))).values
+    return max(float(typical), 1e-3 * float(size.max()))
+
+
+def _wrong_elements(found: torch.Tensor, expected: torch.Tensor, shares: torch.Tensor) -> str:
+    at = tuple(int(index) for index in torch.unravel_index(shares.argmax(), shares.shape))
+    ours, theirs = (x[at].item() for x in (found, expected))
+    form = "" if isinstance(ours, int) else ".6g"
+    return (
+        f"{int((shares > 1).sum()):,} of {found.numel():,} elements differ; "
+        f"that at {list(at)} is {ours:{form}}, and should be {theirs:{form}}"
+    )
+
+
+def _whole_fault(
+    found: torch.Tensor, expected: torch.Tensor, half: bool, error: float, limit: float
+) -> str:
     if math.isfinite(error):
         peak = largest_magnitude(expected)
         if half and 0 < peak < HALF_TINY:
-            return (
-                error,
-                f"underflows fp16: no value passes {peak:.3g}, so its error is {error:.2g}",
-            )
-        return error, f"its error is {error:.2g}, above {tolerance:g}"
+            return f"underflows fp16: no value passes {peak:.3g}, so its error is {error:.2g}"
+        return f"its error is {error:.2g}, above {limit:g}"
     lost = ~found.isfinite() & expected.isfinite()
     if half and (peak := largest_magnitude(expected[lost])) > HALF_MAX:
-        return error, f"overflows fp16: values reach {peak:.3g}, and a half holds {HALF_MAX:.0f}"
+        return f"overflows fp16: values reach {peak:.3g}, and a half holds {HALF_MAX:.0f}"
     if lost.any():
-        return error, f"{int(lost.sum())} of {found.numel()} elements are NaN or infinite"
-    return error, "it lacks the NaNs or infinities that PyTorch gives"
+        return f"{int(lost.sum())} of {found.numel()} elements are NaN or infinite"
+    return "it lacks the NaNs or infinities that it should have"

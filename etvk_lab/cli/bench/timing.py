@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ...base.errors import LabError
-from ...measure.comparison import relative_error
+from ...measure.comparison import judge
 from ...measure.profile import sample
 
 SAMPLES = {"cuda": 25, "cpu": 3}
@@ -40,10 +40,12 @@ class Row:
 def checked_error(found: Any, expected: Any, tolerance: float) -> float:
     """No wrong result gets a timing."""
     pairs = zip(*(x if isinstance(x, tuple) else (x,) for x in (found, expected)), strict=True)
-    error = max(relative_error(ours, theirs.cpu().reshape(ours.shape)) for ours, theirs in pairs)
-    if not error < tolerance:
-        raise LabError(f"the result differs from PyTorch's by {error:.2g}, so it was not timed")
-    return error
+    verdicts = [
+        judge(ours, theirs.cpu().reshape(ours.shape), True, tolerance) for ours, theirs in pairs
+    ]
+    if fault := next((verdict.fault for verdict in verdicts if verdict.fault), ""):
+        raise LabError(f"the result differs from PyTorch's, so it was not timed: {fault}")
+    return max(verdict.error for verdict in verdicts)
 
 
 def captured(calls: Sequence[Callable[[], Any]]) -> torch.cuda.CUDAGraph:
