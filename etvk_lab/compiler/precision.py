@@ -9,13 +9,14 @@ import torch
 from ..base import dtypes
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
+from .norm_precision import norm_terms
 
 _LARGEST_EXACT_INTEGER = 2048
 
 
 def beyond_half(original: Graph, rewritten: Graph) -> frozenset[Value]:
-    """The values kept in fp32: constants that fp16 would overflow or round, and their
-    elementwise results.
+    """The values kept in fp32: constants that fp16 would overflow or round, their
+    elementwise results, and the terms of norms.
 
     Models mask with numbers such as -1e9 because, unlike -inf, those survive a product with zero
     and a row that is all masked. The first op that is more than elementwise ends the exception.
@@ -28,7 +29,7 @@ def beyond_half(original: Graph, rewritten: Graph) -> frozenset[Value]:
         carries = node.op.features.input_dtypes == dtypes.ALL
         if carries and (_makes_mask(node) or not wide.isdisjoint(node.inputs)):
             wide.update(value for value in node.outputs if value.dtype == torch.float32)
-    return frozenset(wide)
+    return frozenset(wide | norm_terms(rewritten.nodes))
 
 
 def _makes_mask(node: Node) -> bool:
