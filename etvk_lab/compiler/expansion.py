@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..base import sizes
 from ..base.errors import LabError
-from ..graph.decomposition import add_decomposed, can_decompose
+from ..graph.decomposition import add_decomposed, agree, can_decompose
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value, leaves, map_arguments
 
@@ -42,7 +41,7 @@ def _decomposed(scratch: Graph, node: Node) -> list[Node]:
     made = {value for part in scratch.nodes[first:] for value in part.outputs}
     own: dict[Value, Value] = {}
     for output, result in zip(node.outputs, results, strict=False):
-        if not isinstance(result, Value) or not _agree(output, result):
+        if not isinstance(result, Value) or not output.is_tensor or not agree(output, result):
             return []
         if result not in made or result in own:
             result = scratch.op("aten.clone", result, name=scratch.unique_name(f"{node.name}.copy"))
@@ -60,9 +59,3 @@ def _decomposed(scratch: Graph, node: Node) -> list[Node]:
         )
         for part in scratch.nodes[first:]
     ]
-
-
-def _agree(first: Value, second: Value) -> bool:
-    """Two rules may express one size in different ways, so this goes by the largest."""
-    ours, theirs = ([*map(sizes.largest, value.shape)] for value in (first, second))
-    return first.is_tensor and (ours, first.dtype) == (theirs, second.dtype)

@@ -13,12 +13,14 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..base import sizes
 from ..base.errors import LabError
 from ..ops import registry
 from ..ops.registry import Op, Spec, Unknown
 from .arguments import bind
-from .fakes import Bridge, Conditions, Frozen, freeze, on_fakes
+from .fakes import Bridge, Conditions, Frozen, freeze, on_fakes, thaw
 from .graph import Graph
+from .inference import infer
 from .nodes import Value, leaves, map_arguments, with_sizes
 
 aten = torch.ops.aten
@@ -90,11 +92,11 @@ def _decomposition(op: Op, arguments: Frozen) -> _Decomposition | None:
     """The first of PyTorch's definitions whose ops all have kernels, or decompose in turn."""
 
     def usable(call: _Call) -> bool:
+        specs = map_arguments(_stand_in, call.arguments)
         if call.op.lower:
-            return True
+            return _results(call.op, specs) is not None  # its shape rule may be the stricter
         if call.op in _in_progress or not _is_candidate(call.op):
             return False
-        specs = map_arguments(_stand_in, call.arguments)
         return _decomposition(call.op, freeze(specs)) is not None
 
     _in_progress.add(op)
@@ -105,7 +107,9 @@ def _decomposition(op: Op, arguments: Frozen) -> _Decomposition | None:
                 decomposition, conditions = on_fakes(arguments, record)
             except Exception:  # PyTorch has many ways to say that a definition does not apply
                 continue
-            if not _fixes_a_size(conditions) and all(map(usable, decomposition.calls)):
+            if _fixes_a_size(conditions) or not all(map(usable, decomposition.calls)):
+                continue
+            if _gives_the_results(decomposition, op, arguments):
                 decomposition.conditions = conditions
                 return decomposition
     finally:
@@ -114,7 +118,40 @@ def _decomposition(op: Op, arguments: Frozen) -> _Decomposition | None:
 
 
 def _stand_in(argument: object) -> Any:
-    return Value("", *argument.spec, "node") if isinstance(argument, _Slot) else argument
+    if isinstance(argument, torch.Tensor):
+        return Value("", tuple(argument.shape), argument.dtype, "constant", data=argument)
+    if isinstance(argument, _Slot):
+        argument = argument.spec
+    return Value("", *argument, "node") if isinstance(argument, Spec) else argument
+
+
+def _results(op: Op, arguments: dict[str, Any]) -> list[Any] | None:
+    """What the op's shape rule gives, or None if it refuses the arguments."""
+    try:
+        results = infer(op, arguments)[0]
+    except Exception:  # PyTorch reports a bad argument in many ways
+        return None
+    return list(results) if type(results) in (list, tuple) else [results]
+
+
+def _gives_the_results(decomposition: _Decomposition, op: Op, arguments: Frozen) -> bool:
+    """Some definitions return NotImplemented, or a stand-in for a result that training needs."""
+    found = list(leaves(decomposition.result))
+    if any(result is NotImplemented for result in found):
+        return False
+    wanted = _results(op, thaw(arguments, _stand_in)) or []
+    return all(
+        agree(ours.spec, theirs)
+        for ours, theirs in zip(found, wanted, strict=False)
+        if isinstance(ours, _Slot) and isinstance(theirs, Spec)
+        if not any(isinstance(size, Unknown) for size in theirs.shape)
+    )
+
+
+def agree(first: Spec | Value, second: Spec | Value) -> bool:
+    """Two rules may express one size in different ways, so this goes by the largest."""
+    ours, theirs = ([*map(sizes.largest, value.shape)] for value in (first, second))
+    return (ours, first.dtype) == (theirs, second.dtype)
 
 
 def _fixes_a_size(conditions: Conditions) -> bool:

@@ -39,11 +39,11 @@ def freeze(argument: object) -> Frozen:
     return Frozen(type(argument), argument)
 
 
-def _thaw(frozen: Frozen, leaf: Callable[[Any], Any]) -> Any:
+def thaw(frozen: Frozen, leaf: Callable[[Any], Any]) -> Any:
     if frozen.type is dict:
-        return {name: _thaw(item, leaf) for name, item in frozen.content}
+        return {name: thaw(item, leaf) for name, item in frozen.content}
     if frozen.type is list:
-        return [_thaw(item, leaf) for item in frozen.content]
+        return [thaw(item, leaf) for item in frozen.content]
     return leaf(frozen.content)
 
 
@@ -64,14 +64,14 @@ def on_fakes(
     """`function(arguments, bridge)`, and the conditions on the sizes that PyTorch relied on."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    numbers = list(leaves(_thaw(arguments, lambda a: a.shape if isinstance(a, Spec) else a)))
+    numbers = list(leaves(thaw(arguments, lambda a: a.shape if isinstance(a, Spec) else a)))
     failures: list[tuple[dict[str, int], Exception]] = []
     for samples in _samples(numbers):
         bridge = Bridge(samples)
         mode = FakeTensorMode(shape_env=bridge.environment, allow_non_fake_inputs=True)
         try:
             with quietly(), mode:
-                result = function(_thaw(arguments, bridge.fake), bridge)
+                result = function(thaw(arguments, bridge.fake), bridge)
         except Exception as error:  # PyTorch reports a bad argument in many ways
             failures.append((samples, error))
             continue

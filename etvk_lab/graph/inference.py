@@ -79,6 +79,8 @@ def _from_reference(op: Op, frozen: Frozen) -> tuple[Any, Conditions]:
     def call(arguments: dict[str, Any], bridge: Bridge) -> Any:
         def describe(result: Any) -> Any:
             if isinstance(result, torch.Tensor):
+                if result.layout is not torch.strided or result.is_nested:
+                    raise LabError("its result is sparse or nested; a graph holds dense tensors")
                 return bridge.spec(result)
             if isinstance(result, int | torch.SymInt):
                 return bridge.from_torch(result)
@@ -94,6 +96,8 @@ def _from_reference(op: Op, frozen: Frozen) -> tuple[Any, Conditions]:
             raise LabError("a value cannot change its shape in place; use the op without the _")
         if result is None or (written and {*map(id, leaves(result))} <= {*map(id, written)}):
             return []
+        if isinstance(result, list | tuple) and any(isinstance(r, list | tuple) for r in result):
+            raise LabError("one of its results is a list, and a node's results are single tensors")
         return map_arguments(describe, result)
 
     return on_fakes(frozen, call)

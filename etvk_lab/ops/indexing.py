@@ -260,3 +260,19 @@ register(
         Case(tensor(11, 7), example_index(3, below=11, dtype=torch.int32)),
     ],
 )
+
+
+def _masked_select_shape(need: Need, x: Operand, mask: Operand) -> Spec:
+    """PyTorch's own rule forgets that the mask may broadcast `x`."""
+    need(mask.dtype == torch.bool, "the mask must be bool")
+    shape = sizes.broadcast(x.shape, mask.shape)
+    for operand in (x, mask):
+        need_broadcast(need, operand, shape)
+    return Spec((Unknown(0, min(sizes.largest(sizes.product(shape)), sizes.INT_MAX)),), x.dtype)
+
+
+register(
+    "aten.masked_select",
+    shape=_masked_select_shape,
+    unsupported_reason="the shape of its result depends on the data",
+)

@@ -29,6 +29,12 @@ _SOURCES: dict[str, Callable[[Size, Size], Size]] = {
 }
 
 
+def _cropped(length: Size, widths: Sequence[Size], pair: int) -> tuple[Size, Size]:
+    """The start and length of what a pair of widths leaves of a dim."""
+    before, after = (sizes.minimum(width, 0) for width in widths[2 * pair : 2 * pair + 2])
+    return -before, sizes.expand(length + before + after)
+
+
 def _pad_shape(
     need: Need, x: Operand, widths: Sequence[Size], mode: str, value: Any = None
 ) -> Spec:
@@ -41,7 +47,7 @@ def _pad_shape(
         shape[-1 - place // 2] += width
         need(mode == "constant" or length > 0, "an empty dim has no border")
         if mode in ("reflect", "circular"):
-            room = length - int(mode == "reflect")
+            room = length - 1 if mode == "reflect" else _cropped(length, widths, place // 2)[1]
             need(width <= room, f"a border of {width} must be shorter: at most {room}")
     for length in shape:
         need(length >= 0, f"the padded length {length} must not be negative")
@@ -57,6 +63,10 @@ def _pad(
     before = dict(zip(range(x.rank - 1, -1, -1), widths[::2], strict=False))
     if mode == "constant":
         return assemble(build, out, [Piece(x, before)], value or 0)
+    if mode == "circular":  # it wraps round what the cropping leaves, unlike the other modes
+        for pair, axis in enumerate(before):
+            x = x.narrow(axis, *_cropped(x.shape[axis], widths, pair))
+            before[axis] = sizes.maximum(before[axis], 0)
 
     def source(*index: Size) -> list[Size]:
         return [
@@ -72,7 +82,11 @@ register(
     features=ANY_TENSOR,
     shape=_pad_shape,
     lower=_pad,
-    cases=[Case(_X, [7, 2, 0, 3], "circular"), Case(tensor(3, 5), [1, 2])],
+    cases=[
+        Case(_X, [7, 2, 0, 3], "circular"),
+        Case(_X, [-1, 2, 3, -2], "circular"),
+        Case(tensor(3, 5), [1, 2]),
+    ],
 )
 
 

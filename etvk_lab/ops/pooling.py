@@ -118,6 +118,7 @@ _OPS: list[tuple[str, str, int, list[Case]]] = [
     ("max_pool2d_with_indices", "max_with_indices", 2, [Case(_X, [3, 2], [2], [1], [1, 2], True)]),
     ("max_pool3d_with_indices", "max_with_indices", 3, [Case(_VOLUME, [2])]),
     ("adaptive_max_pool2d", "max_with_indices", 2, [Case(_X, [3, 4])]),
+    ("adaptive_max_pool3d", "max_with_indices", 3, [Case(_VOLUME, [1, 2, 4])]),
     ("avg_pool1d", "avg", 1, [Case(_LINE, [4], [3], [1], True, False)]),
     ("avg_pool2d", "avg", 2, [Case(_X, [3, 4], [2, 3], [1, 2], True)]),
     ("avg_pool3d", "avg", 3, [Case(_VOLUME, [2], divisor_override=3)]),

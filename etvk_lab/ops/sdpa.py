@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from ..base import dtypes, sizes
+from ..base.sizes import Shape, Size
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .attention import Mask, check_dropout
@@ -16,6 +17,10 @@ from .registry import FLOAT_ROWS, Need, Operand, Spec, register
 from .shapes import need_broadcast
 
 
+def _kv_heads(k: Shape, v: Shape) -> Size:
+    return sizes.broadcast(k[-3:-2], v[-3:-2], (1,))[0]
+
+
 def _heads_first_shape(
     need: Need, q: Operand, k: Operand, v: Operand, mask: Operand | None, *ignored: object
 ) -> Spec:
@@ -23,21 +28,24 @@ def _heads_first_shape(
     message = (
         f"q, k and v must be [..., H, S, D], [..., Hkv, L, D] and [..., Hkv, L, Dv]; got {shapes}"
     )
-    need(len(q.shape) == len(k.shape) == len(v.shape) >= 2, message)
+    need(min(len(x.shape) for x in (q, k, v)) >= 2, message)
     need(sizes.equal(q.shape[-1], k.shape[-1]), message)
-    for ours, theirs in zip(k.shape[:-1], v.shape[:-1], strict=True):
-        need(sizes.equal(ours, theirs), message)
-    for ours, theirs in zip(k.shape[:-3], q.shape[:-3], strict=True):
-        need(ours == 1 or sizes.equal(ours, theirs), message)
-    if len(q.shape) > 2:
-        need(sizes.equal(sizes.remainder(q.shape[-3], k.shape[-3]), 0), message)
+    need(sizes.equal(k.shape[-2], v.shape[-2]), message)
+    batch = sizes.broadcast(*(x.shape[:-3] for x in (q, k, v)))
+    kv_heads = _kv_heads(k.shape, v.shape)
+    heads = kv_heads if q.shape[-3:-2] in ((), (1,)) else q.shape[-3]
+    need(sizes.equal(sizes.remainder(heads, kv_heads), 0), message)
+    for x, own_heads in ((q, heads), (k, kv_heads), (v, kv_heads)):
+        need_broadcast(need, x, (*batch, own_heads, *x.shape[-2:]), message)
+    rank = max(len(x.shape) for x in (q, k, v))
+    rows = (*batch, heads, q.shape[-2])[1 - rank :]
     if mask is not None:
-        wanted = (*q.shape[:-1], k.shape[-2])
+        wanted = (*rows, k.shape[-2])
         message = (
             f"the mask {sizes.show_shape(mask.shape)} must broadcast to {sizes.show_shape(wanted)}"
         )
         need_broadcast(need, mask, wanted, message)
-    return Spec((*q.shape[:-1], v.shape[-1]), q.dtype)
+    return Spec((*rows, v.shape[-1]), q.dtype)
 
 
 def _lower_heads_first(
@@ -52,7 +60,9 @@ def _lower_heads_first(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> None:
-    batch = q.shape[:-3]
+    batch, kv_heads = out.shape[:-3], _kv_heads(k.shape, v.shape)
+    q = q.broadcast(*out.shape[:-1], q.shape[-1])
+    k, v = (view.broadcast(*batch, kv_heads, *view.shape[-2:]) for view in (k, v))
 
     def four_axes(view: View) -> View:
         inner = (1, *view.shape)[-3:]
@@ -83,6 +93,7 @@ register(
         ),
         Case(tensor(3, 5, 6), tensor(3, 2, 6), tensor(3, 2, 6), tensor(5, 2, dtype=torch.bool)),
         Case(tensor(2, 2, 2, 1, 4), tensor(2, 2, 2, 99, 4), tensor(2, 2, 2, 99, 4), scale=4.0),
+        Case(tensor(1, 1, 3, 8), tensor(2, 3, 5, 8), tensor(5, 6)),
     ],
 )
 

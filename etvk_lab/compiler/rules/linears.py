@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,10 @@ from ...ops.linear import FUSED_LINEAR, LINEAR, LINEAR_Q4
 from ...ops.matmul_kernels import MATVEC_ROWS
 from ...ops.rms_norm import RMS_NORM
 from ..rewriter import Rewriter
+
+# Whatever reads a slice of the product is compiled for that slice's offset. With few offsets,
+# any number of linears share few shaders.
+_MAX_SIBLINGS = 8
 
 
 class _Linear(NamedTuple):
@@ -80,7 +85,10 @@ def sibling_linears(graph: Rewriter, node: Node) -> Node | None:
         )
 
     own = family(node)
-    siblings = [user for user in graph.users[own[0]] if family(user) == own] if own else []
+    if not own:
+        return None
+    others = (user for user in graph.users[own[0]] if user is not node and family(user) == own)
+    siblings = [node, *itertools.islice(others, _MAX_SIBLINGS - 1)]
     if len(siblings) < 2:
         return None
     siblings.sort(key=graph.position.__getitem__)
