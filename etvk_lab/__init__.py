@@ -28,6 +28,7 @@ _LAZY = {
     "load": "importers.load",
     "explain": "tools.explain",
     "llama": "models.llama",
+    "trace_decoder": "models.traced",
     "generate": "tools.generate",
     "custom_op": "custom",
     "sweep": "tools.sweep",

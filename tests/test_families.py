@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from decoders import TINY, TOKENS, assert_same_logits, random_model, with_noise
+from decoders import TINY, TOKENS, Numbers, assert_same_logits, random_model, with_noise
 from support import STORAGES, on_vulkan
 
 import etvk_lab as lab
@@ -130,3 +130,45 @@ def test_4_bit_embeddings_and_output_layers(saved, name, storage):
 def test_4_bit_embeddings_need_4_bit_weights():
     with pytest.raises(lab.LabError, match='needs weights="int4"'):
         lab.llama(TINY, quantize_embeddings=True)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "storage"),
+    [
+        ("gpt2", {}, "buffer"),
+        ("gemma2", {**WINDOW, "head_dim": 16}, "buffer"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "texture"),
+    ],
+)
+def test_other_families_are_traced(model_type, fields, storage):
+    model = random_model(model_type, **fields)
+    with pytest.raises(lab.LabError, match="lab.trace_decoder"):
+        lab.llama(model.config)
+    program = on_vulkan(lab.trace_decoder(model, context=16, max_prompt=7), storage=storage)
+    assert_same_logits(program, model, lengths=(7, 1, 6, 1))
+    # The prompt takes two calls, and the text ends when the cache is full.
+    prompt = TOKENS[:, 3:12]
+    pieces = lab.generate(program, Numbers(), Numbers().decode(prompt[0].tolist()))
+    assert list(map(int, pieces)) == model.generate(prompt, max_new_tokens=8)[0, 9:].tolist()
+
+
+def test_a_model_that_ignores_its_cache_is_refused():
+    model = random_model()
+    forward = model.forward
+    model.forward = lambda tokens, **ignored: forward(tokens, use_cache=False)
+    with pytest.raises(lab.LabError, match="does not decode with a StaticCache"):
+        lab.trace_decoder(model)
+
+
+@pytest.mark.large
+def test_a_traced_gpt2_gives_transformers_text():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, prompt = "distilbert/distilgpt2", "The capital of France"
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name),
+        AutoTokenizer.from_pretrained(name),
+    )
+    tokens = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=12)
+    program = on_vulkan(lab.trace_decoder(model, context=256, max_prompt=32))
+    assert prompt + "".join(lab.generate(program, name, prompt, 12)) == tokenizer.decode(tokens[0])

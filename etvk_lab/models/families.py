@@ -16,7 +16,10 @@ from .decoder import rotary_angles
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_TRACE = "Use lab.trace instead."
+_TRACE = (
+    "Trace the model instead: graph = "
+    "lab.trace_decoder(AutoModelForCausalLM.from_pretrained(name)). lab.generate takes its program."
+)
 
 
 @dataclass(frozen=True)

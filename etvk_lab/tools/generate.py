@@ -11,6 +11,7 @@ import torch
 from ..base import sizes
 from ..base.errors import LabError
 from ..base.files import user_path
+from ..graph.graph import Graph
 from ..models.checkpoint import reading
 from ..models.decoder import END_TOKENS, token_list
 from ..program import Program
@@ -27,10 +28,10 @@ def generate(
 ) -> Iterator[str]:
     """Yield a continuation piece by piece, until `max_tokens`, an end token or a full cache.
 
-    `program` takes (tokens, pos), as those of `lab.llama` and of a Llama `.pte` do. `tokenizer` is
-    a Hugging Face tokenizer or its name. `prompt` is text, or chat messages for the tokenizer's
-    template. A `temperature` of 0 is greedy. The end tokens are the tokenizer's and the model's,
-    unless `eos_token_id` gives others.
+    `program` takes (tokens, pos), as those of `lab.llama`, `lab.trace_decoder` and a Llama `.pte`
+    do. `tokenizer` is a Hugging Face tokenizer or its name. `prompt` is text, or chat messages for
+    the tokenizer's template. A `temperature` of 0 is greedy. The end tokens are the tokenizer's
+    and the model's, unless `eos_token_id` gives others.
     """
     inputs, caches = program.graph.inputs, program.graph.states
     if len(inputs) != 2 or len(inputs[0].shape) != 2 or not caches:
@@ -52,11 +53,20 @@ def generate(
     else:
         text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
         tokens = tokenizer.encode(text, add_special_tokens=False)
-    context = min(cache.shape[1] for cache in caches if len(cache.shape) == 4)
+    context = _context(program.graph)
     if not 0 < len(tokens) <= context:
         raise LabError(f"The prompt has {len(tokens)} tokens, and the cache takes 1 to {context}.")
     count = min(max_tokens, context - len(tokens) + 1)
     return _stream(program, tokenizer, tokens, count, temperature, seed, ends)
+
+
+def _context(graph: Graph) -> int:
+    """How many tokens the caches hold."""
+    last = sizes.INT_MAX if (pos := graph.inputs[1].size) is None else sizes.largest(pos)
+    # Only the llama ops fix which axis of a cache counts tokens.
+    if last < sizes.INT_MAX and not any(node.op.name.startswith("llama.") for node in graph.nodes):
+        return last + 1
+    return min((cache.shape[1] for cache in graph.states if len(cache.shape) == 4), default=last)
 
 
 def _stream(
@@ -71,6 +81,7 @@ def _stream(
     tokens_input, pos_input = program.graph.inputs
     longest = sizes.largest(tokens_input.shape[1])
     generator = torch.Generator().manual_seed(seed)
+    program.reset()  # a recurrent layer's state does not start again with pos
     pos, made, shown = 0, [], ""
     for _ in range(count):
         for chunk in torch.tensor([pending], dtype=tokens_input.dtype).split(longest, 1):

@@ -1,0 +1,84 @@
+"""A decoder of any family, traced with a cache of fixed size."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ..base.errors import LabError
+from ..base.sizes import Dim
+from ..graph.graph import Graph
+from ..importers.export.trace import trace
+from .decoder import check_context, declare_end_tokens
+
+
+def trace_decoder(model: Any, context: int = 2048, max_prompt: int = 512) -> Graph:
+    """A transformers causal language model, as a graph with the inputs and result of `llama`'s.
+
+    It is made of the model's own ops, so it takes more dispatches than the graph of `llama`.
+    """
+    check_context(context, max_prompt)
+    if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
+        raise LabError(
+            "trace_decoder takes the result of AutoModelForCausalLM.from_pretrained; "
+            f"got {type(model).__name__}."
+        )
+    if model.training:
+        raise LabError("The model is in training mode. Call model.eval() first.")
+    try:
+        step = _Step(model, context)
+        step.warm_up(min(context, 3))
+    except Exception as error:  # each family fails in its own way
+        name = type(model).__name__
+        raise LabError(f"{name} does not decode with a StaticCache: {error}") from error
+    longest = min(max_prompt, context)
+    tokens = torch.zeros(1, min(longest, 2), dtype=torch.int64)
+    dims = {
+        "tokens": {1: Dim("S", max=longest)} if longest > 1 else None,
+        "pos": Dim("pos", min=0, max=context - 1),
+    }
+    graph = trace(step, (tokens, 0), dims)
+    declare_end_tokens(graph, model.generation_config.eos_token_id)
+    return graph
+
+
+class _Step(torch.nn.Module):
+    def __init__(self, model: Any, context: int) -> None:
+        from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWindowLayer
+
+        super().__init__()
+        self.model, self.training = model, False
+        self.cache = StaticCache(model.config, max_cache_len=context)
+        # A sliding layer counts and branches in Python. A whole one, under the same mask, does not.
+        self.cache.layers = [
+            StaticLayer(context) if type(layer) is StaticSlidingWindowLayer else layer
+            for layer in self.cache.layers
+        ]
+        parameters = inspect.signature(model.forward).parameters
+        self.keyword = "cache" if "cache" in parameters else "past_key_values"  # in older versions
+
+    def forward(self, tokens: torch.Tensor, pos: int) -> torch.Tensor:
+        for layer in self.cache.layers:
+            if hasattr(layer, "cumulative_length"):
+                layer.cumulative_length.fill_(pos)
+        result = self.model(tokens, use_cache=True, logits_to_keep=1, **{self.keyword: self.cache})
+        return result.logits[:, -1]
+
+    @torch.no_grad()
+    def warm_up(self, length: int) -> None:
+        """Make the cache allocate its tensors, and take the branches of later steps."""
+        tokens = torch.arange(length)[None]
+        for pos in range(length):
+            stepped = self(tokens[:, pos : pos + 1], pos)
+        # A model that keeps its past elsewhere may accept the cache, and ignore it.
+        whole = self.model(tokens, use_cache=False).logits[:, -1]
+        tolerance = max(1e-3, 16 * torch.finfo(self.model.dtype).eps)
+        if (stepped - whole).float().norm() > tolerance * whole.float().norm():
+            raise LabError("its logits in steps differ from those of one pass")
+        for layer in self.cache.layers:
+            for tensor in tree_leaves(vars(layer)):
+                if isinstance(tensor, torch.Tensor):
+                    tensor.zero_()
