@@ -1,4 +1,4 @@
-// out[n, p..., c] = x[n, c, (p - before) / spacing...], or 0 where that falls outside x or between its elements
+// out[n, p..., c] = x[n, c, (p - before) / spacing...], or ZERO_POINT where that falls outside x or between its elements
 //
 // x: [N, C, *space]; out: [N, *padded space, C]. A convolution is a matrix product of its filters
 // with the patches of its input. Once the input has its border of zeros, and its channels side by
@@ -6,10 +6,10 @@
 // load. A transposed convolution is an ordinary one over an input that is spaced out with zeros.
 {% set axes = range(before | length) %}
 
-float element(int n{% for a in axes %}, int p{{ a }}{% endfor %}, int c) {
+{{ out.type }} element(int n{% for a in axes %}, int p{{ a }}{% endfor %}, int c) {
 {% for a in axes %}
   p{{ a }} -= {{ before[a] }};
-  if (p{{ a }} < 0 || p{{ a }} % {{ spacing[a] }} != 0 || p{{ a }} / {{ spacing[a] }} >= {{ x.shape[2 + a] }}) return 0.0;
+  if (p{{ a }} < 0 || p{{ a }} % {{ spacing[a] }} != 0 || p{{ a }} / {{ spacing[a] }} >= {{ x.shape[2 + a] }}) return ZERO_POINT;
 {% endfor %}
   return x_load(n, c{% for a in axes %}, p{{ a }} / {{ spacing[a] }}{% endfor %});
 }

@@ -6,11 +6,12 @@
 #ifdef EPSILON
 // An RMS norm of x is merged in: its weight scales x, and its divisor scales the sum.
 #endif
+{% set cluster_type = "Number" %}
+{% include "include/operands.glsl" %}
 {% include "include/cluster.glsl" %}
-{% include "include/weights.glsl" %}
 {% include "include/epilogue.glsl" %}
 
-float chunk_product(int batch, int n, int k, vec4 inputs[CHUNK / 4]) {
+Number chunk_product(int batch, int n, int k, Number4 inputs[CHUNK / 4]) {
 {% if CHUNK == 32 %}
   uvec4 words = uvec4(w_load4(batch, n, k >> 3));
   vec4 sums = vec4(0.0);
@@ -20,7 +21,7 @@ float chunk_product(int batch, int n, int k, vec4 inputs[CHUNK / 4]) {
   uvec4 words = w_words[w_offset(batch, n, k) >> 3];
   return dot(inputs[0], unpack_halves(words.xy)) + dot(inputs[1], unpack_halves(words.zw));
 {% else %}
-  return dot(inputs[0], weight4(batch, n, k));
+  return dot4(inputs[0], weight4(batch, n, k));
 {% endif %}
 }
 
@@ -28,16 +29,16 @@ void main() {
   int first = (GROUP.x * (THREADS / CLUSTER_SIZE) + CLUSTER_ID) * COLUMNS, m = GROUP.y, batch = GROUP.z;
   if (m >= M || batch >= {{ out.shape[0] }}) return;
 
-  float sums[PARTS][COLUMNS], squares = 0.0;
-  [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) sums[i / COLUMNS][i % COLUMNS] = 0.0;
+  Number sums[PARTS][COLUMNS], squares = 0;
+  [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) sums[i / COLUMNS][i % COLUMNS] = 0;
 
   // A count that all threads share lets the compiler unroll, and so start all the loads at once.
   {{ gpu_unroll ~ " " if K is integer and K <= 8 * CHUNK * CLUSTER_SIZE else "" }}for (int start = 0; start < K; start += CHUNK * CLUSTER_SIZE) {
     int k = start + CHUNK * THREAD_IN_CLUSTER;
     if (k >= K) break;
-    vec4 inputs[CHUNK / 4];
+    Number4 inputs[CHUNK / 4];
     [[unroll]] for (int i = 0; i < CHUNK / 4; i++) {
-      inputs[i] = x_load4(batch, m, k + 4 * i);
+      inputs[i] = input4(batch, m, k + 4 * i);
 #ifdef EPSILON
       squares += dot(inputs[i], inputs[i]);
 #endif
@@ -55,14 +56,14 @@ void main() {
 #ifdef EPSILON
   float scale = inversesqrt(cluster_sum(squares) / float(K) + EPSILON);
 #else
-  float scale = 1.0;
+  Number scale = 1;
 #endif
   [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) {
     sums[i / COLUMNS][i % COLUMNS] = scale * cluster_sum(sums[i / COLUMNS][i % COLUMNS]);
   }
   if (THREAD_IN_CLUSTER != 0 || first >= N) return;
 
-  vec4 results = vec4(0.0);
+  {{ out.type4 }} results = {{ out.type4 }}(0);
   [[unroll]] for (int i = 0; i < COLUMNS; i++) {
     if (first + i >= N) break;
     results[i] = finish(batch, m, first + i{% for part in range(PARTS) %}, sums[{{ part }}][i]{% endfor %});

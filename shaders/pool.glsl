@@ -39,7 +39,7 @@
       place = 0{% for a in axes %} + at{{ a }} * {{ pitch[a] }}{% endfor %};
     }
   }
-  return {{ result }};
+  return {{ out.type }}({{ result }});
 }
 
 {% include "include/each_element.glsl" %}

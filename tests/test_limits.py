@@ -34,7 +34,7 @@ def test_a_device_report_is_read(tmp_path, encoding):
     )
     device["properties"]["VkPhysicalDeviceSubgroupProperties"] = {"supportedOperations": 0xFF}
     path = write(tmp_path / "d.json", {"D": {"capabilities": ["it"]}}, encoding, it=device)
-    without = {"int8", "int64", "cooperative_matrix", "cooperative_matrix2"}
+    without = {"int8", "int64", "cooperative_matrix", "cooperative_matrix2", "integer_dot_product"}
     expected = lab.Limits(2**32 - 1, 2048, 70000, without, 32768, 1024, 31, 256)
     assert lab.Limits.from_json(path) == expected
 

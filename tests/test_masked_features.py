@@ -23,6 +23,7 @@ SPELLINGS = {
     "int64": "int64_t",
     "subgroups": "GL_KHR_shader_subgroup",
     "cooperative_matrix": "coopmat",
+    "integer_dot_product": "integer_dot_product",
 }
 # One op for each file of the registry and each way of lowering in it.
 OPS = {getattr(op.lower, "func", op.lower).__code__: op for op in REGISTRY.values() if op.cases}

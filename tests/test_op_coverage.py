@@ -30,15 +30,13 @@ def registered(name):
 
 
 def may_be_refused(name):
-    kinds = ("q8ta", "_backward", "linear_dW", "fused_ce", "adamw_step", "requant", "per_token")
+    kinds = ("_backward", "linear_dW", "fused_ce", "adamw_step", "requant", "per_token")
     return any(kind in name for kind in kinds)
 
 
 @pytest.mark.parametrize("row", table("upstream_ops.csv"), ids=lambda row: row["op"])
 def test_upstream_op_is_implemented_to_its_floor_or_refused_by_name(row):
     op = registered(row["op"])
-    if "q8ta" in op.name:
-        return
     if may_be_refused(op.name):
         assert op.lower is None and (
             "int8 ops" in op.unsupported_reason or "training ops" in op.unsupported_reason

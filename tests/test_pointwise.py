@@ -103,7 +103,8 @@ def distinct_calls(dtype):
     """One for each formula and form of arguments: many overloads differ only in name."""
     calls = {}
     for op in REGISTRY.values():
-        if op.formula and not op.name.startswith(("aten.to.", "aten._to", "dim_order")):
+        converts = op.name.startswith(("aten.to.", "aten._to", "dim_order", "quantized", "et_vk"))
+        if op.formula and not converts:
             case = op.cases[0]
             key = op.formula, tuple(isinstance(argument, Example) for argument in case.args)
             if any(key[1]) and key not in calls:

@@ -41,6 +41,7 @@ DESKTOP = Capabilities(
     cooperative_matrix=(16, 16, 16),
     cooperative_matrix2=True,
     keeps_nan=True,
+    integer_dot_product=True,
 )
 DEVICES = {
     "matrix2": DESKTOP,

@@ -16,6 +16,7 @@ FEATURES = {
     "subgroups": False,
     "cooperative_matrix": None,
     "cooperative_matrix2": False,
+    "integer_dot_product": False,
 }
 # What a Vulkan profile must list for each of them.
 _VULKAN_FEATURES = {
@@ -25,6 +26,7 @@ _VULKAN_FEATURES = {
     "subgroups": ("subgroupSupportedOperations",),
     "cooperative_matrix": ("cooperativeMatrix",),
     "cooperative_matrix2": ("cooperativeMatrixWorkgroupScope",),
+    "integer_dot_product": ("shaderIntegerDotProduct",),
 }
 # The least that each limit may be. The last four are Vulkan's own minimums.
 _FLOORS = {
@@ -130,6 +132,8 @@ class Capabilities:
     cooperative_matrix2: bool
     keeps_nan: bool
     """Shaders can forbid the driver to assume that floats are finite."""
+    integer_dot_product: bool
+    """One instruction multiplies four pairs of bytes and adds the products."""
 
     @property
     def narrow_subgroups(self) -> bool:

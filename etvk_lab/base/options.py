@@ -12,6 +12,15 @@ from .sizes import Dim
 
 STORAGES = ("buffer", "texture")
 PACKINGS = ("width", "height", "channels")
+INT8_PACKINGS = {
+    "PACKED_INT8_4W4C": "channels",
+    "PACKED_INT8_4H4W": "width",
+    "PACKED_INT8_4W": "width",
+    "PACKED_INT8_4C": "channels",
+    "PACKED_INT8_4C1W": "channels",
+    "PACKED_INT8_CONV2D": "channels",
+}
+"""ET-VK's blocks of bytes, as .pte files name them, each with the lab's nearest packing."""
 CHOICES: dict[str, tuple[Any, ...]] = {
     "storage": ("auto", *STORAGES, "exported"),
     "packing": ("auto", *PACKINGS),
@@ -48,7 +57,8 @@ class Layout:
 
     def __post_init__(self) -> None:
         check_choice("storage", self.storage, ("auto", *STORAGES))
-        check_choice("packing", self.packing, CHOICES["packing"])
+        if self.packing not in tuple(INT8_PACKINGS):
+            check_choice("packing", self.packing, CHOICES["packing"])
         object.__setattr__(self, "pad", _checked_padding(self.pad, int | str))
 
 

@@ -30,6 +30,7 @@ _VULKAN_MINIMUM: Offer = {
     "subgroupSupportedOperations": 0,  # here 1 means arithmetic and shuffles
     "cooperativeMatrix": 0,
     "cooperativeMatrixWorkgroupScope": 0,
+    "shaderIntegerDotProduct": 0,
 }
 _SUBGROUP_BITS = {"VK_SUBGROUP_FEATURE_ARITHMETIC_BIT": 4, "VK_SUBGROUP_FEATURE_SHUFFLE_BIT": 16}
 
@@ -53,7 +54,8 @@ BASELINES: dict[str, Offer] = {
         "maxPerStageDescriptorStorageImages": 8,
     },
     "android-15": _ANDROID_15,
-    "android-16": _ANDROID_15 | {"maxComputeWorkGroupInvocations": 256},
+    "android-16": _ANDROID_15
+    | {"maxComputeWorkGroupInvocations": 256, "shaderIntegerDotProduct": 1},
 }
 # The names by which other profiles build on those.
 _KHRONOS_NAMES = {

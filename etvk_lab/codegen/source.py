@@ -23,7 +23,7 @@ _EXTENSIONS = {
     r"subgroup[A-Z]|gl_Subgroup": "KHR_shader_subgroup_arithmetic KHR_shader_subgroup_shuffle",
     r"coopmat": "KHR_cooperative_matrix KHR_memory_scope_semantics",
     r"gl_ScopeWorkgroup": "NV_cooperative_matrix2",
-    r"spirv_execution_mode": "EXT_spirv_intrinsics",
+    r"spirv_execution_mode|spirv_instruction": "EXT_spirv_intrinsics",
 }
 
 

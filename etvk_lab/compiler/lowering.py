@@ -10,7 +10,7 @@ import torch
 
 from ..base import dtypes, sizes
 from ..base.errors import LabError
-from ..base.options import PACKINGS, STORAGES, Layout
+from ..base.options import INT8_PACKINGS, PACKINGS, STORAGES, Layout
 from ..base.sizes import Condition
 from ..codegen.builder import Builder, has_aligned_rows
 from ..codegen.dispatch import Dispatch, ElementRange, holds
@@ -19,6 +19,7 @@ from ..codegen.views import Tensor, View
 from ..graph.nodes import Node, Value, map_arguments, with_sizes
 from ..ops.scalars import on_host
 from .partition import Partition, pinned
+from .rules.static_int8 import int8_images
 
 
 @dataclass(eq=False)
@@ -70,6 +71,7 @@ class _Lowering:
             partition.device, self.options, list(self.graph.symbols.values()), dims, persistent
         )
         self.pinned = pinned(self.graph, self.options)
+        self.int8_images = int8_images(self.graph.nodes)
         self.segments = [Segment()]
         self.views: dict[Value, View] = {}
         self.results: dict[tuple[str, Value], tuple[View, Dispatch | None]] = {}
@@ -119,6 +121,9 @@ class _Lowering:
             storage = storage if own.storage == "auto" else own.storage
             packing = packing if own.packing == "auto" else own.packing
             pad |= own.pad
+        if packing == "auto" and value in self.int8_images:
+            packing = "channels"  # then a word holds four of the bytes that a convolution sums
+        packing = INT8_PACKINGS.get(packing, packing)
         # Buffers are the faster on desktop GPUs, have the fewest limits, and make views free.
         return Layout(
             "buffer" if storage == "auto" else storage,

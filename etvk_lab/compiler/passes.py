@@ -20,6 +20,7 @@ from .rules import (
     in_place,
     linears,
     residuals,
+    static_int8,
 )
 
 Apply = Callable[[Rewriter, Node], object]
@@ -76,6 +77,10 @@ def all_rules() -> list[Rule]:
         _builtin(attention.sdpa_with_kv_cache),
         # linear_dq8ca_q4gsw(x, choose_qparams(x)) -> linear_q4gsw(round_rows(x))
         _builtin(exported.quantize_once),
+        # quantize(relu(conv(dequantize(x), dequantize(w)))) -> int8_product(x, w)
+        _builtin(static_int8.int8_products),
+        # quantize(max_pool(dequantize(x))) -> max_pool(x)
+        _builtin(static_int8.int8_selections),
         # batch_norm(conv(x, weight, bias)) -> conv(x, scaled weight, shifted bias)
         _builtin(batch_norm.fold_batch_norm),
         # sdpa_with_kv_cache(rotary(q, k), v) -> rotary_attention(q, k, v)

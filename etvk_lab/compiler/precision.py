@@ -10,6 +10,7 @@ from ..base import dtypes
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
 from .norm_precision import norm_terms
+from .rules.static_int8 import int8_product_in
 
 _LARGEST_EXACT_INTEGER = 2048
 
@@ -25,6 +26,9 @@ def beyond_half(original: Graph, rewritten: Graph) -> frozenset[Value]:
     wide = {value for value in values if value.kind == "constant" and _needs_fp32(value.data)}
     # An input that is written goes back to the caller, with its other elements as they were.
     wide.update(value for value in original.written if value.kind == "input")
+    # Rounding the scales and bias of an int8 product would move many of its results by a level.
+    for product in filter(None, map(int8_product_in, rewritten.nodes)):
+        wide.update(v for v in product.inputs if (v.kind, v.dtype) == ("constant", torch.float32))
     for node in original.nodes:
         carries = node.op.features.input_dtypes == dtypes.ALL
         if carries and (_makes_mask(node) or not wide.isdisjoint(node.inputs)):

@@ -26,7 +26,11 @@ _WANTED: dict[str, tuple[Any, str]] = {
         "shaderFloat16 shaderInt8 storageBuffer8BitAccess shaderSubgroupExtendedTypes "
         "vulkanMemoryModel vulkanMemoryModelDeviceScope bufferDeviceAddress",
     ),
-    "Vulkan13": ((1, 3), "maintenance4 subgroupSizeControl computeFullSubgroups robustImageAccess"),
+    "Vulkan13": (
+        (1, 3),
+        "maintenance4 subgroupSizeControl computeFullSubgroups robustImageAccess "
+        "shaderIntegerDotProduct",
+    ),
     "CooperativeMatrixFeaturesKHR": (_MATRIX, "cooperativeMatrix"),
     "PipelineRobustnessFeaturesEXT": (_ROBUSTNESS, "pipelineRobustness"),
 }
@@ -146,6 +150,7 @@ class Adapter:
             cooperative_matrix=self._matrix_size() if matrices else None,
             cooperative_matrix2=matrices and all(self._matrix2.features),
             keeps_nan=bool(second.shaderSignedZeroInfNanPreserveFloat32),
+            integer_dot_product="shaderIntegerDotProduct" in self.features,
         )
 
     def free_bytes(self, heap: int) -> int:

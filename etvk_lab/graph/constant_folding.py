@@ -10,6 +10,7 @@ import torch
 
 from ..base import dtypes, sizes
 from ..ops import registry
+from ..ops.quantization import DEQUANTIZE, DEQUANTIZE_CHANNELS
 from .eager import is_random, is_view, run_node
 from .graph import Graph
 from .nodes import Node, Value, leaves, map_arguments, with_sizes
@@ -25,12 +26,14 @@ def fold_constants(graph: Graph) -> Graph:
     a dequantisation, or the transpose of a weight that something else reads too.
     """
     allowances = _allowances(graph)
+    int8_weights = _int8_weights(graph)
     needed = set(graph.outputs)
     kept: list[Node] = []
     folded: set[Value] = set()
     for node in reversed(graph.nodes):
         results = [value for value in node.outputs if value in needed]
-        if node in allowances and _is_worth_folding(node, results, allowances[node]):
+        can_fold = node in allowances and node not in int8_weights
+        if can_fold and _is_worth_folding(node, results, allowances[node]):
             folded.update(results)
         else:
             kept.append(node)
@@ -50,6 +53,19 @@ def fold_constants(graph: Graph) -> Graph:
         for node in reversed(kept)
     ]
     return graph.derive(nodes, map_arguments(swap, graph.outputs))
+
+
+def _int8_weights(graph: Graph) -> set[Node]:
+    """What dequantizes the weights of products whose input is int8 too. Those run on the bytes."""
+    producers = {
+        node.outputs[0]: node
+        for node in graph.nodes
+        if node.op in (DEQUANTIZE, DEQUANTIZE_CHANNELS) and node.inputs[0].dtype == torch.int8
+        if all(value.dtype in dtypes.ALL for value in node.inputs)
+    }
+    products = (node.inputs[:2] for node in graph.nodes if node.op.takes_epilogue)
+    operands = (pair for pair in products if all(value in producers for value in pair))
+    return {producers[w] for x, w in operands if producers[x].inputs[0].kind != "constant"}
 
 
 def _bytes(values: Iterable[Value]) -> int:

@@ -15,7 +15,7 @@ from ..codegen.builder import Builder, is_constant
 from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .epilogues import NO_EPILOGUE, Epilogue
-from .matmul import contract
+from .matmul import contract, row_sums
 from .registry import Need, OpFeatures, Spec, register
 from .windows import Window, per_axis
 
@@ -36,6 +36,8 @@ class Convolution(NamedTuple):
     output_max: float | None = None
     rank: int | None = None
     """The number of spatial dims, where the op's name fixes it. Such an op may omit the batch."""
+    zero_point: int = 0
+    """What stands for 0 in an int8 input."""
 
     @property
     def window(self) -> Window:
@@ -82,7 +84,8 @@ def _filters(build: Builder, call: Convolution) -> View:
     shape = (*w.shape[:2], sizes.product(w.shape[2:]))
     if not is_constant(w):
         return w.reshape(*shape)
-    how = {"layout": Layout(pad={-1: 8}), "exact": w.format.stored == torch.float32}
+    layout = Layout(pad={-1: 16 if w.dtype == torch.int8 else 8})
+    how = {"layout": layout, "exact": w.format.stored == torch.float32}
     return build.prepack("filters", [w], shape, w.dtype, lambda data: data.flatten(2), **how)
 
 
@@ -100,7 +103,8 @@ def _patches(build: Builder, x: View, call: Convolution, space: Shape) -> View:
         ends = zip(space, stride, window.spans, strict=True)
         shape = (batches, *(sizes.maximum((n - 1) * s + span, 0) for n, s, span in ends), channels)
         source = build.scratch("padded", shape, x.dtype, exact=x.format.stored == torch.float32)
-        build.map("convolution_input", source, {"x": x}, before=border, spacing=spacing)
+        how: dict[str, Any] = {"before": border, "spacing": spacing, "ZERO_POINT": call.zero_point}
+        build.map("convolution_input", source, {"x": x}, **how)
     depth = sizes.divide(channels, groups)
 
     def element(n: Size, group: Size, *rest: Size) -> list[Size]:
@@ -114,7 +118,9 @@ def _patches(build: Builder, x: View, call: Convolution, space: Shape) -> View:
     return patches.reshape(batches * groups, *map(sizes.product, (space, (*window.size, depth))))
 
 
-def _lower(build: Builder, out: View, call: Convolution, epilogue: Epilogue = NO_EPILOGUE) -> None:
+def lower_convolution(
+    build: Builder, out: View, call: Convolution, epilogue: Epilogue = NO_EPILOGUE
+) -> None:
     if 0 in out.shape:
         return
     x, w, window = call.input, call.weight, call.window
@@ -134,12 +140,16 @@ def _lower(build: Builder, out: View, call: Convolution, epilogue: Epilogue = NO
             out,
             {"x": x, "w": w, **operands},
             MULTIPLIER=sizes.divide(channels, call.groups),
+            ZERO_POINT=call.zero_point,
             flops=2 * out.numel * sizes.product(window.size),
             **window._asdict(),
             **epilogue.constants,
         )
         return
     filters = _filters(build, call)
+    if call.zero_point:
+        sums = row_sums(build, filters).reshape(channels, *[1] * len(space))
+        epilogue = epilogue.after(f"product0 -= {call.zero_point} * weight_sum;", weight_sum=sums)
     filters = filters.broadcast(batches, *filters.shape)
     filters = filters.reshape(batches * call.groups, *filters.shape[2:])
     contract(build, out, filters, _patches(build, x, call, tuple(space)), epilogue)
@@ -172,7 +182,7 @@ _X = tensor(2, 6, 7, 9)
 _SHARED: dict[str, Any] = {
     "features": OpFeatures(supports_highdim=True, supports_prepacking=True),
     "shape": convolution_shape,
-    "lower": _lower,
+    "lower": lower_convolution,
     "takes_epilogue": True,
 }
 register(

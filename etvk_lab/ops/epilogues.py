@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -33,6 +34,12 @@ class Epilogue:
         if len(given) < len(operands):
             return self
         return Epilogue(f"{statement}\n{self.statement}", {**given, **self.operands})
+
+    def converted(self, kind: str, expression: str, **operands: View) -> Epilogue:
+        """With `product0` first replaced by an expression of it, whose GLSL type is `kind`."""
+        inner = textwrap.indent(f"{kind} product0 = converted;\n{self.statement}", "  ")
+        statement = f"{kind} converted = {expression};\n{{\n{inner}\n}}"
+        return Epilogue(statement, {**operands, **self.operands})
 
 
 NO_EPILOGUE = Epilogue()

@@ -23,6 +23,7 @@ from .shapes import need_broadcast
 #
 # Within a chain, halves keep the range and precision of floats. They are rounded where that would
 # show: on the way to another dtype, and where a formula with a jump asks for `{0:rounded}`.
+# `{0:float}` is the argument as a float, whatever the op computes in.
 Formula = str | Callable[..., str]
 
 
@@ -70,6 +71,8 @@ class _Argument:
     result: torch.dtype
 
     def __format__(self, request: str) -> str:
+        if request == "float":
+            return format(_Argument(self.value, torch.float32, torch.float32))
         value, dtype, half = self.value, self.dtype, torch.float16
         exact = request == "rounded" or self.result != half
         if not isinstance(value, Slot):

@@ -34,6 +34,13 @@ def contract(build: Builder, out: View, left: View, right: View, epilogue: Epilo
     multiply(build, views.pop("out"), left, Weights(right), Epilogue(epilogue.statement, views))
 
 
+def row_sums(build: Builder, weights: View) -> View:
+    """Of constant int8 weights [..., K], since sum((x - zero) * w) = sum(x * w) - zero * sum(w)."""
+    return build.prepack(
+        "sums", [weights], weights.shape[:-1], torch.int32, lambda w: w.sum(-1, dtype=torch.int32)
+    )
+
+
 def _in_texels(view: View) -> bool:
     return lanes(view.format, view.shape, view.address) != "apart"
 

@@ -10,8 +10,9 @@ import torch
 from ..base import sizes
 from ..base.options import Layout
 from ..base.sizes import Size
+from ..codegen import glsl
 from ..codegen.builder import Builder, has_aligned_rows
-from ..codegen.views import View
+from ..codegen.views import View, lies_in_runs
 from .epilogues import NO_EPILOGUE, Epilogue
 from .row_kernels import power_of_two
 
@@ -58,10 +59,24 @@ def multiply(
         _tiles(build, out, x, w, epilogue)
 
 
+def is_int8(x: View, w: Weights) -> bool:
+    """Whether the product is of bytes. Its epilogue then gets an exact int as `product0`."""
+    return x.dtype == w.values.dtype == torch.int8
+
+
+def _depth(x: View, w: Weights) -> Size:
+    """K as the shaders count it: in words of four, for bytes."""
+    return sizes.divide_up(x.shape[2], 4) if is_int8(x, w) else x.shape[2]
+
+
 def _run(
     build: Builder, shader: str, out: View, x: View, w: Weights, epilogue: Epilogue, **how: Any
 ) -> None:
     batches, rows, columns = out.shape
+    if is_int8(x, w):
+        operands = {"x": x, "w": w.values}.items()
+        wide = (n for n, v in operands if v.format.stored == torch.int8 and lies_in_runs(v, 16))
+        how |= {"INT8_LENGTH": x.shape[2], "in_words": tuple(wide)}
     build.dispatch(
         shader,
         {"x": x, **w.reads, **epilogue.operands, **how.pop("reads", {})},
@@ -69,7 +84,7 @@ def _run(
         flops=2 * x.numel * w.values.shape[1],
         M=rows,
         N=columns,
-        K=x.shape[2],
+        K=_depth(x, w),
         GROUP_SIZE=w.group or None,
         **epilogue.constants,
         **how,
@@ -89,7 +104,7 @@ def matvec(
     `w` may stack several matrices of the output's width: the epilogue then gets a product of each.
     """
     batches, rows, columns = out.shape
-    depth, values = x.shape[2], w.values
+    depth, values = _depth(x, w), w.values
     parts = sizes.divide(values.shape[1], columns)
     # A thread reads its weights 16 bytes at a time where the layout allows.
     if w.scales is not None:
@@ -156,6 +171,7 @@ def _split(build: Builder, out: View, x: View, w: Weights, tile: tuple[int, int]
     if out.shape[0] != 1 or w.scales is not None or not isinstance(depth, int):
         return 1
     count = sizes.product(_tile_counts(out, *tile))
+    step *= 4 if is_int8(x, w) else 1
     for splits in (8, 4, 2):
         worthwhile = depth % (splits * step) == 0 and depth // splits >= 512
         if worthwhile and build.when(count * splits <= _BUSY_WORKGROUPS):
@@ -189,7 +205,8 @@ def _in_tiles(
         out.shape[2],
     )
     layout = Layout(pad={-1: 8})
-    partial = build.scratch("partial", shape, torch.float32, layout=layout, exact=True)
+    dtype = torch.int32 if is_int8(x, w) else torch.float32
+    partial = build.scratch("partial", shape, dtype, layout=layout, exact=True)
     how |= {"groups": _tile_counts(partial, *tile[:2]), "note": f"K is split in {splits}"}
     _run(
         build,
@@ -202,7 +219,7 @@ def _in_tiles(
     )
     partial = partial.narrow(1, 0, out.shape[1])
     sums = {f"partial{i}": partial.narrow(0, i, 1) for i in range(splits)}
-    statement = f"float product0 = {' + '.join(sums)};\n{epilogue.statement}"
+    statement = f"{glsl.value_type(dtype)} product0 = {' + '.join(sums)};\n{epilogue.statement}"
     build.pointwise(out, statement, {**sums, **epilogue.operands}, shader_name="sum_runs")
 
 

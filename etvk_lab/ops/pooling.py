@@ -19,6 +19,8 @@ from .windows import Window, per_axis
 _FEATURES = OpFeatures(
     output_dtypes=(dtypes.FLOATS, frozenset({torch.int64})), supports_highdim=True
 )
+_BYTES_TOO = dtypes.FLOATS | {torch.int8}
+_MAX_FEATURES = OpFeatures(_BYTES_TOO, _BYTES_TOO, supports_highdim=True)
 
 
 class _Pool(NamedTuple):
@@ -130,7 +132,7 @@ for _name, _kind, _rank, _cases in _OPS:
         f"aten.{_name}",
         _REFERENCES.get(_name),
         aliases=[f"aten.{_name[1:]}"] if _name.startswith("_") else [],
-        features=_FEATURES,
+        features=_MAX_FEATURES if _name == "max_pool2d" else _FEATURES,
         parse=partial(_Pool, _kind, _rank),
         shape=_shape,
         lower=_lower,

@@ -18,7 +18,8 @@ from ..codegen import glsl
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .registry import ANY_TENSOR, Need, Operand, Spec, register
+from .formulas import Formula
+from .registry import ANY_TENSOR, REGISTRY, Need, Operand, Spec, register
 
 BYTE_LIMITS = (-128, 127)
 
@@ -78,6 +79,17 @@ def affine_shape(need: Need, call: Affine) -> Spec:
     return Spec(call.x.shape, call.dtype)
 
 
+def quantize_code(x: str, scale: str | float, zero: str | int, limits: Sequence[int]) -> str:
+    """GLSL for the level of the float `x`, as a float. The scale is GLSL or a number."""
+    low, high = (glsl.literal(float(limit)) for limit in limits)
+    inverse = f"precise_divide(1.0, {scale})" if isinstance(scale, str) else glsl.literal(1 / scale)
+    return f"clamp(roundEven(({x}) * {inverse}) + {zero}, {low}, {high})"
+
+
+def dequantize_code(level: str, scale: str | float, zero: str | int) -> str:
+    return f"precise_multiply({level} - {zero}, {glsl.literal(scale)})"
+
+
 def lower_affine(build: Builder, out: View, call: Affine, and_back: bool = False) -> None:
     """`and_back` leaves floats that were rounded to the quantised levels."""
     counts, operands = block_counts(out.shape, call.block), {"x": call.x}
@@ -86,21 +98,17 @@ def lower_affine(build: Builder, out: View, call: Affine, and_back: bool = False
         places = zip(index, call.block, counts, strict=True)
         return [0 if count == 1 else sizes.divide(i, step) for i, step, count in places]
 
-    def express(name: str, factor: Any) -> str:
+    def express(name: str, factor: Any) -> Any:
         if not isinstance(factor, View):
-            return glsl.constant(float(factor or 0), torch.float32)
+            return factor or 0
         operands[name] = factor.reshape(*counts).remap(out.shape, block_of)
         return f"float({name})"
 
-    value, zero = "float(x)", express("zero", call.zero)
-    scale = express("scale", call.scale)
+    value, scale, zero = "float(x)", express("scale", call.scale), express("zero", call.zero)
     if call.limits:
-        low, high = (express("", limit) for limit in call.limits)
-        is_view = isinstance(call.scale, View)
-        inverse = f"precise_divide(1.0, {scale})" if is_view else express("", 1 / call.scale)
-        value = f"clamp(roundEven({value} * {inverse}) + {zero}, {low}, {high})"
+        value = quantize_code(value, scale, zero, call.limits)
     if and_back or not call.limits:
-        value = f"({value} - {zero}) * {scale}"
+        value = dequantize_code(value, scale, zero)
     build.pointwise(out, f"result = {glsl.value_type(out.dtype)}({value});", operands)
 
 
@@ -112,6 +120,13 @@ def _reference(parse: Callable[..., Affine]) -> Callable[..., torch.Tensor]:
 
     reference.__signature__ = inspect.signature(parse)  # type: ignore[attr-defined]
     return reference
+
+
+def _quantize_formula(
+    dtype: torch.dtype, x: object, scale: object, zero: object, *rest: Any
+) -> str:
+    factor = scale if isinstance(scale, float) else "{1:float}"
+    return quantize_code("{0:float}", factor, "{2:float}", rest[:2])
 
 
 def _across(x: Any, axis: int) -> list[Size]:
@@ -223,6 +238,11 @@ _OPS: dict[str, tuple[Callable[..., Affine], list[Case]]] = {
         [Case(_Q, _factors(6)[0], None, -1, *_BYTE)],
     ),
 }
+# With one scale for the tensor they are pointwise, and can join chains and epilogues.
+_FORMULAS: dict[object, Formula] = {
+    _quantize_per_tensor: _quantize_formula,
+    _dequantize_per_tensor: dequantize_code("{0:float}", "{1:float}", "{2:float}"),
+}
 for _name, (_parse, _cases) in _OPS.items():
     register(
         _name,
@@ -232,5 +252,9 @@ for _name, (_parse, _cases) in _OPS.items():
         parse=_parse,
         shape=affine_shape,
         lower=lower_affine,
+        formula=_FORMULAS.get(_parse),
         cases=_cases,
     )
+QUANTIZE = REGISTRY["quantized_decomposed.quantize_per_tensor.default"]
+DEQUANTIZE = REGISTRY["quantized_decomposed.dequantize_per_tensor.default"]
+DEQUANTIZE_CHANNELS = REGISTRY["quantized_decomposed.dequantize_per_channel.default"]

@@ -127,7 +127,7 @@ def _as_strided(
     )
 
 
-def _pixel_shuffle(build: Builder, out: View, x: View, factor: int) -> View:
+def pixel_shuffle(build: Builder, out: View, x: View, factor: int) -> View:
     batch, (height, width) = sizes.product(out.shape[:-2]), x.shape[-2:]
     blocks = x.reshape(batch, factor, factor, height, width)
     return blocks.permute(0, 3, 1, 4, 2).reshape(*out.shape)
@@ -149,7 +149,7 @@ _OPS: list[tuple[str, Callable[..., Any], Callable[..., Any] | None, list[Case]]
     ("unfold", _unfold, _unfold_shape, [Case(tensor(2, 9, 3), 1, 4, 2)]),
     ("diagonal", _diagonal, _diagonal_shape, [Case(_X, -1, 3, 1)]),
     ("as_strided", _as_strided, _as_strided_shape, [Case(_X, [3, 5], [11, 2], 4)]),
-    ("pixel_shuffle", _pixel_shuffle, None, [Case(tensor(2, 12, 3, 5), 2)]),
+    ("pixel_shuffle", pixel_shuffle, None, [Case(tensor(2, 12, 3, 5), 2)]),
     ("pixel_unshuffle", _pixel_unshuffle, None, [Case(tensor(2, 6, 9), 3)]),
 ]
 for _name, _lower, _shape, _cases in _OPS:

@@ -1,33 +1,33 @@
-"""ET-VK's static int8 ops, whose tensors are bytes with a scale and a zero point fixed at export.
+"""Static int8 linears and convolutions: bytes whose scales and zero points are fixed at export.
 
-In their names, q8ta is an 8-bit activation with one scale for the tensor, and q8csw an 8-bit
+In ET-VK's names, q8ta is an 8-bit activation with one scale for the tensor, and q8csw an 8-bit
 symmetric weight with one for each output channel.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from ..base import sizes
+from ..base.options import Layout
 from ..base.sizes import Shape
-from .convolution import Convolution, conv_with_clamp, convolution_shape
-from .quantization import BYTE_LIMITS, Affine, affine_reference
-from .registry import Need, Spec, register
+from ..codegen import glsl
+from ..codegen.builder import Builder
+from ..codegen.views import View
+from .cases import Case, Example, tensor, weight
+from .convolution import Convolution, conv_with_clamp, convolution_shape, lower_convolution
+from .epilogues import NO_EPILOGUE, Epilogue
+from .int8_pointwise import byte_tensor, need_parameters, quantize
+from .matmul import contract, row_sums
+from .quantization import BYTE_LIMITS, Affine, lower_affine, quantize_code
+from .registry import ANY_TENSOR, Need, Op, Spec, register
 from .windows import per_axis
-
-
-def _quantize(x: torch.Tensor, scale: float, zero: int, limits: Any = BYTE_LIMITS) -> torch.Tensor:
-    return affine_reference(Affine(x, x.shape, scale, zero, torch.int8, limits))
-
-
-def _dequantize(x: torch.Tensor, scale: float, zero: int) -> torch.Tensor:
-    return (x.float() - zero) * scale
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,8 @@ class Int8Product:
 
     def convolution(self, x: Any, filters: Any) -> Convolution:
         geometry = (self.stride, self.padding, self.dilation, self.groups)
-        return Convolution(x, filters, None, *geometry, self.transposed, self.output_padding)
+        call = Convolution(x, filters, None, *geometry, self.transposed, self.output_padding)
+        return call._replace(zero_point=self.input_zero_point)
 
     def filters(self) -> Any:
         """The weights, a tensor or a view, without padding and in the order that PyTorch has."""
@@ -109,7 +110,7 @@ def _product_reference(call: Int8Product) -> torch.Tensor:
     """Doubles hold the integer sums exactly. The later steps round as the kernels' do."""
     x, real = call.x, torch.float32
     if x.is_floating_point():
-        x, real = _quantize(x, call.input_scale, call.input_zero_point), x.dtype
+        x, real = quantize(x, call.input_scale, call.input_zero_point), x.dtype
     x, filters = x.double() - call.input_zero_point, call.filters().double()
     if call.kernel_size:
         geometry = (call.stride, call.padding, call.dilation, call.transposed, call.output_padding)
@@ -122,19 +123,14 @@ def _product_reference(call: Int8Product) -> torch.Tensor:
         y = y + call.per_channel(call.bias.float(), call.channels)
     if call.output_scale is None:
         return y.to(real)
-    return _quantize(y, call.output_scale, call.output_zero_point, call.limits)
-
-
-def _need_parameters(need: Need, scale: object, zero: object) -> None:
-    need(isinstance(scale, int | float) and 0 < scale < torch.inf, "a scale must be above 0")
-    need(isinstance(zero, int) and -128 <= zero <= 127, "a zero point must be from -128 to 127")
+    return quantize(y, call.output_scale, call.output_zero_point, call.limits)
 
 
 def _product_shape(rank: int, quantizes: bool, need: Need, call: Int8Product) -> Spec:
     x, weights, groups = call.x, call.weights, call.groups
-    _need_parameters(need, call.input_scale, call.input_zero_point)
+    need_parameters(need, call.input_scale, call.input_zero_point)
     if quantizes:
-        _need_parameters(need, call.output_scale, call.output_zero_point)
+        need_parameters(need, call.output_scale, call.output_zero_point)
     takes_floats = x.dtype.is_floating_point and not quantizes
     need(x.dtype == torch.int8 or takes_floats, "x must be int8")
     need(call.activation in ("none", "relu"), 'the activation must be "none" or "relu"')
@@ -164,72 +160,108 @@ def _product_shape(rank: int, quantizes: bool, need: Need, call: Int8Product) ->
     return Spec(shape, x.dtype if quantizes or takes_floats else torch.float32)
 
 
-def _register_product(name: str, arguments: str, **fixed: Any) -> None:
-    """`arguments` names the fields of `Int8Product` that the op takes after the first six."""
-    fields = inspect.signature(Int8Product).parameters
-    signature = inspect.Signature([fields[each] for each in (*[*fields][:6], *arguments.split())])
-    parse = partial(Int8Product, **fixed)
+def _lower_product(
+    build: Builder, out: View, call: Int8Product, epilogue: Epilogue = NO_EPILOGUE
+) -> None:
+    x, zero, channels = call.x, call.input_zero_point, call.channels
+    if x.dtype.is_floating_point:
+        x = build.scratch("levels", x.shape, torch.int8, layout=Layout(x.format.storage))
+        lower_affine(
+            build, x, Affine(call.x, x.shape, call.input_scale, zero, x.dtype, BYTE_LIMITS)
+        )
+    scales = call.weight_scales.remap((channels,), lambda i: [sizes.remainder(i, call.scale_count)])
+    operands = {"weight_scale": call.per_channel(scales, channels)}
+    scale = f"precise_multiply(weight_scale, {glsl.literal(float(call.input_scale))})"
+    value = f"precise_multiply(float(product0), {scale})"
+    if call.bias is not None:
+        value, operands["bias"] = f"{value} + bias", call.per_channel(call.bias, channels)
+    if call.output_scale is None:
+        epilogue = epilogue.converted("float", value, **operands)
+    else:
+        level = quantize_code(value, call.output_scale, call.output_zero_point, call.limits)
+        epilogue = epilogue.converted("int", f"int({level})", **operands)
+    if call.kernel_size:
+        lower_convolution(build, out, call.convolution(x, call.filters()), epilogue)
+        return
+    weights = build.aligned(call.filters(), 16)
+    sums = row_sums(build, weights) if zero else None
+    epilogue = epilogue.after(f"product0 -= {zero} * weight_sum;", weight_sum=sums)
+    x, weights = (view.reshape(1, *view.shape) for view in (x.rows(), weights))
+    contract(build, out, x, weights, epilogue)
+
+
+_PRODUCT: dict[str, Any] = {
+    "features": replace(
+        ANY_TENSOR,
+        supports_prepacking=True,
+        check=lambda call: None if call.weights.kind == "constant" else "its weights must be fixed",
+    ),
+    "lower": _lower_product,
+    "takes_epilogue": True,
+}
+_FIELDS = inspect.signature(Int8Product).parameters
+
+
+def _reference(names: Iterable[str], **fixed: Any) -> Callable[..., torch.Tensor]:
+    """A reference that takes these fields of `Int8Product`."""
+    signature = inspect.Signature([_FIELDS[name] for name in names])
 
     def reference(*args: Any, **kwargs: Any) -> torch.Tensor:
-        return _product_reference(parse(**signature.bind(*args, **kwargs).arguments))
+        return _product_reference(Int8Product(**signature.bind(*args, **kwargs).arguments, **fixed))
 
     reference.__signature__ = signature  # type: ignore[attr-defined]
-    shape = partial(_product_shape, 2 if "conv2d" in name else 0, "output_scale" in arguments)
-    register(f"et_vk.{name}", reference, parse=parse, shape=shape)
+    return reference
 
 
-_OUTPUT = "output_scale output_zero_point bias"
-_WINDOW = f"{_OUTPUT} kernel_size stride padding"
-_register_product("linear_q8ta_q8csw", "bias")
-for _name in ("q8ta_linear", "q8ta_linear_gemv"):
-    _register_product(_name, f"{_OUTPUT} activation")
-for _name in ("q8ta_conv2d", "q8ta_conv2d_pw", "q8ta_conv2d_dw"):
-    _register_product(_name, f"{_WINDOW} dilation groups activation")
-_register_product(
-    "q8ta_conv2d_transposed",
-    f"{_WINDOW} output_padding dilation groups activation",
-    transposed=True,
-)
+def _register_product(name: str, arguments: str, *cases: Case, **fixed: Any) -> Op:
+    """`arguments` names the fields of `Int8Product` that the op takes after the first six."""
+    return register(
+        f"et_vk.{name}",
+        _reference([*list(_FIELDS)[:6], *arguments.split()], **fixed),
+        parse=partial(Int8Product, **fixed),
+        shape=partial(_product_shape, 2 if "conv2d" in name else 0, "output_scale" in arguments),
+        cases=cases,
+        **_PRODUCT,
+    )
 
 
-def q8ta_add(
-    input_a: torch.Tensor,
-    input_b: torch.Tensor,
-    input_a_scale: float,
-    input_a_zero_point: int,
-    input_b_scale: float,
-    input_b_zero_point: int,
-    output_scale: float,
-    output_zero_point: int,
-    alpha: float,
-) -> torch.Tensor:
-    a = _dequantize(input_a, input_a_scale, input_a_zero_point)
-    b = _dequantize(input_b, input_b_scale, input_b_zero_point)
-    return _quantize(a + alpha * b, output_scale, output_zero_point)
+def _case(x: Example, weights: tuple[int, ...], *window: Any, **keywords: Any) -> Case:
+    """A window is the kernel size, and the arguments that follow it."""
+    channels = sizes.round_up(weights[0 if len(weights) == 2 else -1], 4)
+    sums, scales = weight(channels, dtype=torch.int32), weight(channels, low=1e-3, high=4e-3)
+    output = (0.07, 9) if x.dtype == torch.int8 else ()
+    data = weight(*weights, dtype=torch.int8, low=-127, high=128)
+    return Case(x, 0.02, -17, data, sums, scales, *output, weight(channels), *window, **keywords)
 
 
-def q8ta_relu(
-    input: torch.Tensor,
-    input_scale: float,
-    input_zero_point: int,
-    output_scale: float,
-    output_zero_point: int,
-) -> torch.Tensor:
-    x = _dequantize(input, input_scale, input_zero_point)
-    return _quantize(x.relu(), output_scale, output_zero_point)
+_LINEAR = "output_scale output_zero_point bias activation"
+_WINDOW = "output_scale output_zero_point bias kernel_size stride padding"
+_CONVOLUTION = f"{_WINDOW} dilation groups activation"
+_IMAGE = byte_tensor(2, 6, 7, 9)
 
+INT8_PRODUCT = Op("fused.int8_product.default", _reference(_FIELDS), parse=Int8Product, **_PRODUCT)
+"""What a traced model's linears and convolutions become: any rank, and any clamp after them."""
 
-def q8ta_pixel_shuffle(
-    input: torch.Tensor,
-    input_scale: float,
-    input_zero_point: int,
-    output_inv_scale: float,
-    output_zero_point: int,
-    upscale_factor: int,
-) -> torch.Tensor:
-    x = torch.pixel_shuffle(_dequantize(input, input_scale, input_zero_point), upscale_factor)
-    return _quantize(x, 1 / output_inv_scale, output_zero_point)
-
-
-for _reference in (q8ta_add, q8ta_relu, q8ta_pixel_shuffle):
-    register(f"et_vk.{_reference.__name__}", _reference)
+INT8_PRODUCTS = {
+    INT8_PRODUCT,
+    _register_product("linear_q8ta_q8csw", "bias", _case(tensor(2, 5, 36), (13, 36))),
+    _register_product(
+        "q8ta_linear", _LINEAR, _case(byte_tensor(9, 48), (13, 48), activation="relu")
+    ),
+    _register_product("q8ta_linear_gemv", _LINEAR, _case(byte_tensor(1, 67), (13, 67))),
+    _register_product(
+        "q8ta_conv2d", _CONVOLUTION, _case(_IMAGE, (10, 20), [3, 2], [2, 1], [1, 2], [1, 2], 2)
+    ),
+    _register_product(
+        "q8ta_conv2d_pw", _CONVOLUTION, _case(byte_tensor(1, 16, 3, 5), (7, 16), [1, 1])
+    ),
+    _register_product(
+        "q8ta_conv2d_dw", _CONVOLUTION, _case(_IMAGE, (3, 2, 6), [3, 2], [2], [1], [1], 6, "relu")
+    ),
+    _register_product(
+        "q8ta_conv2d_transposed",
+        f"{_WINDOW} output_padding dilation groups activation",
+        _case(_IMAGE, (10, 20), [3, 2], [2, 1], [1, 0], [1, 0], [1, 2], 2),
+        transposed=True,
+    ),
+}

@@ -2,6 +2,7 @@
 // `cluster_max` give each thread its cluster's result. Every thread of the workgroup must call them
 // together.
 {% set interleave = INTERLEAVE | default(1) %}
+{% set type = cluster_type | default("float") %}
 {% if interleave == 1 %}
 #define THREAD_IN_CLUSTER (THREAD % CLUSTER_SIZE)
 #define CLUSTER_ID (THREAD / CLUSTER_SIZE)
@@ -13,11 +14,11 @@
 {% set width = device.subgroup_size if device.subgroups and THREADS % device.subgroup_size == 0 else 1 %}
 {% set span = CLUSTER_SIZE * interleave %}
 {% if span > width %}
-shared float cluster_partials[{{ THREADS // width }}][{{ interleave }}];
+shared {{ type }} cluster_partials[{{ THREADS // width }}][{{ interleave }}];
 {% endif %}
 {% for name, builtin, join in [("sum", "subgroupAdd", "%s + %s"), ("max", "subgroupMax", "max(%s, %s)")] %}
 
-float cluster_{{ name }}(float value) {
+{{ type }} cluster_{{ name }}({{ type }} value) {
 {% if span < width or interleave > 1 %}
   [[unroll]] for (int step = {{ [span, width] | min // 2 }}; step >= {{ interleave }}; step /= 2) {
     value = {{ join | format("value", "subgroupShuffleXor(value, step)") }};

@@ -45,6 +45,12 @@ float nan_max(float a, float b) { return a > b || isnan(a) ? a : b; }
 
 float nan_min(float a, float b) { return a < b || isnan(a) ? a : b; }
 
+// A product that is rounded by itself, as PyTorch's is, and never fused with the sum that follows.
+float precise_multiply(float a, float b) {
+  precise float product = a * b;
+  return product;
+}
+
 // The built-in division may miss by two bits, and floor(6 / 3) must be 2. The remainder that corrects
 // it is exact, because it is taken in products of 12-bit halves.
 float precise_divide(float a, float b) {

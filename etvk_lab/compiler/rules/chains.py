@@ -17,8 +17,11 @@ def pointwise_nodes(graph: Rewriter, node: Node | None) -> Sequence[Node]:
     """The plain nodes of a chain, or the node alone if it could start one."""
     if node is not None and node.op is CHAIN:
         return node.parts
-    usable = node is not None and node.op.formula is not None and graph.supported(node)
-    return [node] if usable and graph.can_move(node) else []  # type: ignore[arg-type,list-item]
+    if node is None or node.op.formula is None or not graph.supported(node):
+        return []
+    # A quantize may have its one scale in a tensor of any rank.
+    broadcasts = all(len(value.shape) <= len(node.outputs[0].shape) for value in node.inputs)
+    return [node] if broadcasts and graph.can_move(node) else []
 
 
 def chain_steps(

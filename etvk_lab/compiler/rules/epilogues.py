@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ...graph.nodes import Node
 from ...ops.epilogues import LINEAR_WITH_EPILOGUE, WITH_EPILOGUE
 from ...ops.linear import FUSED_LINEAR, LINEAR, LINEAR_Q4
+from ...ops.static_int8 import INT8_PRODUCTS
 from ..rewriter import Rewriter
 from .chains import chain_steps, pointwise_nodes
 from .linears import as_linear, stacked, stacking_key
@@ -16,10 +17,12 @@ _MAX_OPERANDS = 4  # with a convolution's own, within the 8 storage images of sm
 
 def _products(graph: Rewriter, node: Node, linears: bool) -> list[Node]:
     """The linears, or else the other products, that feed a pointwise node and nothing else."""
-    if not pointwise_nodes(graph, node) or not node.outputs[0].dtype.is_floating_point:
+    if not pointwise_nodes(graph, node):
         return []
     whole = (value for value in dict.fromkeys(node.inputs) if value.shape == node.outputs[0].shape)
-    producers = filter(None, (graph.absorbable(value, node) for value in whole))
+    producers = [p for value in whole if (p := graph.absorbable(value, node))]
+    if not node.outputs[0].dtype.is_floating_point:  # kernels for floats store only floats
+        producers = [p for p in producers if p.op in INT8_PRODUCTS]
     if linears:
         return [p for p in producers if p.op in (LINEAR, LINEAR_Q4) and as_linear(graph, p)]
     return [

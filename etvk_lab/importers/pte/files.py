@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...base.errors import LabError
-from ...base.options import PACKINGS, Layout
+from ...base.options import INT8_PACKINGS, PACKINGS, Layout
 from .flat import (
     BOOL,
     BYTE,
@@ -54,6 +54,7 @@ _VULKAN_VALUES = (
 _INSTRUCTIONS = ("Kernel", "Delegate", "Move", "JumpFalse", "Free")
 _ELEMENTS = {"Int": LONG, "Bool": BOOL, "Double": DOUBLE}
 _UNTAGGED = 255
+_PACKINGS = dict(zip((0, 1, 2, 3, 4, 5, 6, 8, 9), (*PACKINGS, *INT8_PACKINGS), strict=True))
 _MAX_DIMS = 16
 
 
@@ -344,9 +345,6 @@ def _vulkan_value(kind: str, table: Table, constants: list[memoryview]) -> Any:
     storage, packing = (table.number(field, UBYTE, _UNTAGGED) for field in (4, 5))
     layout = None
     if storage != _UNTAGGED:
-        # Beyond the three packings lie blocks of int8, which the lab stores in its own way.
-        layout = Layout(
-            "texture" if storage else "buffer", PACKINGS[packing] if packing < 3 else "auto"
-        )
+        layout = Layout("texture" if storage else "buffer", _PACKINGS.get(packing, "auto"))
     data = _elements(constants[index], shape, dtype) if index >= 0 else None
     return Stored(shape, dtype, data, layout=layout)
