@@ -11,6 +11,7 @@
 
 #define ASYMMETRIC 0
 #define SYMMETRIC 1
+#define PER_TOKEN 3
 
 void main() {
   int row = GROUP.x * (THREADS / CLUSTER_SIZE) + CLUSTER_ID;
@@ -29,6 +30,12 @@ void main() {
 #if MAPPING == ASYMMETRIC
   float scale = max(precise_divide(above + below, float(HIGH - LOW)), EPSILON);
   float zero = clamp(float(LOW) + roundEven(precise_divide(below, scale)), float(LOW), float(HIGH));
+#elif MAPPING == PER_TOKEN
+  float scale = max(precise_divide(above + below, float(HIGH - LOW)), EPSILON);
+  above = precise_divide(above, scale);
+  below = precise_divide(below, scale);
+  precise float zero = (float(LOW) - below) + (float(HIGH) + above) > 0.0 ? float(LOW) + below : float(HIGH) - above;
+  zero = roundEven(clamp(zero, float(LOW), float(HIGH)));
 #else
 #if MAPPING == SYMMETRIC
   float scale = precise_divide(max(above, below), float(HIGH - LOW) / 2.0);

@@ -30,7 +30,7 @@ def registered(name):
 
 
 def may_be_refused(name):
-    kinds = ("_backward", "linear_dW", "fused_ce", "adamw_step", "requant", "per_token")
+    kinds = ("_backward", "linear_dW", "fused_ce", "adamw_step", "requant")
     return any(kind in name for kind in kinds)
 
 
@@ -38,9 +38,7 @@ def may_be_refused(name):
 def test_upstream_op_is_implemented_to_its_floor_or_refused_by_name(row):
     op = registered(row["op"])
     if may_be_refused(op.name):
-        assert op.lower is None and (
-            "int8 ops" in op.unsupported_reason or "training ops" in op.unsupported_reason
-        )
+        assert op.lower is None and "training ops" in op.unsupported_reason
         return
     assert op.lower
     if op.lower is on_host:

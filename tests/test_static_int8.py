@@ -49,10 +49,10 @@ def test_tensors_take_a_byte_and_name_the_files_layouts(tmp_path):
     graph = recorded("int8_convnet")[0]
     graph.save(tmp_path / "saved.etvk")
     with on_vulkan(lab.load(tmp_path / "saved.etvk"), storage="exported") as program:
-        rows = program.tensors.set_index("name").loc[["q8ta_conv2d", "q8ta_add"]]
+        rows = program.tensors.set_index("name").loc[["q8ta_conv2d_dw", "q8ta_add"]]
     assert set(rows.dtype) == {"int8"} and set(rows.logical_bytes) == {16 * 8 * 8}
     assert set(rows.packing) == {"channels"}
-    assert all(name.startswith("PACKED_INT8_4") for name in rows.exported_packing)
+    assert list(rows.exported_packing) == ["PACKED_INT8_4W4C", "PACKED_INT8_CONV2D"]
 
 
 def assert_within_a_step(found, converted, x):
@@ -262,3 +262,22 @@ def test_resnet(storage):
     with on_vulkan(graph, storage=storage) as program:
         assert program.check(x).ok
         assert int8_kernels(program) == [True] * 54
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", STORAGES)
+def test_per_token_ops_match_pytorchs(storage):
+    importlib.import_module("torch.ao.quantization.fx._decomposed")
+    ops, byte = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
+
+    def round_trip(x):
+        scales, zeros = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
+        levels = ops.quantize_per_token(x, scales, zeros, *byte)
+        return zeros, levels, ops.dequantize_per_token(levels, scales, zeros, *byte, x.dtype)
+
+    x = torch.randn(2, 4, 37, generator=torch.Generator().manual_seed(0)) * 50
+    x[0, 0], x[0, 1], x[0, 2] = 0, x[0, 1].abs(), -x[0, 2].abs()
+    x[0, 3] = torch.tensor([-1, 254, *torch.arange(35) + 0.5])  # ties, with an odd zero point
+    with on_vulkan(lab.trace(round_trip, (x,)), storage=storage) as program:
+        for found, expected in zip(program(x), round_trip(x), strict=True):
+            torch.testing.assert_close(found, expected, check_dtype=False)

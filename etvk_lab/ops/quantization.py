@@ -34,6 +34,8 @@ class Affine(NamedTuple):
     dtype: torch.dtype
     limits: tuple[int, int] | None = None
     """Set to quantise."""
+    adds_zero_first: bool = False
+    """Whether the zero point is added before rounding. An odd one then sends ties the other way."""
 
 
 def limits_of(dtype: torch.dtype | None, low: int | None, high: int | None) -> tuple[int, int]:
@@ -62,7 +64,9 @@ def affine_reference(call: Affine) -> torch.Tensor:
 
     x = call.x.float().reshape([n for pair in zip(counts, call.block, strict=True) for n in pair])
     scale, zero = per_block(call.scale), per_block(call.zero)
-    if call.limits:
+    if call.limits and call.adds_zero_first:
+        result = (x * (1.0 / scale) + zero).round().clamp(*call.limits)
+    elif call.limits:
         result = ((x * (1.0 / scale)).round() + zero).clamp(*call.limits)
     else:
         result = (x - zero) * scale
@@ -105,7 +109,10 @@ def lower_affine(build: Builder, out: View, call: Affine, and_back: bool = False
         return f"float({name})"
 
     value, scale, zero = "float(x)", express("scale", call.scale), express("zero", call.zero)
-    if call.limits:
+    if call.limits and call.adds_zero_first:
+        value = f"precise_multiply({value}, precise_divide(1.0, {scale})) + {zero}"
+        value = quantize_code(value, 1.0, 0, call.limits)
+    elif call.limits:
         value = quantize_code(value, scale, zero, call.limits)
     if and_back or not call.limits:
         value = dequantize_code(value, scale, zero)
@@ -133,6 +140,10 @@ def _across(x: Any, axis: int) -> list[Size]:
     block = list(x.shape)
     block[axis] = 1
     return block
+
+
+def row_block(x: Any) -> list[Size]:
+    return [*[1] * (len(x.shape) - 1), *x.shape[-1:]]
 
 
 _X, _Q = tensor(3, 5, 6), tensor(3, 5, 6, dtype=torch.int8, low=-128, high=128)
@@ -212,6 +223,24 @@ def _dequantize_per_channel(
     return Affine(input, _across(input, axis), scales, zero_points, out_dtype or torch.float32)
 
 
+def _quantize_per_token(
+    input: Any, scales: Any, zero_points: Any, quant_min: int, quant_max: int, dtype: torch.dtype
+) -> Affine:
+    return Affine(input, row_block(input), scales, zero_points, dtype, (quant_min, quant_max), True)
+
+
+def _dequantize_per_token(
+    input: Any,
+    scales: Any,
+    zero_points: Any,
+    quant_min: int,
+    quant_max: int,
+    dtype: torch.dtype,
+    output_dtype: torch.dtype | None = None,
+) -> Affine:
+    return Affine(input, row_block(input), scales, zero_points, output_dtype or torch.float32)
+
+
 _OPS: dict[str, tuple[Callable[..., Affine], list[Case]]] = {
     "torchao.quantize_affine": (
         _quantize_affine,
@@ -236,6 +265,14 @@ _OPS: dict[str, tuple[Callable[..., Affine], list[Case]]] = {
     "quantized_decomposed.dequantize_per_channel": (
         _dequantize_per_channel,
         [Case(_Q, _factors(6)[0], None, -1, *_BYTE)],
+    ),
+    "quantized_decomposed.quantize_per_token": (
+        _quantize_per_token,
+        [Case(_X, *_factors(3, 5, 1), *_BYTE)],
+    ),
+    "quantized_decomposed.dequantize_per_token": (
+        _dequantize_per_token,
+        [Case(_Q, *_factors(3, 5, 1), *_BYTE)],
     ),
 }
 # With one scale for the tensor they are pointwise, and can join chains and epilogues.

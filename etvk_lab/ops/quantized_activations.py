@@ -24,11 +24,15 @@ from .quantization import (
     limits_of,
     lower_affine,
     need_blocks,
+    row_block,
 )
 from .registry import FLOAT_ROWS, Need, Op, Operand, OpFeatures, Spec, register
 from .row_kernels import each_row
 
 _MAPPINGS = ("ASYMMETRIC", "SYMMETRIC", "SYMMETRIC_NO_CLIPPING_ERR")
+_PER_TOKEN = "PER_TOKEN"
+"""Asymmetric, but where the scale is its floor, the row's larger end may set the zero point."""
+_TOKEN_EPSILON = torch.finfo(torch.float32).eps
 _CHOOSER = OpFeatures(output_dtypes=dtypes.NUMBERS, supports_highdim=True)
 
 
@@ -64,6 +68,11 @@ def choose_qparams_affine(
     if mapping_type == "ASYMMETRIC":
         scale = ((above + below) / (high - low)).clamp(min=least)
         zero = (low + (below / scale).round()).clamp(low, high)
+    elif mapping_type == _PER_TOKEN:
+        scale = ((above + below) / (high - low)).clamp(min=least)
+        above, below = above / scale, below / scale
+        from_low = (low - below) + (high + above) > 0
+        zero = torch.where(from_low, low + below, high - above).clamp(low, high).round()
     else:
         if mapping_type == "SYMMETRIC":
             scale = torch.maximum(above, below) / ((high - low) / 2)
@@ -100,7 +109,7 @@ def _scan(
         {"x": rows},
         {"scales": None, "zeros": None, "rounded": None, **writes},
         *rows.shape,
-        MAPPING=_MAPPINGS.index(mapping),
+        MAPPING=(*_MAPPINGS, _PER_TOKEN).index(mapping),
         LOW=limits[0],
         HIGH=limits[1],
         EPSILON=eps,
@@ -159,9 +168,32 @@ register(
 )
 
 
+def _choose_per_token(
+    input: torch.Tensor, dtype: torch.dtype | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The levels are int8's whatever the dtype, as in PyTorch. The results have 32 bits."""
+    how = (torch.int8, None, None, _TOKEN_EPSILON, torch.float32, torch.int32, True)
+    return choose_qparams_affine(input, _PER_TOKEN, row_block(input), *how)
+
+
+def _per_token_shape(need: Need, x: Operand, dtype: object) -> list[Spec]:
+    return _choose_shape(need, x, "ASYMMETRIC", row_block(x), torch.float32, torch.int32, True)
+
+
+register(
+    "quantized_decomposed.choose_qparams_per_token_asymmetric",
+    _choose_per_token,
+    features=_CHOOSER,
+    shape=_per_token_shape,
+    lower=lambda build, out, x, dtype: _lower_choose(
+        build, out, x, _PER_TOKEN, row_block(x), torch.int8, None, None, _TOKEN_EPSILON
+    ),
+    cases=[Case(tensor(3, 5, 7, high=1), torch.int8)],
+)
+
+
 def _by_rows(x: Any, scales: Any, zeros: Any) -> Affine:
-    block = [*[1] * (len(x.shape) - 1), *x.shape[-1:]]
-    return Affine(x, block, scales, zeros, x.dtype, BYTE_LIMITS)
+    return Affine(x, row_block(x), scales, zeros, x.dtype, BYTE_LIMITS)
 
 
 def _rounded(x: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
@@ -242,8 +274,7 @@ DYNAMIC_LINEAR = register(
 
 
 def _round_rows(x: torch.Tensor, mapping: str, eps: float | None) -> torch.Tensor:
-    block = list(_by_rows(x, None, None).block)
-    return _rounded(x, *choose_qparams_affine(x, mapping, block, torch.int8, eps=eps))
+    return _rounded(x, *choose_qparams_affine(x, mapping, row_block(x), torch.int8, eps=eps))
 
 
 ROUND_ROWS = Op(

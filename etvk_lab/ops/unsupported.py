@@ -9,7 +9,6 @@ from typing import Any
 from ..base.errors import LabError
 from .registry import OP_LIBRARIES, REGISTRY, Op, full_name, torch_op
 
-_PER_TOKEN = "the lab has no kernels for the older per-token int8 ops; quantise with torchao"
 _TRAINING = "the lab has no kernels for ET-VK's training ops; it runs inference"
 
 
@@ -24,37 +23,16 @@ class _Unsupported(Op):
             return inspect.signature(self.reference)
 
 
-def _reference(name: str, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+def _reference(name: str, /, *args: Any, **kwargs: Any) -> Any:
     try:
         overload = torch_op(name)
     except AttributeError:
-        raise LabError(f"{reason}. To run it on the CPU, import {OP_LIBRARIES['et_vk']}") from None
+        advice = f"To run it on the CPU, import {OP_LIBRARIES['et_vk']}"
+        raise LabError(f"{_TRAINING}. {advice}") from None
     return overload(*args, **kwargs)
 
 
-_NAMES = {
-    _TRAINING: [
-        f"et_vk.{name}"
-        for name in (
-            "fused_ce",
-            "linear_dW",
-            "linear_q4gsw_backward",
-            "q4gsw_requant",
-            "adamw_step",
-        )
-    ],
-    _PER_TOKEN: [
-        f"quantized_decomposed.{name}"
-        for name in (
-            "choose_qparams_per_token_asymmetric",
-            "quantize_per_token",
-            "dequantize_per_token",
-        )
-    ],
-}
-for _reason, _names in _NAMES.items():
-    for _name in map(full_name, _names):
-        REGISTRY[_name] = _Unsupported(
-            _name, partial(_reference, _name, _reason), unsupported_reason=_reason
-        )
+for _short in ("fused_ce", "linear_dW", "linear_q4gsw_backward", "q4gsw_requant", "adamw_step"):
+    _name = full_name(f"et_vk.{_short}")
+    REGISTRY[_name] = _Unsupported(_name, partial(_reference, _name), unsupported_reason=_TRAINING)
 REGISTRY["et_vk.adamw_step.default"].mutates = ("param", "m", "v")
