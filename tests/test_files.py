@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import io
 import json
 import os
 import threading
@@ -132,3 +133,28 @@ def test_the_profile_command_writes_through_the_same_path(home):
     assert (home / "t.json").is_file()
     assert main(["profile", "~/g.etvk", "--csv", "~/g.etvk"]) == 1
     assert lab.load("~/g.etvk").nodes[0].name == "=1+1"
+
+
+@pytest.mark.slow
+def test_a_sweep_that_went_through_a_spreadsheet():
+    def plotted(table, **how):
+        panel = lab.plot_sweep(pd.read_csv(io.StringIO(table.to_csv(**how)))).axes[0]
+        return panel.get_xlabel(), [line.get_xydata().tolist() for line in panel.lines]
+
+    table = pd.read_csv(lab.data_file("h100-align.csv")).query("S <= 3")
+    expected = plotted(table, index=False)
+    assert expected[0] == "S"
+    assert plotted(table, index=True) == expected
+    assert plotted(table.drop(columns=["error", "device", "gpu_spread_ms"])) == expected
+    assert plotted(table.reindex([*table.index, -1]), index=False) == expected
+    assert plotted(table[["gpu_ms", *table.columns.drop("gpu_ms")]], index=False) == expected
+    with pytest.raises(lab.LabError, match="no column 'gpu_ms'.*sep="):
+        plotted(table, sep=";")
+    for column in ("gpu_ms", "gpu_spread_ms"):
+        with pytest.raises(lab.LabError, match=f"'{column}' holds 'slow'"):
+            plotted(table.assign(**{column: ["slow", *table[column][1:]]}))
+
+
+def test_a_sweep_over_none_and_numbers_keeps_every_point():
+    table = pd.DataFrame({"align": [None, 4], "gpu_ms": [2.0, 3.0]})
+    assert [bar.get_height() for bar in lab.plot_sweep(table).axes[0].patches] == [2, 3]

@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from ..base.errors import LabError, suggest
 from ..base.text import byte_unit, counted
+from ..measure.tables import SWEEP_RESULTS
 from .figures import WIDTH, dressed, new_axes, plain, set_legend, set_title
 from .style import COLOURS, INK, RED
 
@@ -36,24 +37,27 @@ def plot_sweep(
     device.
     """
     tables: list[Any] = list(table) if isinstance(table, list | tuple) else [table]
-    if not tables or not all(isinstance(t, pd.DataFrame) and "gpu_ms" in t for t in tables):
+    if not tables or not all(isinstance(t, pd.DataFrame) for t in tables):
         raise LabError("plot_sweep takes the table that lab.sweep returns, or a list of them.")
+    tables = list(map(_as_swept, tables))
     rows = pd.concat(tables, ignore_index=True)
     if rows.empty:
         raise LabError("The sweep has no rows to plot.")
-    axes = list(dict.fromkeys(c for t in tables for c in t.columns[: t.columns.get_loc("gpu_ms")]))
+    axes = list(dict.fromkeys(name for each in tables for name in _axes(each)))
     by = [by] if isinstance(by, str) else by
     for name in (x, y, *(by or ())):
         if name is not None and name not in rows:
             raise LabError(f"The sweep has no column {name!r}.{suggest(name, rows.columns)}")
-    if not pd.api.types.is_numeric_dtype(rows[y]):
-        raise LabError(f"y must name a column of numbers, such as 'gpu_ms'; got {y!r}.")
+    for name in (y, _spread_column(y)):
+        if name in rows:
+            rows[name] = _numbers(rows[name])
     words = rows.map(_word)
     x = x or max(axes, key=lambda name: words[name].nunique(), default="device")
     if by is None:
         by = [name for name in axes if name not in (x, y) and words[name].nunique() > 1]
     curves = pd.Series([", ".join(f"{n}={words[n][i]}" for n in by) for i in rows.index])
-    if not pd.api.types.is_numeric_dtype(rows[x]) or pd.api.types.is_bool_dtype(rows[x]):
+    is_number = pd.api.types.is_numeric_dtype(rows[x]) and not pd.api.types.is_bool_dtype(rows[x])
+    if not is_number or rows[x].hasnans:  # None has no place on a number line
         rows[x] = words[x]
     styles = itertools.cycle(itertools.product(("-", "--", ":"), COLOURS))
     looks: dict[str, Any] = dict(zip(curves.unique(), styles, strict=False))
@@ -78,6 +82,47 @@ def plot_sweep(
     return panels[0].figure
 
 
+def _as_swept(table: pd.DataFrame) -> pd.DataFrame:
+    """The table without what a trip through a CSV file or a spreadsheet adds to it."""
+    table = table.rename(columns=lambda name: str(name).strip())
+    # That is pandas' name for a column with no heading, such as an index that was saved.
+    table = table.loc[:, ~table.columns.astype(str).str.fullmatch(r"Unnamed: [\d.]+")]
+    if "gpu_ms" not in table:
+        raise LabError(
+            "plot_sweep takes the table that lab.sweep returns, and this has no column 'gpu_ms'; "
+            f"its columns are {list(table.columns)!s:.200}. If it was read from a file, "
+            "give pd.read_csv the right sep=, and skiprows= for any lines above the headings."
+        )
+    if table.columns.has_duplicates:
+        twice = table.columns[table.columns.duplicated()][0]
+        raise LabError(f"The sweep has two columns named {twice!r}. Drop or rename one.")
+    table = table.map(lambda cell: (cell.strip() or None) if isinstance(cell, str) else cell)
+    table = table.dropna(how="all")
+    return table.assign(**{name: None for name in ("error", "device") if name not in table})
+
+
+def _axes(table: pd.DataFrame) -> list[str]:
+    """A sweep lists its axes before its results. Columns after those are the user's own."""
+    own = [name for name in table if name not in SWEEP_RESULTS]
+    first_result = table.columns.get_loc("gpu_ms")
+    return [name for name in own if table.columns.get_loc(name) < first_result] or own
+
+
+def _spread_column(y: str) -> str:
+    return y.removesuffix("_ms") + "_spread_ms"
+
+
+def _numbers(column: pd.Series) -> pd.Series:
+    numbers = pd.to_numeric(column, errors="coerce")
+    texts = column[numbers.isna() & column.notna()]
+    if len(texts):
+        raise LabError(
+            f"y must name a column of numbers, and {column.name!r} holds {texts.iloc[0]!r}. Mend "
+            "that cell, or give pd.read_csv the file's decimal= or na_values=."
+        )
+    return numbers.astype(float)
+
+
 def _word(value: object) -> str:
     """A table turns None into NaN, and the ints beside it into floats."""
     if isinstance(value, float):
@@ -99,7 +144,7 @@ def _draw_panel(
     ax: Any, rows: pd.DataFrame, curves: pd.Series, looks: Any, x: str, y: str, log: bool
 ) -> None:
     scale, label = _unit(y, rows[y].fillna(0).max())
-    spread = rows.get(y.removesuffix("_ms") + "_spread_ms", 0)
+    spread = rows.get(_spread_column(y), 0)
     numeric = pd.api.types.is_numeric_dtype(rows[x])
     names = list(rows[x].unique())
     places = rows[x] if numeric else rows[x].map(names.index)

@@ -12,6 +12,11 @@ from ..compiler.partition import Partition
 from ..runtime.specialization import Specialization, group_counts
 from ..runtime.storage import Allocation
 
+SWEEP_TIMES = ("gpu_ms", "gpu_spread_ms", "wall_ms", "wall_spread_ms")
+_SWEEP_COUNTS = ("peak_bytes", "dispatches", "cpu_nodes")
+SWEEP_RESULTS = (*SWEEP_TIMES, *_SWEEP_COUNTS, "relative_error", "error", "device")
+"""The columns of a sweep's table that follow its axes."""
+
 
 def support_table(partition: Partition) -> pd.DataFrame:
     reasons = partition.reasons

@@ -26,14 +26,11 @@ from ..base.options import OPTION_NAMES
 from ..gpu.device import open_device
 from ..graph.graph import Graph
 from ..graph.scalars import scalar_inputs
+from ..measure.tables import SWEEP_RESULTS, SWEEP_TIMES
 from ..program import Program, compile
 
 Point = dict[str, Any]
 Row = dict[str, Any]
-
-_TIMES = ("gpu_ms", "gpu_spread_ms", "wall_ms", "wall_spread_ms")
-_COUNTS = ("peak_bytes", "dispatches", "cpu_nodes")
-_RESULTS = (*_TIMES, *_COUNTS, "relative_error", "error", "device")
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,7 @@ class _Bench(threading.local):
         if not check.ok:
             raise LabError(repr(check))
         profile = program.profile(*inputs)
-        row |= {name: getattr(profile, name) for name in _TIMES}
+        row |= {name: getattr(profile, name) for name in SWEEP_TIMES}
         row["peak_bytes"], row["dispatches"] = program.memory.peak_bytes, len(profile.table)
         row["cpu_nodes"] = int((program.support["runs_on"] == "cpu").sum())
 
@@ -141,7 +138,7 @@ def _check_sizes(names: Iterable[str], graph: Graph, others: Iterable[str] = ())
 
 
 def _values(name: str, given: object) -> list[Any]:
-    if name in _RESULTS and name != "device":
+    if name in SWEEP_RESULTS and name != "device":
         raise LabError(f"{name!r} is a column of the result, so an axis needs another name.")
     one = (str, bytes, Mapping, torch.Tensor, *((set, frozenset) if name == "fuse" else ()))
     if isinstance(given, one) or not np.iterable(given):
@@ -262,7 +259,7 @@ def _table(points: list[Point], rows: list[Row]) -> pd.DataFrame:
         values = [point[name] for point in points]
         plain = len({*map(type, values)}) == 1 and isinstance(values[0], int | float | str)
         columns[name] = pd.Series(values, dtype=None if plain else object)  # None stays None
-    for name in _RESULTS:
+    for name in SWEEP_RESULTS:
         kind = object if name in ("error", "device") else None
         missing = None if kind else np.nan
         columns[name] = pd.Series([row.get(name, missing) for row in rows], dtype=kind)
