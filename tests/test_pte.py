@@ -75,6 +75,13 @@ def test_other_releases(release, name):
         assert_gives_stored_outputs(program, path)
 
 
+def test_an_add_that_executorch_1_0_fused_with_its_relu():
+    path = RELEASES / "executorch-1.0.1" / "residual.pte"
+    for storage in ("auto", "exported"):
+        with on_vulkan(load(path), storage=storage) as program:
+            assert_gives_stored_outputs(program, path)
+
+
 def test_tags_show_beside_the_labs_choice():
     with on_vulkan(load(EXAMPLES / "convnet.pte")) as program:
         row = program.tensors.set_index("name").loc["input_0"]

@@ -87,8 +87,10 @@ def _counting(self, x):
     return self.count * 2
 
 
-@pytest.mark.parametrize("forward", [_twice, _counting])
-def test_the_output_count_fault_is_named(forward, tmp_path):
+@pytest.mark.parametrize(
+    ("forward", "cause"), [(_twice, r"y and y\.clone"), (_counting, "alias_buffer_mutations")]
+)
+def test_the_output_count_fault_is_named(forward, cause, tmp_path):
     path = lower(tmp_path / "faulty.pte", exported(forward, count=torch.zeros(3, 4)))
-    with pytest.raises(lab.LabError, match=r"output count.*y\.clone.*alias_buffer_mutations"):
+    with pytest.raises(lab.LabError, match=f"output count.*{cause}"):
         lab.load(path)

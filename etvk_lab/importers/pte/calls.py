@@ -21,6 +21,7 @@ from .files import SCALAR_TYPES, Stored
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "dim_order"}
 _RESULT_DTYPES = ("dtype", "out_dtype", "output_dtype")
+_EMPTY = "dim_order_ops._empty_dim_order.default"
 _FILLERS = {"fill_value", "s", "value", "min", "max", "min_val", "max_val"}
 
 
@@ -35,6 +36,18 @@ class Target(NamedTuple):
 
     op: Op
     parameters: tuple[Parameter, ...]
+
+
+# A call that becomes two: each op, and which of the call's arguments it takes. None stands for the
+# first op's result. As plain ops, the two can merge with the product before them.
+PAIRS: dict[str, list[tuple[str, list[int | None]]]] = {
+    "et_vk.swiglu.default": [("aten.silu.default", [0]), ("aten.mul.Tensor", [None, 1])],
+}
+for _name in ("add", "sub", "mul", "div"):  # from ExecuTorch 1.0
+    PAIRS[f"et_vk.binary_{_name}_with_clamp.default"] = [
+        (f"aten.{_name}.Tensor", [0, 1]),
+        ("aten.clamp.default", [None, 2, 3]),
+    ]
 
 
 def _aten(name: str) -> Any:
@@ -68,6 +81,8 @@ def target(name: str) -> Target:
     """A delegate writes integer arithmetic as bare names, and leaves out some namespaces."""
     if name.startswith("executorch_prim."):
         name = "aten.view.default" if ".et_view." in name else name.split(".")[1]
+    if name == _EMPTY:
+        name = "aten.empty.memory_format"
     overload = _aten(name) if "." in name else None
     if overload is not None:
         return Target(registry.from_torch(overload), _schema_parameters(overload))

@@ -39,6 +39,11 @@ SCALAR_TYPES = {
     **{5: torch.float16, 6: torch.float32, 7: torch.float64, 9: torch.complex64},
     **{11: torch.bool, 15: torch.bfloat16, 27: torch.uint16, 28: torch.uint32, 29: torch.uint64},
 }
+_OTHER_TYPES = {
+    **{8: "complex32", 10: "complex128", 12: "qint8", 13: "quint8", 14: "qint32"},
+    **{16: "quint4x2", 17: "quint2x4", 22: "bits16"},
+    **{23: "float8_e5m2", 24: "float8_e4m3fn", 25: "float8_e5m2fnuz", 26: "float8_e4m3fnuz"},
+}
 _VULKAN_TYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int32),
     *(torch.float16, torch.float32, torch.float64, torch.int64),
@@ -70,6 +75,8 @@ class Stored:
     dynamic: bool = False
     place: tuple[int, ...] | None = None
     """Where ExecuTorch's memory plan puts it. Only this ties a static view to its source."""
+    order: tuple[int, ...] = ()
+    """Its dims in ExecuTorch's memory, the outermost first."""
 
 
 class Members(NamedTuple):
@@ -288,7 +295,13 @@ class Reader:
             return Members(table.numbers(0, INT))
         if kind != "Tensor":
             return _plain_value(kind, table)
-        shape, dtype = _shape(table, 2), SCALAR_TYPES[table.number(0, BYTE)]
+        code, order = table.number(0, BYTE), tuple(table.numbers(3, UBYTE))
+        if code in _OTHER_TYPES:
+            raise LabError(
+                f"{self.path} holds a tensor of dtype {_OTHER_TYPES[code]}, which the lab does not "
+                "read. Convert it, as with .half() or .float(), before exporting."
+            )
+        shape, dtype = _shape(table, 2), SCALAR_TYPES[code]
         index, planned, extra = table.number(5, UINT), table.table(6), table.table(9)
         name, data = extra.text(1) if extra else "", None
         if extra and extra.number(2, BYTE):
@@ -300,10 +313,11 @@ class Reader:
         return Stored(
             shape,
             dtype,
-            None if data is None else _elements(data, shape, dtype, table.numbers(3, UBYTE)),
+            None if data is None else _elements(data, shape, dtype, order),
             name,
             dynamic=table.number(8, BYTE) != 0,
             place=tuple(planned.number(field, UINT) for field in range(3)) if planned else None,
+            order=order,
         )
 
     def _within(self, offsets: Table, index: int) -> memoryview:

@@ -27,6 +27,15 @@ from .mapping import File
 FOREIGN = "delegate."
 """How the name of an op begins that stands for another back end's delegate."""
 _MAX_CHOICES = 10_000
+_REPEATED_OUTPUT = (
+    "The exporter writes this when a tensor and its clone both leave a delegate, because it drops "
+    "the clone: as when a model returns y and y.clone(), or returns y and writes into part of its "
+    "clone. Write y * 1 in the place of y.clone()."
+)
+_UNCLAIMED_OUTPUT = (
+    "The exporter writes this when a model mutates a buffer. "
+    "Export with VulkanPartitioner({'alias_buffer_mutations': True})."
+)
 
 
 def translate(
@@ -105,12 +114,13 @@ class _Delegate(_Scope):
             is_prepack = call.name == "et_vk.prepack.default" and isinstance(source, Stored)
             if is_prepack and source.data is not None:
                 self.declared[call.arguments[-1]] = replace(source, layout=result.layout)
-            elif call.name == "et_vk.swiglu.default":
-                # As two plain ops it merges with the linears before it.
-                (gate, up, product), gated = call.arguments, len(self.declared)
+            elif call.name in calls.PAIRS:
+                between = len(self.declared)
                 self.declared.append(replace(result, layout=None))
-                steps.append((target("aten.silu.default"), [gate, gated], call.id))
-                steps.append((target("aten.mul.Tensor"), [gated, up, product], call.id))
+                results = (between, call.arguments[-1])
+                for (name, places), made in zip(calls.PAIRS[call.name], results, strict=True):
+                    given = [between if at is None else call.arguments[at] for at in places]
+                    steps.append((target(name), [*given, made], call.id))
             else:
                 steps.append((target(call.name), call.arguments, call.id))
         self.written = {
@@ -233,12 +243,11 @@ class _Method(_Scope):
                     "does not tell which. Export it with ExecuTorch 1.6 or later."
                 )
             return list(fitting.pop())
+        cause = _REPEATED_OUTPUT if len(given) > len(body.inputs) else _UNCLAIMED_OUTPUT
         raise LabError(
             f"delegate {self.assembly.delegate} has {len(body.inputs)} inputs and "
             f"{len(body.outputs)} outputs, and its call passes {len(call.arguments)} values, so "
-            "its output count is wrong. The exporter writes this when a model returns one tensor "
-            "twice (y, y.clone()): return it once. It also does when a model mutates a buffer: "
-            "then export with VulkanPartitioner({'alias_buffer_mutations': True})."
+            f"its output count is wrong. {cause}"
         )
 
     def _delegate_call(self, call: DelegateCall) -> None:
@@ -273,11 +282,24 @@ class _Method(_Scope):
             outputs = set(self.members(result))
             while given and outputs & set(self.members(given[-1])):
                 given.pop()
+            if call.name == "aten.as_strided_copy.out":
+                given[0] = self._in_memory_order(given[0])
             self.call(calls.functional_target(call.name), given, result)
         elif calls.is_in_place(call.name):
             self._in_place(call.name, given, result)
         else:
             self.call(calls.target(call.name), given, result)
+
+    def _in_memory_order(self, index: int) -> int:
+        """A new value with the tensor's dims as they lie in memory, which strides count."""
+        stored = self.declared[index]
+        if list(stored.order) == sorted(stored.order):
+            return index
+        source, permuted = self.get(index, "constant"), len(self.declared)
+        self.declared.append(None)
+        permute = REGISTRY["aten.permute.default"]
+        self.known[permuted] = self.assembly.add(permute, [source, list(stored.order)])
+        return permuted
 
     def _in_place(self, name: str, given: list[int], result: int) -> None:
         written = self.get(given[0], "state")

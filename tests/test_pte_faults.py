@@ -1,0 +1,78 @@
+"""Files that the lab once misread, or refused for the wrong reason.
+
+An export takes many seconds, so they are stored. `python tests/test_pte_faults.py` writes them.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+from pte_exports import Module, lower
+from support import assert_close, on_vulkan
+from torch import nn
+
+import etvk_lab as lab
+
+FOLDER = Path(__file__).parent / "data" / "pte_faults"
+X = torch.linspace(-2, 2, 12).view(3, 4)
+IMAGE = torch.linspace(-2, 2, 24).view(1, 2, 3, 4)
+
+
+def circular_convolution():
+    torch.manual_seed(0)
+    layer = nn.Conv2d(2, 3, 3, padding=1, padding_mode="circular")
+    return Module(lambda self, x: self.convolution(x), convolution=layer), IMAGE
+
+
+def channels_last_strides():
+    def forward(self, x):
+        inner = x.tanh().contiguous(memory_format=torch.channels_last)
+        return x.as_strided((3, 4), (4, 1)) * 2, inner.as_strided((2, 5), (1, 3), 1) * 2
+
+    return Module(forward), IMAGE.contiguous(memory_format=torch.channels_last)
+
+
+def written_clone(copy=torch.clone):
+    def forward(self, x):
+        y = x.tanh()
+        z = copy(y)
+        z[:, 1:3] *= 2
+        return y, z
+
+    return Module(forward), X
+
+
+def written_product():
+    """What the error about `written_clone` advises."""
+    return written_clone(lambda y: y * 1)
+
+
+def float8():
+    scales = torch.ones(4).to(torch.float8_e4m3fn)
+    return Module(lambda self, x: x.tanh() * self.scales.float(), scales=scales), X
+
+
+RIGHT = [circular_convolution, channels_last_strides, written_product]
+REFUSED = {
+    written_clone: r"writes into part of its clone\. Write y \* 1",
+    float8: "dtype float8_e4m3fn",
+}
+
+
+@pytest.mark.parametrize("make", RIGHT)
+def test_a_file_gives_its_models_results(make):
+    model, x = make()
+    with on_vulkan(lab.load(FOLDER / f"{make.__name__}.pte")) as program:
+        assert_close(program(x), model(x))
+
+
+@pytest.mark.parametrize("make", REFUSED)
+def test_a_file_is_refused_for_its_true_cause(make):
+    with pytest.raises(lab.LabError, match=REFUSED[make]):
+        lab.load(FOLDER / f"{make.__name__}.pte")
+
+
+if __name__ == "__main__":
+    for make in (*RIGHT, *REFUSED):
+        model, x = make()
+        lower(FOLDER / f"{make.__name__}.pte", torch.export.export(model, (x,)))
