@@ -124,6 +124,13 @@ def test_masked_select_broadcasts(shapes):
     assert_traces(lambda x, mask: x.masked_select(mask) * 2, x, mask, fallback="cpu")
 
 
+@ON_CPU
+@pytest.mark.parametrize("name", ["unique", "unique_consecutive"])
+def test_unique_along_the_last_dim(name):
+    x = torch.tensor([[1, 1, 2, 1], [3, 3, 4, 3]])
+    assert_traces(lambda x: getattr(x, name)(dim=-1, return_counts=True), x, fallback="cpu")
+
+
 def test_adaptive_max_pool3d():
     assert_traces(lambda x: F.adaptive_max_pool3d(x, (2, 3, None), True), noise(3, 4, 4, 6))
 

@@ -37,6 +37,12 @@ def run_node(
     results = list(zip(node.outputs, result if several else [result], strict=False))
     if node.defines_symbol:
         for value, found in results:
+            if value.is_tensor and found.dim() != len(value.shape):
+                raise LabError(
+                    f"{node.name} gave the shape {sizes.show_shape(found.shape)}, and PyTorch's "
+                    f"rule for it says {sizes.show_shape(value.shape)}. If it has a negative dim, "
+                    "count that from the front."
+                )
             pairs = (
                 zip(value.shape, found.shape, strict=True)
                 if value.is_tensor

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.overrides import TorchFunctionMode
 
 from ...base.errors import LabError
 from ...graph.fakes import quietly
 from ...graph.graph import Graph
 from ...ops.registry import OP_LIBRARIES
+from .amendments import AmendedCalls
 from .dynamic import DynamicShapes
 from .fx import import_program, needs_functionalizing
 from .placeholders import Example
@@ -47,7 +47,7 @@ def trace(
         return _from_program(model)
     flat = FlatModel(model, example_inputs)
     dynamic = DynamicShapes(flat, dynamic_shapes)
-    with flat.unchanged(), _explained("trace the model", dynamic.reworded), _BroadcastFirst():
+    with flat.unchanged(), _explained("trace the model", dynamic.reworded), AmendedCalls():
         program = torch.export.export(
             flat.module, tuple(flat.inputs), dynamic_shapes=dynamic.for_export, strict=False
         )
@@ -57,17 +57,6 @@ def trace(
         _constants_to_buffers(program)
     examples = list(map(Example, flat.input_names, flat.inputs, dynamic.sizes))
     return import_program(_functional(program), examples, flat.tensor_name, flat.branches)
-
-
-class _BroadcastFirst(TorchFunctionMode):
-    """Export bounds a masked_select's length by its input's, though the mask may be the larger."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.masked_select, torch.Tensor.masked_select):
-            given = dict(zip(("input", "mask"), args, strict=False)) | (kwargs or {})
-            if "out" not in given:
-                return func(*torch.broadcast_tensors(given["input"], given["mask"]))
-        return func(*args, **(kwargs or {}))
 
 
 def load_exported(path: Path) -> Graph:
