@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import shutil
 
 import nbformat
 import pandas as pd
@@ -42,6 +43,43 @@ def test_the_committed_copy_is_clean_and_has_pictures(path):
     assert not [o for o in outputs if o["output_type"] == "error" or o.get("name") == "stderr"]
     assert "image/" in json.dumps(outputs)
     assert not re.findall(r"[\s\"'(]/(?:home|tmp|Users|root|work)/|site-packages", text)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        *("thread", "shader", "kernel", "dispatch", "workgroup", "barrier", "cluster", "GLSL"),
+        *("SPIR-V", "staging", "delegate", ".pte", "Cadence", "texel", "component", "phase"),
+        *("specialization", "epilogue"),
+    ],
+)
+def test_a_term_is_in_bold_where_it_is_first_used_and_in_the_glossary(term):
+    cells = (cell for path in NOTEBOOKS for cell in nbformat.read(path, 4).cells)
+    prose = (cell.source for cell in cells if cell.cell_type == "markdown")
+    word = rf"(?i)`?{re.escape(term)}(e?s)?\b`?"
+    first = next(text for text in prose if re.search(word, text))
+    assert any(re.fullmatch(word, bold) for bold in re.findall(r"\*\*(.+?)\*\*", first, re.S))
+    assert re.search(word, (ROOT / "docs" / "glossary.md").read_text(encoding="utf-8"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, beside", [("llama_kv", None), ("rope_meta", ".npz"), ("mlp_external", ".ptd")]
+)
+def test_the_pte_notebook_runs_on_a_readers_own_file(name, beside, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for suffix in filter(None, (".pte", beside)):
+        shutil.copy(ROOT / "data" / "pte" / f"{name}{suffix}", f"mine{suffix}")
+    cells = nbformat.read(ROOT / "notebooks" / "07-your-own-pte.ipynb", 4).cells
+    code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+    code = re.sub(r"(?m)^path = .*", 'path = "mine.pte"', code)
+    if beside == ".ptd":
+        code = code.replace("data = None", 'data = "mine.ptd"')
+    names = {}
+    with pd.option_context("display.max_colwidth", None):
+        exec(code, names)
+    assert names["model"] is names["g"] and names.get("difference", 0) < 1e-4
+    assert ("difference" in names) == (beside == ".npz")
 
 
 def test_the_recorded_sweeps_use_the_notebooks_builders():

@@ -1,5 +1,8 @@
 """What the notebooks check their readers' answers with. `%load_ext` adds the `%%puzzle` magic."""
 
+from typing import Any
+
+from .attempts import try_puzzle
 from .exercises import (
     check_cache_bytes,
     check_fade,
@@ -22,4 +25,13 @@ __all__ = [
     "check_most_rows",
     "check_order",
     "check_tour",
+    "try_puzzle",
 ]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    def puzzle(line: str, cell: str) -> object:
+        """Run the cell's GLSL as the answer to the puzzle that is named, and draw its threads."""
+        return try_puzzle(line.strip(), cell)
+
+    shell.register_magic_function(puzzle, "cell")

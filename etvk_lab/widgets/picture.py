@@ -36,8 +36,12 @@ class Picture:
         place = f'x="{x:g}" y="{y:g}" text-anchor="{anchor}"'
         self._add(f'<text {place} style="{style}">{escape(text)}</text>', x + length, y + 4)
 
-    def outline(self, x: float, y: float, width: float, height: float, colour: str = INK) -> None:
+    def outline(
+        self, x: float, y: float, width: float, height: float, colour: str = INK, bold: bool = False
+    ) -> None:
         box = f'x="{x:g}" y="{y:g}" width="{width:g}" height="{height:g}" rx="3"'
+        if bold:
+            box += ' stroke-width="2.5"'
         self._add(f'<rect {box} fill="none" stroke="{colour}"/>', x + width, y + height)
 
     def cell(
