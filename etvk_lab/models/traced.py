@@ -21,7 +21,7 @@ def trace_decoder(model: Any, context: int = 2048, max_prompt: int = 512) -> Gra
     It is made of the model's own ops, so it takes more dispatches than the graph of `llama`.
     """
     check_context(context, max_prompt)
-    if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
+    if not hasattr(model, "generation_config"):
         raise LabError(
             "trace_decoder takes the result of AutoModelForCausalLM.from_pretrained; "
             f"got {type(model).__name__}."
@@ -62,8 +62,8 @@ class _Step(torch.nn.Module):
 
     def forward(self, tokens: torch.Tensor, pos: int) -> torch.Tensor:
         for layer in self.cache.layers:
-            if hasattr(layer, "cumulative_length"):
-                layer.cumulative_length.fill_(pos)
+            if isinstance(length := getattr(layer, "cumulative_length", None), torch.Tensor):
+                length.fill_(pos)
         result = self.model(tokens, use_cache=True, logits_to_keep=1, **{self.keyword: self.cache})
         return result.logits[:, -1]
 
