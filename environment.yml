@@ -31,6 +31,7 @@ dependencies:
       # Tests and checks.
       - pytest
       - pytest-xdist
+      - expecttest
       - hypothesis
       - nbclient
       - playwright

@@ -171,3 +171,17 @@ def test_many_linears_of_one_input_share_few_shaders(use):
         assert_close(program(x), list(expected.relu() if use == "relu" else expected))
         table = program.dispatches
     assert len(set(map(table.source, table.index))) <= 16
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [
+        ({"context": 2**30}, "context must be at most"),
+        ({"hidden": 2**50}, "ran out of memory"),
+        ({"hidden": 2**62}, "ran out of memory"),
+        ({"heads": 0}, "heads must be"),
+    ],
+)
+def test_a_block_that_cannot_be_built_is_a_lab_error(sizes, cause):
+    with pytest.raises(lab.LabError, match=cause):
+        lab.llama_block(**sizes)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class LabError(Exception):
@@ -48,6 +49,19 @@ class ShaderFault(LabError):
 
 class FallbackWarning(UserWarning):
     """Some nodes of a program run in PyTorch on the CPU."""
+
+
+@contextlib.contextmanager
+def host_memory(advice: str) -> Iterator[None]:
+    """Report a failed allocation on the host as a LabError. It also serves as a decorator."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # PyTorch has no exception type for this on the CPU.
+        words = ("can't allocate memory", "size calculation overflowed", "std::bad_alloc")
+        if isinstance(error, RuntimeError) and not any(word in str(error) for word in words):
+            raise
+        raise LabError(f"The host ran out of memory. {advice}") from error
 
 
 def suggest(wrong: object, choices: Iterable[object]) -> str:

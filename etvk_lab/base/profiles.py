@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import LabError, suggest
+from .files import user_path
 
 # Limits and features by their Vulkan names. A feature is 0 or 1, so more is always better.
 Offer = dict[str, int]
@@ -71,7 +72,7 @@ _KHRONOS_NAMES = {
 
 def read_profile(path: str | os.PathLike[str], name: str | None = None) -> Offer:
     """What the profile `name` promises. By default, the one that no other in the file builds on."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     try:
         document = _document(path)
         profiles = document["profiles"]

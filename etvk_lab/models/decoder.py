@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 
-from ..base.errors import LabError
+from ..base.errors import LabError, host_memory
 from ..base.sizes import Dim
 from ..graph.graph import Graph
 from ..graph.nodes import Value
@@ -102,10 +103,14 @@ class Decoder:
         return self.linear(gated, f"{prefix}mlp.down_proj", x.shape[-1])
 
 
-def check_context(context: int, max_prompt: int = 1) -> None:
-    for name, count in (("context", context), ("max_prompt", max_prompt)):
-        if not isinstance(count, int) or count < 1:
+def _check_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, numbers.Integral) or count < 1:
             raise LabError(f"{name} must be an int of at least 1; got {count!r}.")
+
+
+def check_context(context: int, max_prompt: int = 1) -> None:
+    _check_counts(context=context, max_prompt=max_prompt)
     if context > _MAX_CONTEXT:
         raise LabError(f"context must be at most {_MAX_CONTEXT:,}; got {context:,}.")
 
@@ -131,6 +136,7 @@ def rotary_angles(context: int, frequencies: torch.Tensor) -> torch.Tensor:
     return torch.arange(context).float().outer(frequencies.float())
 
 
+@host_memory("Choose a smaller dim, hidden or context.")
 def llama_block(
     S: int | Dim = Dim("S", max=64),  # noqa: B008
     *,
@@ -143,6 +149,7 @@ def llama_block(
 ) -> Graph:
     """One Llama decoder layer with seeded random weights. Its inputs are x [1, S, dim] and pos."""
     check_context(context)
+    _check_counts(dim=dim, heads=heads, kv_heads=kv_heads, hidden=hidden)
     graph, generator = Graph(), torch.Generator().manual_seed(0)
     x, pos = graph.input("x", (1, S, dim), dtype), graph.scalar("pos")
     head_dim = dim // heads

@@ -11,7 +11,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ..base import dtypes
-from ..base.errors import LabError, check_choice
+from ..base.errors import LabError, check_choice, host_memory
 from ..base.sizes import Dim
 from ..graph.graph import Graph
 from ..graph.nodes import Value
@@ -30,6 +30,7 @@ _DTYPES = {
 }
 
 
+@host_memory("Choose a smaller model or context, or weights='int4'.")
 def llama(
     model: object,
     context: int = 2048,
