@@ -110,9 +110,12 @@ class Program:
         """Time a call, as a whole and dispatch by dispatch. State is left as it was."""
         return profile(self._executor, inputs or self.example_inputs())
 
-    def check(self, *inputs: Input) -> Check:
-        """Compare a call with PyTorch, node by node, to find the first that is wrong."""
-        return check(self._executor, inputs or self.example_inputs())
+    def check(self, *inputs: Input, expected: Any = None) -> Check:
+        """Compare a call with PyTorch node by node, and its outputs with the graph's origin.
+
+        That is the traced module, or the `.npz` beside the file. `expected` takes their place.
+        """
+        return check(self._executor, inputs or self.example_inputs(), expected)
 
     def read(self, name: str, *inputs: Input, padded: bool = False) -> Any:
         """A value of the graph or a row of `tensors`, after a call. `padded` includes padding."""

@@ -60,7 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument("--align", type=int, help="pad attention scores to this multiple")
     profile.add_argument("--no-fuse", dest="fuse", action="store_false", default=None)
     profile.add_argument("--device", type=_device, help="an index, or part of a name")
-    profile.add_argument("--check", action="store_true", help="also compare with PyTorch")
+    profile.add_argument(
+        "--check",
+        action="store_true",
+        help="also compare with PyTorch, and with an .npz of the same name",
+    )
     profile.add_argument("--csv", metavar="PATH", help="write the table here")
     profile.add_argument("--trace", metavar="PATH", help="write a trace for Perfetto here")
 
@@ -111,8 +115,9 @@ def _profile(arguments: argparse.Namespace) -> int:
             profile.to_trace(arguments.trace)
         if arguments.check:
             check = program.check(*inputs)
-            print("Matches PyTorch." if check.ok else f"Differs from PyTorch at {check.first_bad}.")
-            return int(not check.ok)
+            matches = f"Matches {check.compared_with}. {check.not_compared}".rstrip()
+            print(matches if check.ok else f"Differs: {check.problem}.")
+            return int(not check.ok or bool(check.not_compared))
     return 0
 
 

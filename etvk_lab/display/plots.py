@@ -101,7 +101,11 @@ def plot_check(check: Check, ax: Axes | None = None) -> Figure:
     shown = table[table["own_error"].notna() | ~table["ok"].astype(bool)]
     named = len(shown) <= _MAX_NAMES
     ax = axes_or_new(ax, 3.8 if named else 3.2)
-    verdict = "Every node matches PyTorch" if check.ok else f"First wrong: {check.first_bad}"
+    verdict = (
+        f"Every node matches {check.compared_with}"
+        if check.ok
+        else f"First wrong: {check.first_bad}"
+    )
     set_title(ax, verdict[:160], check.device)
     if shown.empty:
         return _nothing(ax, "No node left a result on the GPU")

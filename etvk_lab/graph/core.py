@@ -18,6 +18,7 @@ from ..ops.registry import Op, Spec, Unknown
 from .arguments import as_tensor, bind, checked_shape, choices_for
 from .inference import infer
 from .nodes import Node, Value, leaves, map_arguments
+from .origin import Origin
 
 
 class BaseGraph:
@@ -40,6 +41,8 @@ class BaseGraph:
         """The `ExportedProgram` that a traced graph came from. It is never saved."""
         self.file: Any = None
         """The `.pte` method that a loaded graph came from. It is never saved."""
+        self.origins: list[Origin] = []
+        """The traced module, or the `.npz` beside the file, for `check`. They are never saved."""
         self._node_names: set[str] = set()
         self._counts: Counter[str] = Counter()
 
@@ -287,6 +290,7 @@ class BaseGraph:
         graph.symbols, graph.exported = dict(self.symbols), dict(self.exported)
         graph.delegates = dict(self.delegates)
         graph.options, graph.source, graph.file = dict(self.options), self.source, self.file
+        graph.origins = list(self.origins)
         used = (value for node in nodes for value in (*node.inputs, *node.outputs))
         graph.values = {v.name: v for v in (*self.inputs, *self.states, *used, *outputs)}
         graph._node_names = {node.name for node in nodes}

@@ -8,6 +8,7 @@ from ..base.errors import LabError
 from ..base.files import user_path
 from ..graph.graph import Graph
 from ..graph.serialize.saving import load_into
+from .recording import with_recording
 
 _KINDS = ".pte (ExecuTorch), .pt2 (torch.export) and .etvk (Graph.save)"
 
@@ -22,6 +23,7 @@ def load(
 
     For a `.pte`, `data` is the `.ptd` that holds its weights, and `method` the method to open.
     `delegate` opens only that Vulkan delegate of it, counting from 0.
+    `check` compares with the calls in an `.npz` of the same name, if one lies beside the file.
     PyTorch unpickles parts of a `.pt2`, so open only those that you trust.
     """
     if not isinstance(path, str | os.PathLike):
@@ -36,7 +38,8 @@ def load(
     if kind == ".pte":
         from .pte import load_pte
 
-        return load_pte(file, data, method, delegate)
+        graph = load_pte(file, data, method, delegate)
+        return with_recording(graph, file) if method == "forward" and delegate is None else graph
     if kind == ".ptd":
         raise LabError(
             f"{file.name} holds only weights. Open it with its program: "
@@ -51,7 +54,7 @@ def load(
     if kind == ".pt2":
         from .export.trace import load_exported
 
-        return load_exported(file)
+        return with_recording(load_exported(file), file)
     graph = Graph()
     load_into(graph, file)
-    return graph
+    return with_recording(graph, file)

@@ -1,32 +1,41 @@
-"""Compares every node's result on the GPU with PyTorch's, and finds the first that is wrong."""
+"""Says whether a program is right: node by node, end to end, and against where it came from."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-import sympy
 import torch
 
-from ..base import sizes
 from ..base.display_hook import display
-from ..base.dtypes import HALF_MAX
-from ..graph.arguments import Input
-from ..graph.graph import Graph
-from ..graph.nodes import Node, Value, leaves, map_arguments, with_sizes
-from ..runtime.capture import capture
+from ..base.errors import LabError
+from ..base.text import counted
+from ..graph.arguments import Input, as_tensor
+from ..graph.nodes import leaves
+from ..graph.origin import KnownCall
 from ..runtime.executor import Executor
-from .comparison import TOLERANCES, eased, judge, largest_magnitude, relative_error
-from .reference import Step, all_in_pytorch, has_tensors, reference, rounding_slack
+from .comparison import END_TO_END
+from .drift import drift, where_it_grew
+from .end_to_end import (
+    calls_in_pytorch,
+    copied,
+    first_difference,
+    has_halves,
+    import_difference,
+    results_of,
+)
+from .node_check import NodeCheck, rounds_to_half
+from .reference import Tensors
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+_GIVEN = "the expected outputs"
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +48,10 @@ class Check:
     NaN for a result that is never stored. `peak` is the largest magnitude that it should reach.
     """
     first_bad: str | None
-    """The first node that differs, or its fused group if each member is right on its own."""
+    """The first node that differs, or its fused group if each member is right on its own.
+
+    If only the outputs are wrong, the node at which the error grew, or else the wrong output's.
+    """
     device: str
     first_non_finite: str | None = None
     """The first node that makes a NaN or an infinity of its own, even if PyTorch does too."""
@@ -49,6 +61,8 @@ class Check:
     """What is wrong and where, as a sentence. It is empty if all is well."""
     output_error: float = math.nan
     """The largest relative L2 error of an output, end to end."""
+    not_compared: str = ""
+    """Why the graph's module or `.npz` could not be used, if it could not."""
 
     @property
     def ok(self) -> bool:
@@ -61,254 +75,137 @@ class Check:
         return display("cards").check_html(self)
 
     def __repr__(self) -> str:
-        table = self.table
-        if self.problem:
-            return f"On {self.device}, {self.problem}"
         if not self.ok:
-            rows = table[
-                (table["node"] == self.first_bad) | (table["fused_into"] == self.first_bad)
-            ]
-            note = rows.sort_values("own_error", ascending=False)["note"].iloc[0]
-            return f"{self.first_bad} first differs from PyTorch on {self.device}: {note}"
-        worst = max(table["own_error"].dropna(), default=0)
-        text = f"All {len(table)} nodes match {self.compared_with} on {self.device}"
+            return f"On {self.device}, {self.problem or f'{self.first_bad} differs'}"
+        worst = max(self.table["own_error"].dropna(), default=0)
+        text = f"All {len(self.table)} nodes match {self.compared_with} on {self.device}"
         text += f" (worst error {worst:.1e})"
         if self.first_non_finite:
             text += f"; in both, NaN or infinity first appears at {self.first_non_finite}"
-        return text
+        return f"{text}. {self.not_compared}" if self.not_compared else text
 
 
-@dataclass
-class _Row:
-    node: str
-    op: str
-    runs_on: str
-    own_error: float = math.nan
-    total_error: float = math.nan
-    peak: float = math.nan
-    ok: bool = True
-    note: str = ""
-    fused_into: str = ""
+def check(executor: Executor, inputs: Sequence[Input], expected: Any = None) -> Check:
+    graph = executor.partition.original
+    with executor.lock:
+        tensors = executor.signature.bind(inputs).tensors
+        inputs = [tensors.get(value, x) for value, x in zip(graph.inputs, inputs, strict=True)]
+        if expected is not None:
+            call = KnownCall(inputs, _as_outputs(expected, len(graph.outputs)))
+            return _compared(executor, _own_check(executor, inputs), _GIVEN, [call], reset=False)
+        report = _own_check(executor, inputs)
+        for origin in graph.origins:
+            if not report.ok or not origin.describes(graph.inputs, graph.outputs):
+                continue
+            try:
+                calls = origin.calls(inputs)
+                for call in calls:
+                    executor.signature.bind(call.inputs)
+            except LabError as error:
+                reason = f"Not compared with {origin.name}: {str(error).rstrip('.')}."
+                report = replace(report, not_compared=reason)
+                continue
+            report = _compared(executor, report, origin.name, calls, reset=True)
+        return report
 
 
-def check(executor: Executor, inputs: Sequence[Input]) -> Check:
-    run = _Run(executor, inputs)
-    first_bad = run.blame_groups()
-    table = pd.DataFrame(map(astuple, run.rows.values()), columns=[f.name for f in fields(_Row)])
-    return Check(table, first_bad, executor.device.adapter.label, run.first_non_finite)
-
-
-class _Run:
-    """One call on the GPU, followed node by node in PyTorch."""
-
-    def __init__(self, executor: Executor, inputs: Sequence[Input]) -> None:
-        self.executor, self.partition = executor, executor.partition
-        self.half = bool(self.partition.options.precision) and self.partition.device.fp16
-        with executor.trial(inputs) as (call, specialization):
-            self.start = {value: tensor.clone() for value, tensor in call.tensors.items()}
-            self.start |= executor.read_state()
-            self.captured = capture(executor, call, specialization, specialization.plan.results)
-        self.numbers, self.nodes = call.numbers, self.partition.original.pruned().nodes
-        written = {value for node in self.nodes for value in node.mutated}
-        self.on_host = {v: tensor for v, tensor in call.tensors.items() if v not in written}
-        self.exact = self._in_pytorch()
-        self.steps = self._follow()
-        self.first_non_finite: str | None = None
-        self.rows = {step: self._row(step) for step in self.steps}
-
-    def _in_pytorch(self, clipped: Sequence[Node] = ()) -> dict[tuple[Node, Value], torch.Tensor]:
-        return all_in_pytorch(self.nodes, self.start, self.numbers, self.on_host, clipped)
-
-    def _follow(self) -> list[Step]:
-        """Gives each node, in PyTorch, the inputs that it had on the GPU."""
-        hosts = defaultdict(list)
-        for host in self.partition.graph.nodes:
-            for node in dict.fromkeys(host.originals):
-                hosts[node.name].append(host)
-        tensors, steps = dict(self.start), []
-        hidden: dict[Value, Step] = {}
-        wide = self.partition.wide if self.half else ()
-        for node in self.nodes:
-            on_cpu = node.name in self.partition.reasons
-            fused = (host for host in reversed(hosts[node.name]) if len({*host.originals}) > 1)
-            step = Step(
-                node,
-                next(fused, None),
-                self.half and not on_cpu,
-                wide,
-                {value: tensors[value] for value in node.inputs if value in tensors},
-                {value: hidden[value] for value in node.inputs if value in hidden},
-            )
-            steps.append(step)
-            if on_cpu and not node.mutated and self.on_host.keys() >= set(node.outputs):
-                step.expected = {value: self.on_host[value] for value in node.outputs}
-            elif node.mutated or has_tensors(node):
-                step.expected = reference(node, step.operands(), dict(self.numbers))
-            for value, expected in step.expected.items():
-                places = ((host.name, value) for host in reversed(hosts[node.name]))
-                found = next((self.captured[p] for p in places if p in self.captured), None)
-                found = expected.to(value.dtype) if on_cpu else found
-                if found is None:
-                    tensors[value], hidden[value] = expected, step
-                else:
-                    tensors[value] = step.found[value] = found
-                    hidden.pop(value, None)
-        return steps
-
-    # One node
-
-    def _row(self, step: Step) -> _Row:
-        node = step.node
-        row = _Row(
-            node.name, node.op.name, "cpu" if node.name in self.partition.reasons else "vulkan"
+def _as_outputs(expected: Any, count: int) -> list[torch.Tensor]:
+    given = leaves(list(expected.values()) if isinstance(expected, Mapping) else expected)
+    outputs = [
+        torch.tensor(x) if isinstance(x, int | float) else as_tensor(x, "An expected output")
+        for x in given
+        if x is not None
+    ]
+    if len(outputs) != count:
+        raise LabError(
+            f"The program gives {counted(count, 'output')}, and expected= holds {len(outputs)}. "
+            "Give a tensor or an array for each, in order."
         )
-        row.fused_into = step.group.name if step.group else ""
-        peaks = (largest_magnitude(tensor) for tensor in step.expected.values())
-        row.peak = max((peak for peak in peaks if not math.isnan(peak)), default=math.nan)
-        if step.found:
-            found, excuse = step.found, ""
-            if self._verdict(step, found)[1] and step in self._harmless:
-                found, excuse = _unclipped(step), "values below -65504 become -inf, to no effect"
-            if self._verdict(step, found)[1]:
-                error = self._verdict(step, found)[0]
-                nearer = _without_rounding(step, found, self.numbers)
-                if not self._verdict(step, nearer)[1]:
-                    found = nearer
-                    excuse = f"differs by {error:.2g}, which rounding explains here"
-            row.own_error, fault = self._verdict(step, found)
-            row.ok, row.note = not fault, fault + self._overflowed_input(step) if fault else excuse
-            pairs = ((x, self.exact.get((node, value))) for value, x in step.found.items())
-            errors = (relative_error(x, exact) for x, exact in pairs if exact is not None)
-            row.total_error = max(errors, default=math.nan)
-        elif step.rounds and step.group and row.peak > HALF_MAX:
-            row.note = f"reaches {row.peak:.3g}, and would overflow fp16 if it were not fused"
-        if _makes_non_finite(step, step.expected if row.ok else step.found):
-            self.first_non_finite = self.first_non_finite or node.name
-            halves = row.peak > HALF_MAX and any(v.dtype == torch.float16 for v in step.expected)
-            cause = "overflows fp16" if halves else "makes NaN or infinite values"
-            row.note = row.note or f"{cause}, as it does in PyTorch"
-        return row
-
-    def _verdict(self, step: Step, found: dict[Value, torch.Tensor]) -> tuple[float, str]:
-        verdicts = [
-            judge(x, step.expected[v].to(v.dtype), step.rounds or v.dtype == torch.float16)
-            for v, x in found.items()
-        ]
-        faults = dict.fromkeys(verdict.fault for verdict in verdicts if verdict.fault)
-        return max(verdict.error for verdict in verdicts), "; ".join(faults)
-
-    def _overflowed_input(self, step: Step) -> str:
-        for member in step.ancestry() if step.rounds else ():
-            for value, tensor in member.inputs.items():
-                if value not in member.hidden and (peak := largest_magnitude(tensor)) > HALF_MAX:
-                    return f"; its input {value.name!r} reaches {peak:.3g}, and overflows fp16"
-        return ""
-
-    @functools.cached_property
-    def _harmless(self) -> set[Step]:
-        """Steps whose overflow to -inf leaves the outputs as they were, as that of a mask does."""
-        suspects = [
-            step
-            for step in self.steps
-            if step.rounds and any(x is not step.found[v] for v, x in _unclipped(step).items())
-        ]
-        graph = self.partition.original
-        ends = {*graph.outputs, *graph.states, *graph.inputs}
-
-        def harmless(steps: list[Step]) -> bool:
-            results = self._in_pytorch([step.node for step in steps])
-            return all(
-                key in results and relative_error(results[key], exact) < TOLERANCES[torch.float16]
-                for key, exact in self.exact.items()
-                if key[1] in ends
-            )
-
-        if not suspects or harmless(suspects):
-            return set(suspects)
-        return {step for step in suspects if len(suspects) > 1 and harmless([step])}
-
-    # Fused groups
-
-    def blame_groups(self) -> str | None:
-        """Marks every member of each group that fails, and gives the first node that is wrong."""
-        failed = [step for step in self.steps if not self.rows[step].ok]
-        faults = {step.group: self.rows[step].note for step in reversed(failed) if step.group}
-        for step in self.steps:
-            row = self.rows[step]
-            if step.group in faults and row.ok:
-                row.ok, row.note = False, f"its fused group is wrong: {faults[step.group]}"
-        first = next((step for step in self.steps if not self.rows[step].ok), None)
-        if first is None or first.group is None:
-            return first.node.name if first else None
-        last = max(i for i, step in enumerate(self.steps) if step.group is first.group)
-        for step in self.steps[: last + 1]:
-            if (
-                step.group is None and not self.rows[step].ok
-            ):  # it stands between the group's members
-                return step.node.name
-            if step.group is first.group:
-                row, alone = self.rows[step], self._alone(step)
-                if alone and not alone.ok:
-                    row.own_error, row.note = alone.own_error, f"{alone.note} (run unfused)"
-                    return step.node.name
-        return first.group.name
-
-    def _alone(self, step: Step) -> _Row | None:
-        """The row of an unfused twin: the node on the same inputs, in a program of its own."""
-        node, graph, inputs = step.node, Graph(), []
-        if not step.expected:
-            return None
-
-        def declare(argument: object) -> Any:
-            if isinstance(argument, sympy.Basic):
-                return sizes.evaluate(argument, self.numbers)
-            if not isinstance(argument, Value):
-                return argument
-            if argument.kind == "constant" and argument.name not in graph.values:
-                graph.constant(argument.name, argument.data)
-            elif argument.name not in graph.values:
-                inputs.append(step.inputs[argument].to(argument.dtype))
-                graph.input(argument.name, inputs[-1].shape, argument.dtype)
-            return graph[argument.name]
-
-        arguments = map_arguments(declare, with_sizes(node.arguments))
-        graph.output(graph.add_node(node.op, *node.op.split(arguments), node.name))
-        options = self.partition.options
-        storage = "auto" if options.storage == "exported" else options.storage
-        options = replace(options, storage=storage, fuse=False, layouts={}, pad={})
-        with Executor(graph, options) as twin:
-            return next(iter(_Run(twin, inputs).rows.values()))
+    return outputs
 
 
-def _unclipped(step: Step) -> dict[Value, torch.Tensor]:
-    """What was found, with the expected number wherever that overflowed to -inf."""
-    results = dict(step.found)
-    for value, found in step.found.items():
-        if value.dtype == torch.float32:
-            expected = step.expected[value]
-            clipped = found.isneginf() & (expected < -HALF_MAX) & expected.isfinite()
-            if clipped.any():
-                results[value] = torch.where(clipped, expected, found)
-    return results
+def _own_check(
+    executor: Executor,
+    inputs: Sequence[Input],
+    exact_state: Tensors | None = None,
+    results: Tensors | None = None,
+) -> Check:
+    """Against the graph's own ops in PyTorch. `results` are from another run of the same call."""
+    run, error, problem = NodeCheck(executor, inputs, exact_state), math.nan, ""
+    first_bad = run.blame_groups()
+    if first_bad is not None:
+        rows = [row for row in run.rows.values() if first_bad in (row.node, row.fused_into)]
+        worst = max(rows, key=lambda row: -1 if math.isnan(row.own_error) else row.own_error)
+        problem = f"{first_bad} first differs from PyTorch: {worst.note}"
+    else:
+        error, difference = drift(run, results or run.results)
+        if difference:
+            first_bad = difference.value.name
+            problem = difference.describe(run.graph, "the full-precision result")
+            if found := where_it_grew(run, difference.value):
+                row = run.rows[found[0]]
+                first_bad, row.ok, row.note = row.node, False, found[1]
+                problem += f". Each node is right on its own inputs; at {row.node}, {row.note}"
+    label = executor.device.adapter.label
+    return Check(run.table(), first_bad, label, run.first_non_finite, "PyTorch", problem, error)
 
 
-def _without_rounding(
-    step: Step, found: dict[Value, torch.Tensor], numbers: dict[str, int]
-) -> dict[Value, torch.Tensor]:
-    """What was found, with the expected number wherever rounding explains the difference."""
-    return {
-        value: eased(found[value], step.expected[value].to(value.dtype), slack)
-        for value, slack in rounding_slack(step, numbers).items()
+def _compared(
+    executor: Executor, report: Check, name: str, calls: Sequence[KnownCall], reset: bool
+) -> Check:
+    """The report, with the verdict on consecutive calls added. `reset` starts the state anew."""
+    graph = executor.partition.original
+    half = rounds_to_half(executor) or has_halves(graph)
+    limit = END_TO_END[torch.float16 if half else torch.float32]
+    with _aside(executor, calls, reset):
+        found = [_results(executor, call.inputs) for call in calls]
+    expected = [results_of(graph, call) for call in calls]
+    error, difference = first_difference(found, expected, half, limit)
+    over = f" over {len(calls)} calls" if len(calls) > 1 else ""
+    verdict: dict[str, Any] = {
+        "compared_with": f"{report.compared_with} and {name}{over}",
+        "output_error": error,
     }
+    if difference is None or not report.ok:
+        return replace(report, **verdict)
+
+    # The GPU may have parted from the graph in that call, or the graph from the right answers.
+    problem, at = difference.describe(graph, name, len(calls)), difference.call
+    state = None if reset else executor.read_state()
+    if reset:
+        before = [call.inputs for call in calls[:at]]
+        with _aside(executor, calls, reset):
+            for inputs in before:
+                executor(copied(inputs))
+            exact_state = calls_in_pytorch(graph, before)[1]
+            there = _own_check(executor, calls[at].inputs, exact_state, found[at])
+    else:
+        there = _own_check(executor, calls[at].inputs, results=found[at])
+    if not there.ok:
+        return replace(there, **verdict, problem=f"{problem}. In that call, {there.problem}")
+    if not (difference := import_difference(graph, calls, limit, state)):
+        return replace(report, **verdict)  # they broke a near-tie differently
+    problem = difference.describe(graph, name, len(calls))
+    problem += ". The graph differs when PyTorch runs it too, so no kernel is at fault"
+    makers = (n.name for n in reversed(graph.nodes) if difference.value in n.outputs + n.mutated)
+    first_bad, table = next(makers, difference.value.name), report.table.copy()
+    table.loc[table["node"] == first_bad, ["ok", "note"]] = [False, f"differs from {name}"]
+    return replace(report, **verdict, table=table, first_bad=first_bad, problem=problem)
 
 
-def _makes_non_finite(step: Step, results: dict[Value, torch.Tensor]) -> bool:
-    """Whether it gives a NaN and was given none, or an infinity and was given neither."""
-    made = [x.to(value.dtype) for value, x in results.items() if value.dtype.is_floating_point]
-    if all(x.isfinite().all() for x in made):
-        return False
-    literals = (torch.tensor(a) for a in leaves(step.node.arguments) if isinstance(a, float))
-    given = [*step.operands().values(), *literals]
-    if any(x.isnan().any() for x in given):
-        return False
-    return any(x.isnan().any() for x in made) or all(x.isfinite().all() for x in given)
+@contextlib.contextmanager
+def _aside(executor: Executor, calls: Sequence[KnownCall], reset: bool) -> Iterator[None]:
+    """For calls that leave no trace in the program."""
+    dims = executor.dims
+    try:
+        with executor.trial(calls[0].inputs):
+            if reset:
+                executor.reset()
+            yield
+    finally:
+        executor.dims = dims
+
+
+def _results(executor: Executor, inputs: Sequence[Input]) -> Tensors:
+    given = copied(inputs)
+    return results_of(executor.partition.original, KnownCall(inputs, executor(given), given))

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..base.dtypes import HALF_MAX
 from ..base.errors import LabError
-from ..graph.eager import is_random, run_node
+from ..graph.eager import run_node
 from ..graph.nodes import Node, Value
 from .comparison import as_half, same_kind
 
 Tensors = dict[Value, torch.Tensor]
+Adjust = Callable[[Node | None, Value, torch.Tensor], torch.Tensor]
+"""Is given each of a node's results, and gives what later nodes read. An input has no node."""
 
 # Relative noise that stands for rounding: several units in the last place, well within tolerance.
 _NOISE = {False: 1e-5, True: 1e-3}
@@ -21,11 +22,17 @@ _NOISE_PAIRS = 3
 
 
 def reference(
-    node: Node, tensors: Mapping[Value, torch.Tensor], numbers: dict[str, int]
+    node: Node, tensors: Mapping[Value, torch.Tensor], numbers: dict[str, int], wide: bool = False
 ) -> Tensors:
-    """All that the node makes or writes, as new tensors. Halves sum in fp32, as in the kernels."""
+    """All that the node makes or writes, as new tensors. Halves sum in fp32, as in the kernels.
+
+    With `wide`, halves stay in fp32 through casts and comparisons too.
+    """
     written = (*node.outputs, *node.mutated)
-    widens = node.op.lower is not None and any(v.dtype == torch.float16 for v in written)
+    can_widen = node.op.lower is not None and not node.op.name.endswith(".dtype")
+    widens = can_widen and (wide or any(v.dtype == torch.float16 for v in written))
+    if widens and wide and node.arguments.get("dtype") == torch.float16:
+        node = replace(node, arguments=node.arguments | {"dtype": torch.float32})
     operands = {}
     for value in node.inputs:
         if value.is_tensor:
@@ -37,36 +44,37 @@ def reference(
     return results | {value: operands[value] for value in node.mutated}
 
 
-def all_in_pytorch(
+def run_in_pytorch(
     nodes: Sequence[Node],
     start: Tensors,
-    numbers: Mapping[str, int],
-    drawn: Tensors,
-    clipped: Collection[Node] = (),
-) -> dict[tuple[Node, Value], torch.Tensor]:
-    """Each node's results with no GPU at all, as far as PyTorch gets.
-
-    Random nodes give what they gave in `drawn`. In the results of `clipped` nodes, numbers below a
-    half's range become -inf.
-    """
-    tensors, numbers, results = dict(start), dict(numbers), {}
+    numbers: dict[str, int],
+    outputs: Collection[Value],
+    adjust: Adjust | None = None,
+    wide: bool = False,
+) -> Tensors:
+    """The `outputs`, and what becomes of `start`, with no GPU at all."""
+    adjust = adjust or (lambda node, value, tensor: tensor)
+    tensors = {value: adjust(None, value, tensor) for value, tensor in start.items()}
+    last_reader = {value: node for node in nodes for value in node.inputs}
     for node in nodes:
-        if not node.mutated and not node.defines_symbol and not has_tensors(node):
-            continue
-        try:
-            made = reference(node, tensors, numbers)
-        except LabError:  # the paths may part, as when rounding changes a data-dependent size
-            break
-        for value, tensor in made.items():
-            tensor = drawn.get(value, tensor) if is_random(node) else tensor.to(value.dtype)
-            if node in clipped and tensor.is_floating_point():
-                tensor = tensor.masked_fill(tensor < -HALF_MAX, -torch.inf)
-            tensors[value] = results[node, value] = tensor
-    return results
+        if node.mutated or node.defines_symbol or has_tensors(node):
+            for value, tensor in reference(node, tensors, numbers, wide).items():
+                stays_wide = wide and value.dtype == torch.float16
+                tensors[value] = adjust(
+                    node, value, tensor if stays_wide else tensor.to(value.dtype)
+                )
+        for value in node.inputs:
+            if last_reader[value] is node and value not in outputs and value not in start:
+                tensors.pop(value, None)
+    return tensors
 
 
 def has_tensors(node: Node) -> bool:
     return any(value.is_tensor for value in node.outputs)
+
+
+def is_uninitialized(node: Node) -> bool:
+    return "empty" in node.op.short_name.split("_")
 
 
 @dataclass(eq=False)
@@ -136,10 +144,15 @@ def rounding_slack(step: Step, numbers: Mapping[str, int]) -> Tensors:
             except LabError:
                 return slack
         for value in slack:
-            moved, expected = shaken[value].double(), step.expected[value].double()
-            gap = (moved - expected).abs().nan_to_num(0, 0)
-            slack[value] = slack[value].maximum(gap.where(same_kind(moved, expected), torch.inf))
+            slack[value] = slack[value].maximum(movement(shaken[value], step.expected[value]))
     return slack
+
+
+def movement(moved: torch.Tensor, unmoved: torch.Tensor) -> torch.Tensor:
+    """How far each element moved. Between a number and NaN or infinity, that is infinite."""
+    moved, unmoved = (x if x.is_complex() else x.double() for x in (moved, unmoved))
+    gap = (moved - unmoved).abs().nan_to_num(0, 0)
+    return gap.where(same_kind(moved, unmoved), torch.inf)
 
 
 def _noise_size(step: Step, value: Value, tensor: torch.Tensor) -> torch.Tensor | float:
