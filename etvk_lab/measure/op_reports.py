@@ -216,7 +216,7 @@ class Tuning:
         detail = f"{variants}; {self.shapes} on {self.device}"
         if self.tied:
             rivals = shortened("; ".join(map(show_constants, self.tied)), 200)
-            detail += f". Within the noise of it, and as likely to win next time: {rivals}."
+            detail += f". These are within the noise of it, and may win next time: {rivals}."
         return detail
 
     def __repr__(self) -> str:
