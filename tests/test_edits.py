@@ -3,9 +3,9 @@ import torch
 from support import assert_close, run_eagerly
 
 import etvk_lab as lab
-from etvk_lab.graph.serialize.description import describe
-from etvk_lab.widgets.workbench import edits
-from etvk_lab.widgets.workbench.edits import Declaration
+from etvk_lab.graph.serialize.description import describe, find_op
+from etvk_lab.widgets.workbench import edits, palette
+from etvk_lab.widgets.workbench.draft import Declaration
 from etvk_lab.widgets.workbench.notation import parse_argument, show_argument
 
 X = torch.linspace(-2, 2, 6).reshape(2, 3)
@@ -78,7 +78,13 @@ def test_options_follow_renames_and_deletions():
         (lambda g: edits.declare(g, Declaration("input", "y", "1.5")), "whole numbers"),
         (lambda g: edits.declare(g, Declaration("constant", "w", "S, 2")), "without dims"),
         (lambda g: edits.declare(g, Declaration("constant", "w", "99999, 99999")), "that large"),
-        (lambda g: edits.redeclare(g, Declaration("input", "x", "1, S, 7")), "input_layernorm"),
+        (lambda g: edits.redeclare(g, Declaration("input", "x", "7, 1, S, 7")), "input_layernorm"),
+        (
+            lambda g: edits.redeclare(g, Declaration("constant", "q_proj.weight", "7, 128")),
+            "q_view",
+        ),
+        (lambda g: edits.declare(g, Declaration("input", "y", "S<=8")), "declared as S<=64"),
+        (lambda g: edits.disconnect(g, "silu", "gate_proj"), "cannot do without gate_proj"),
     ],
 )
 def test_a_bad_edit_gives_its_reason_and_changes_nothing(edit, reason):
@@ -101,3 +107,75 @@ def test_arguments_read_back_as_they_are_shown():
         {"dtype": "float16"},
         -1,
     ]
+
+
+def changed_shapes(before, after):
+    declared = (value for value in after.values.values() if value.kind != "node")
+    return {v.name: v.shape for v in declared if v.shape != before[v.name].shape}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "shape", "others"),
+    [
+        ("constant", "gate_proj.weight", "300, 128", {"up_proj.weight", "down_proj.weight"}),
+        ("constant", "down_proj.weight", "128, 50", {"up_proj.weight", "gate_proj.weight"}),
+        ("constant", "q_proj.weight", "256, 128", {"o_proj.weight"}),
+        ("state", "v_cache", "1, 200, 2, 32", {"k_cache", "cos_table", "sin_table"}),
+        ("state", "k_cache", "1, 128, 4, 32", {"v_cache", "k_proj.weight", "v_proj.weight"}),
+    ],
+)
+def test_a_new_length_carries_through_a_block(kind, name, shape, others):
+    block = lab.llama_block()
+    edited = edits.redeclare(block, Declaration(kind, name, shape))
+    assert changed_shapes(block, edited).keys() == {name, *others}
+    torch.testing.assert_close(
+        edited["cos_table"].data ** 2 + edited["sin_table"].data ** 2,
+        torch.ones(edited["cos_table"].shape),
+    )
+
+
+def test_a_blocks_width_and_dtype_can_be_changed():
+    block = lab.llama_block()
+    edited = edits.redeclare(block, Declaration("input", "x", "1, S<=9, 72", "float16"))
+    assert [value.type for value in edited.outputs] == ["float16 [1, S, 72]"]
+    assert edited["q_proj.weight"].shape == (128, 72) and edited.dims["S"].max == 9
+    assert edited["input_layernorm.weight"].data.mean() == pytest.approx(1, abs=0.2)
+
+
+def added_as_drafted(graph, op, **chosen):
+    sources = [] if chosen else graph.outputs[-1:]
+    fields = palette.draft_fields(graph, find_op(op), sources, chosen)
+    drafted = {
+        field["parameter"]: Declaration(**field["new"]) if "new" in field else field["text"]
+        for field in fields
+        if not field["usual"]
+    }
+    return edits.add_node(graph, op, drafted | chosen)
+
+
+@pytest.mark.parametrize(
+    "op",
+    ["et_vk.apply_rotary_emb", "et_vk.apply_rotary_emb_hf", "et_vk.apply_rotary_emb_interleaved"]
+    + ["cadence.rope"],
+)
+def test_default_tables_are_rotations(op):
+    graph = added_as_drafted(lab.Graph(), op)
+    inputs = [torch.randn(value.shape) if value.is_tensor else 3 for value in graph.inputs]
+    turned = run_eagerly(graph, inputs)[0]
+    torch.testing.assert_close(turned.norm(dim=-1), inputs[0].norm(dim=-1))
+    assert not torch.allclose(turned, inputs[0])
+
+
+def test_any_field_of_a_form_may_use_the_dim_that_another_declares():
+    arguments = {"self": Declaration("input", shape="S, 3")}
+    arguments["other"] = Declaration("input", shape="S<=8, 3")
+    assert edits.add_node(lab.Graph(), "aten.add.Tensor", arguments).dims["S"].max == 8
+    arguments = {"x": Declaration("input", shape="S<=8, 4"), "size": "[2 * S, 2]"}
+    assert edits.add_node(lab.Graph(), "aten.view.default", arguments).outputs[0].shape[1] == 2
+
+
+def test_a_reshape_drops_the_padding_of_axes_that_are_gone():
+    layouts = {"x": lab.Layout(pad={1: 4}), "neg": lab.Layout("texture", pad={0: 2, 1: 4})}
+    graph = edits.with_options(two_branches(), {"layouts": layouts})
+    graph = edits.redeclare(graph, Declaration("input", "x", "6"))
+    assert graph.options["layouts"] == {"neg": lab.Layout("texture", pad={0: 2})}

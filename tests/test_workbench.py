@@ -17,7 +17,8 @@ import torch
 import etvk_lab as lab
 from etvk_lab.gpu.device import live_objects
 from etvk_lab.ops.registry import REGISTRY
-from etvk_lab.widgets.workbench import edits, experiment
+from etvk_lab.widgets.workbench import edits, programs
+from etvk_lab.widgets.workbench.draft import Declaration
 from etvk_lab.widgets.workbench.runs import difference
 
 pytest.importorskip("anywidget", reason="a bare GPU host has no widgets")
@@ -115,7 +116,7 @@ def test_cancel_drops_a_run_and_the_next_one_works(bench, monkeypatch):
         resumed.wait(60)
         return lab.compile(graph)
 
-    monkeypatch.setattr(experiment, "compile", held)
+    monkeypatch.setattr(programs, "compile", held)
     bench.graph = small_graph()
     assert started.wait(60) and bench._status["label"] == "Compiling"
     bench.cancel()
@@ -193,6 +194,64 @@ def test_files_and_python_carry_the_graph_and_its_options(bench, tmp_path):
     assert repr(scope["g"]) == repr(bench.graph) and scope["program"].options.storage == "texture"
 
 
+def test_sizes_are_checked_undone_and_saved(bench, tmp_path):
+    bench.automatic = False
+    bench.graph = lab.llama_block()
+    bench.set(S=5, pos=100)
+    for position in (124, -1):
+        with pytest.raises(lab.LabError, match=f"cannot run at S = 5, pos = {position}"):
+            bench.set(pos=position)
+    bench.set(S=64)
+    bench.undo()
+    assert bench.sizes == {"S": 5, "pos": 100}
+    assert ask(bench, "save", path=str(tmp_path / "v1.5"))["result"]["path"].endswith("5.etvk")
+    bench.graph = small_graph()
+    assert "error" not in ask(bench, "open", path=str(tmp_path / "v1.5"))
+    assert bench.sizes == {"S": 5, "pos": 100}
+
+
+def test_a_scalar_may_have_an_options_name(bench):
+    graph = small_graph()
+    graph.scalar("align")
+    bench.automatic, bench.graph = False, graph
+    ask(bench, "option", name="align", value=8)
+    ask(bench, "resize", name="align", value=3)
+    assert (bench.options["align"], bench.sizes["align"]) == (8, 3)
+
+
+def test_a_changed_weight_or_file_makes_the_program_again(bench, tmp_path, monkeypatch):
+    graph, weight = lab.Graph(), torch.ones(3, 4)
+    graph.output(graph.op("linear", graph.input("x", (2, 4)), weight, name="y"))
+    monkeypatch.setattr(graph.nodes[0].op, "files", [tmp_path])
+    bench.graph = graph
+    first = bench.pin()
+    assert bench.run is first
+    weight.zero_()
+    second = bench.pin()
+    assert second is not first and second.check.ok
+    assert "from 0 to 0" in ask(bench, "values", name="y")["result"]["summary"]
+    program = bench._programs.held[1]
+    (tmp_path / "linear.glsl").write_text("// edited")
+    assert bench.pin() is not second and bench._programs.held[1] is not program
+    table = bench.compare()
+    assert list(table["weights"]) == ["version 1", "version 2", "version 2"]
+    assert list(table["linear shader"]) == ["version 1", "version 1", "version 2"]
+
+
+def test_a_sweep_shows_the_steps_of_padding(bench):
+    bench.graph = small_graph()
+    bench.pin()
+    bench.set(pad={"S": 4})
+    table = bench.sweep("S", up_to=6).set_index("curve")
+    row = 2 * 6 * 4  # of the input and the output, in bytes
+    assert list(table.loc["Pin 1", "activation_bytes"]) == [row * n for n in range(1, 7)]
+    assert list(table.loc["Now", "activation_bytes"]) == [row * n for n in (4, 4, 4, 4, 8, 8)]
+    assert (table["gpu_ms"] > 0).all() and set(table["device"]) == {bench.profile.device}
+    for name, up_to in (("T", None), ("S", 31)):
+        with pytest.raises(lab.LabError):
+            bench.sweep(name, up_to)
+
+
 def test_the_static_picture_has_the_plots_and_the_device(bench):
     bench.graph = small_graph()
     device = bench.profile.device
@@ -217,9 +276,7 @@ def test_every_op_with_an_example_can_be_added_as_the_palette_drafts_it():
         op = REGISTRY[entry["op"]]
         fields = palette.draft_fields(lab.Graph(), op, [], {})
         arguments = {
-            field["parameter"]: edits.Declaration(**field["new"])
-            if "new" in field
-            else field["text"]
+            field["parameter"]: Declaration(**field["new"]) if "new" in field else field["text"]
             for field in fields
             if not field["usual"]
         }

@@ -131,4 +131,4 @@ def test_folded_layers_open_and_clearing_the_cell_frees_the_program(open_workben
     assert bench.box("layer9.silu").bounding_box()["width"] == pytest.approx(1.3 * width, rel=0.01)
 
     bench.page.evaluate("window.jupyterapp.commands.execute('notebook:clear-cell-output')")
-    assert any(bench.execute("w.wait(); print(w._compiled)") == "None" for _ in range(100))
+    assert any(bench.execute("w.wait(); print(w._programs.held)") == "None" for _ in range(100))

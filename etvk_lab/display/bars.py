@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
-from ..base.text import short_name, show_microseconds, show_number
+from ..base.text import counted, short_name, show_microseconds, show_number
 from ..codegen.dispatch import CONVERSION
 from ..measure.profile import Profile
 from .style import BLUE, PURPLE, escape
@@ -71,7 +72,9 @@ def latency_bars(
             show_microseconds(row["us"]),
             row["shader"],
             PURPLE if row["shader"] == CONVERSION else BLUE,
-            tooltip="\n".join(filter(None, (row["node"], row["kernel"], _rates(row), row["note"]))),
+            tooltip="\n".join(
+                filter(None, (_member(row), row["kernel"], _rates(row), row["note"]))
+            ),
             target=row["target"],
         )
         for row in shown.to_dict("records")
@@ -82,8 +85,21 @@ def latency_bars(
     return bars
 
 
+def latency_note(profile: Profile) -> str:
+    """Why the bars do not add up to the GPU time."""
+    total, whole = map(show_microseconds, (profile.table["us"].sum(), 1000 * profile.gpu_ms))
+    if profile.table.empty:
+        return "No dispatch ran on the GPU."
+    count = counted(len(profile.table), "dispatch")
+    return f"{count}, each timed alone: {total} in all, against {whole} when run together."
+
+
 def _times(label: str, count: int) -> str:
     return f"{label} ×{count}" if count > 1 else label
+
+
+def _member(row: dict[str, Any]) -> str:
+    return f"The slowest of these is {row['node']}" if row["count"] > 1 else row["node"]
 
 
 def _rates(row: dict[str, float]) -> str:

@@ -12,7 +12,7 @@ from ..base.text import counted, shortened, show_bytes, show_microseconds
 from ..measure.check import Check
 from ..measure.memory import MemoryReport
 from ..measure.profile import Profile
-from .bars import bars_html, latency_bars
+from .bars import bars_html, latency_bars, latency_note
 from .style import BLUE, GREEN, ORANGE, RED, image_html
 
 if TYPE_CHECKING:
@@ -67,6 +67,7 @@ def profile_html(profile: Profile) -> str:
     if profile.sizes:
         detail += " at " + ", ".join(f"{name} = {size}" for name, size in profile.sizes.items())
     bars = bars_html(latency_bars(profile, _MAX_ROWS))
+    bars += f'<div style="opacity:.7">{latency_note(profile)}</div>'
     return card_html(profile_summary(profile), f"{detail} on {profile.device}", bars)
 
 

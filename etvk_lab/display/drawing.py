@@ -157,7 +157,7 @@ def _arrow(arrow: Arrow, curve: list[Point]) -> str:
     name = escape(arrow.value.name)
     return (
         f'<g class="arrow" data-value="{name}" data-source="{escape(arrow.source.name)}" '
-        f'data-target="{escape(arrow.target.name)}">'
+        f'data-target="{escape(arrow.target.name)}" data-ends-at="{arrow.target.kind}">'
         f"<title>{name}: {escape(arrow.value.type)}</title>"
         f'<path d="{path}" fill="none" stroke="transparent" stroke-width="9"/>'
         f'<path class="line" d="{path}" fill="none" stroke="{_LINE}"{dashes}/>'

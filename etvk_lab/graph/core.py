@@ -37,6 +37,8 @@ class BaseGraph:
         """Which of a `.pte` file's Vulkan delegates held each node. None is ExecuTorch's CPU."""
         self.options: dict[str, Any] = {}
         """Defaults for the keywords of `compile`. They are saved with the graph."""
+        self.saved_sizes: dict[str, int] = {}
+        """Where a Workbench's sliders stood when it saved the graph."""
         self.source: Any = None
         """The `ExportedProgram` that a traced graph came from. It is never saved."""
         self.file: Any = None
@@ -288,7 +290,7 @@ class BaseGraph:
         graph = type(self)()
         graph.inputs, graph.nodes, graph.outputs = list(self.inputs), list(nodes), list(outputs)
         graph.symbols, graph.exported = dict(self.symbols), dict(self.exported)
-        graph.delegates = dict(self.delegates)
+        graph.delegates, graph.saved_sizes = dict(self.delegates), dict(self.saved_sizes)
         graph.options, graph.source, graph.file = dict(self.options), self.source, self.file
         graph.origins = list(self.origins)
         used = (value for node in nodes for value in (*node.inputs, *node.outputs))

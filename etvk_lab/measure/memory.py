@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from ..base.display_hook import display
+from ..runtime.calls import Call
 from ..runtime.executor import Executor
+from ..runtime.staging import staged_bytes
 from .tables import allocations, logical_bytes
 
 if TYPE_CHECKING:
@@ -82,3 +84,18 @@ def memory_report(executor: Executor) -> MemoryReport:
     return MemoryReport(
         executor.peak_bytes, table, pd.Series(totals), executor.device.adapter.label
     )
+
+
+def live_bytes(executor: Executor, call: Call) -> int:
+    """The most that a call's activations fill at once, padding included.
+
+    Memory is allocated for the largest dims, so only this figure follows a call's sizes.
+    """
+    schedule = executor.specialization(call.dims).schedule
+    changes = [0] * (schedule.steps + 2)
+    for tensor, first in schedule.first.items():
+        if not tensor.persistent:
+            size = staged_bytes(tensor, call.numbers)
+            changes[first] += size
+            changes[schedule.last[tensor] + 1] -= size
+    return max(itertools.accumulate(changes))

@@ -15,7 +15,7 @@ from ..codegen.views import View
 from .row_kernels import power_of_two
 from .softmax import softmax
 
-_DEFAULT_ALIGN = 4
+DEFAULT_ALIGN = 4
 _BUSY_WORKGROUPS = 256
 _MAX_SPLITS = 32
 
@@ -84,7 +84,7 @@ def attend(build: Builder, out: View, attention: Attention) -> None:
 
 
 def scores_layout(build: Builder, storage: str) -> Layout:
-    align = build.options.align or _DEFAULT_ALIGN
+    align = build.options.align or DEFAULT_ALIGN
     return Layout(storage, "width", {-2: align, -1: align})
 
 

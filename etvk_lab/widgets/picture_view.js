@@ -1,6 +1,6 @@
 // Shows the frame that Python drew, sends back the controls' requests, and links cells on hover.
 
-import { mount } from "./shared.js";
+import { betweenClicks, mount } from "./shared.js";
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -43,7 +43,8 @@ function render({ model, el }) {
   // JupyterLab takes keys for its own commands unless the focused element itself says otherwise.
   controls.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = ""));
   const parts = [controls, problem, facts, note, canvas, tip];
-  const unmount = mount(model, el, element("div", "etvk etvk-card etvk-picture", ...parts));
+  const root = element("div", "etvk etvk-card etvk-picture", ...parts);
+  const [unmount, whenFree] = [mount(model, el, root), betweenClicks(root)];
 
   function point(cell) {
     for (const lit of canvas.querySelectorAll(".linked, .grouped")) lit.removeAttribute("class");
@@ -83,7 +84,7 @@ function render({ model, el }) {
   canvas.role = "img";
   canvas.onpointerover = (event) => point(event.target.closest("[data-tip]"));
   canvas.onpointerleave = () => point(null);
-  model.on("change:frame", show);
+  model.on("change:frame", () => whenFree(show));
   model.on("change:problem", showProblem);
   show();
   showProblem();

@@ -32,3 +32,28 @@ export function mount(model, el, root) {
     kernel?.disposed?.disconnect(end);
   };
 }
+
+/** Gives a function that runs an update now or, if a button is being pressed, after its click.
+
+Pressing a button ends the typing in a box. If the answer to that rebuilt the button before the
+pointer came up, there would be no click. */
+export function betweenClicks(root) {
+  let waiting = null;
+  root.addEventListener("pointerdown", ({ target }) => {
+    if (waiting || !target.closest("button:enabled, input[type=checkbox]")) return;
+    waiting = new Set();
+    const listening = new AbortController();
+    function release() {
+      listening.abort();
+      setTimeout(() => {
+        const updates = waiting;
+        waiting = null;
+        updates.forEach((update) => update());
+      });
+    }
+    for (const event of ["pointerup", "pointercancel", "contextmenu"]) {
+      window.addEventListener(event, release, { capture: true, signal: listening.signal });
+    }
+  });
+  return (update) => (waiting ? waiting.add(update) : update());
+}

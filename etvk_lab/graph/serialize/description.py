@@ -51,6 +51,8 @@ def describe(graph: BaseGraph) -> tuple[Description, dict[str, torch.Tensor]]:
         "delegates": dict(graph.delegates),
         "options": encoding.encode_options(graph.options),
     }
+    if graph.saved_sizes:
+        description["sizes"] = dict(graph.saved_sizes)
     return description, tensors
 
 
@@ -108,6 +110,7 @@ def populate(
             name: None if index is None else int(index)
             for name, index in description.get("delegates", {}).items()
         }
+        graph.saved_sizes = {name: int(n) for name, n in description.get("sizes", {}).items()}
         graph.options = encoding.decode_options(description.get("options", {}))
     except (
         LookupError,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import dataclasses
 import json
 import keyword
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import sympy
@@ -18,6 +19,7 @@ from ...base.capabilities import Limits
 from ...base.errors import LabError
 from ...base.options import Layout
 from ...base.sizes import INT_MAX
+from ...ops.registry import REGISTRY
 from ..arguments import choices_for
 from ..core import BaseGraph
 from ..nodes import Node, Value
@@ -25,22 +27,27 @@ from .encoding import encode_size, normal_options
 
 _MAX_WRITTEN_OUT = 64  # elements
 _FUNCTIONS = {"min": "sympy.Min", "max": "sympy.Max", "==": "sympy.Eq", "!=": "sympy.Ne"}
-_RESERVED = ("g", "lab", "program", "sympy", "torch", "weights", "float", "complex", "__debug__")
+_RESERVED = ("g", "lab", "program", "sympy", "torch", "weights")
 
 
-def to_python(graph: BaseGraph, options: Mapping[str, Any] | None = None) -> str:
+def to_python(
+    graph: BaseGraph, options: Mapping[str, Any] | None = None, taken: Collection[str] = ()
+) -> str:
     """A script that leaves the graph in `g`, and compiles it with `options` as `program`.
 
-    Small tensors are written out. Large ones get seeded stand-ins, in a dict at the top.
+    Small tensors are written out. Large ones get seeded stand-ins, in a dict at the top. No
+    value's variable has the name of a custom op, of one of Python's builtins, or in `taken`.
     """
-    return _Script(graph).text(normal_options(graph.options if options is None else options))
+    return _Script(graph, taken).text(normal_options(graph.options if options is None else options))
 
 
 class _Script:
-    def __init__(self, graph: BaseGraph) -> None:
+    def __init__(self, graph: BaseGraph, taken: Collection[str]) -> None:
         self.graph = graph
         self.variables: dict[str, str] = {}
-        self.taken = {*_RESERVED, *keyword.kwlist}
+        ops = (*REGISTRY.values(), *(node.op for node in graph.nodes))
+        custom = (op.short_name for op in ops if op.example)
+        self.taken = {*_RESERVED, *keyword.kwlist, *dir(builtins), *custom, *taken}
         self.stand_ins: list[str] = []
         self.imports = {"import torch"}
 

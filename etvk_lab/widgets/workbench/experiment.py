@@ -2,112 +2,95 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping
-from concurrent import futures
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
-from ...base.errors import FallbackWarning, LabError, suggest
+from ...base.errors import LabError, suggest
 from ...base.files import user_path
 from ...base.options import OPTION_NAMES
 from ...graph.graph import Graph
+from ...graph.serialize.python_source import to_python
 from ...importers.load import load
 from ...measure.check import Check
 from ...measure.profile import Profile
-from ...program import Program, compile
 from . import edits
-from .ranges import adjustable, settled_sizes
-from .runs import Run, Step, comparison, measure_run
+from .curves import Curves, measure_curves, swept_values
+from .programs import ProgramCache
+from .ranges import adjustable, checked_sizes, settled_sizes
+from .runs import Run, comparison, measure_run
+from .setups import Setup, fingerprint
+from .worker import Cancelled, Step, Worker
 
-Result = TypeVar("Result")
 _MAX_UNDONE = 100
 
 
-class Cancelled(LabError):
-    def __init__(self) -> None:
-        super().__init__("Cancelled.")
-
-
-class Experiment:
-    """The Workbench's graph, undo history and runs. One worker thread does all device work."""
+class Experiment(Worker):
+    """The Workbench's graph, undo history and runs."""
 
     def __init__(self, graph: Graph | None = None, /, **settings: Any) -> None:
+        Worker.__init__(self)
         self.pins: list[Run] = []
         self.automatic = True
         """Whether a change starts a run."""
-        self._graph, self._sizes = Graph(), dict[str, int]()
-        self._past: deque[Graph] = deque(maxlen=_MAX_UNDONE)
-        self._future: list[Graph] = []
+        self._setup = Setup(Graph(), {}, source="", fingerprint={})
+        self._past: deque[Setup] = deque(maxlen=_MAX_UNDONE)
+        self._future: list[Setup] = []
         self._run: Run | None = None
         self._previous: Run | None = None
+        self._curves: Curves | None = None
         self._failure: Exception | None = None
-        self._progress: tuple[str, float] | None = None
-        self._compiled: tuple[Graph, Program] | None = None
-        self._lock = threading.RLock()
-        self._worker = futures.ThreadPoolExecutor(1, "etvk_lab")
-        self._job: futures.Future[Any] = self._worker.submit(int)
-        self._epoch = 0
-        """Work that was submitted in an earlier epoch stops at its next step."""
+        self._programs = ProgramCache()
+        self._graphs_adopted = 0
         with self._lock:
-            self._set(self._adopted(Graph() if graph is None else graph), settings)
+            self._setup = self._adopted(Graph() if graph is None else graph)
+            self.set(**settings)
             self._past.clear()
-            self._changed()
-
-    def _changed(self) -> None:
-        """For a view: anything may have changed. The lock is held."""
-
-    def _progressed(self) -> None:
-        """For a view: `_progress` has changed. The lock is held."""
 
     # The graph, its options and its sizes
 
     @property
     def graph(self) -> Graph:
         """It carries the options, so `lab.compile(graph)` gives what is measured here."""
-        return self._graph
+        return self._setup.graph
 
     @graph.setter
     def graph(self, graph: Graph) -> None:
-        with self._lock:
-            adopted, self._sizes = self._adopted(graph), {}
-            self._commit(adopted)
+        self._adopt(graph)
 
     @property
     def options(self) -> dict[str, Any]:
-        return dict(self._graph.options)
+        return dict(self.graph.options)
 
     @property
     def sizes(self) -> dict[str, int]:
         """The value of each dim and scalar."""
-        return dict(self._sizes)
+        return dict(self._setup.sizes)
 
     def set(self, /, **settings: Any) -> None:
         """Change options of `compile`, dims and scalars, as in `set(storage="texture", S=5)`."""
         with self._lock:
-            self._set(self._graph, settings)
+            known = adjustable(self.graph)
+            if unexpected := settings.keys() - {*OPTION_NAMES, *known}:
+                name = next(iter(unexpected))
+                advice = suggest(name, [*OPTION_NAMES, *known])
+                raise LabError(f"{name!r} is not an option, a dim or a scalar.{advice}")
+            options = {name: settings[name] for name in settings if name not in known}
+            self._set(options, {name: settings[name] for name in settings if name in known})
 
-    def _set(self, graph: Graph, settings: Mapping[str, Any]) -> None:
-        known = adjustable(graph)
-        numbers = {name: settings[name] for name in settings.keys() & known.keys()}
-        options = {name: settings[name] for name in settings if name not in known}
-        if unexpected := options.keys() - OPTION_NAMES:
-            name = next(iter(unexpected))
-            advice = suggest(name, [*OPTION_NAMES, *known])
-            raise LabError(f"{name!r} is not an option, a dim or a scalar.{advice}")
-        for name, number in numbers.items():
-            low, high = known[name].min, known[name].max
-            if type(number) is not int or not low <= number <= high:
-                raise LabError(f"{name} must be an int from {low} to {high}; got {number!r}.")
+    def _set(self, options: dict[str, Any], numbers: dict[str, Any]) -> None:
+        graph, sizes = self.graph, checked_sizes(self.graph, self.sizes, numbers)
         if graph.options | options != graph.options:
             graph = edits.with_options(graph, graph.options | options)
-        self._commit(graph, numbers)
+        self._commit(replace(self._setup, graph=graph, sizes=sizes))
 
-    def _adopted(self, graph: Graph) -> Graph:
+    def _adopted(self, graph: Graph, source: str = "") -> Setup:
         if not isinstance(graph, Graph):
             raise LabError(
                 f"Expected a lab.Graph; got {type(graph).__name__}. "
@@ -115,148 +98,128 @@ class Experiment:
             )
         # Staged attention has real score tensors, so that their alignment shows.
         device = {name: value for name, value in self.options.items() if name == "device"}
-        return edits.with_options(graph, {"attention": "staged", **device, **graph.options})
+        own = edits.with_options(graph, {"attention": "staged", **device, **graph.options})
+        sizes = settled_sizes(own, graph.saved_sizes, {})
+        self._graphs_adopted += 1
+        return Setup(own, sizes, source=source or f"Graph {self._graphs_adopted}", fingerprint={})
 
-    def _commit(self, graph: Graph, numbers: Mapping[str, int] | None = None) -> None:
+    def _adopt(self, graph: Graph, source: str = "") -> None:
         with self._lock:
-            if graph is not self._graph:
-                self._past.append(self._graph)
-                self._future.clear()
-            self._show(graph, numbers)
+            self._commit(self._adopted(graph, source))
 
-    def _show(self, graph: Graph, numbers: Mapping[str, int] | None = None) -> None:
-        self._graph, self._sizes = graph, settled_sizes(graph, self._sizes, numbers or {})
+    def _edit(self, graph: Graph) -> None:
+        self._commit(replace(self._setup, graph=graph))
+
+    def _commit(self, setup: Setup) -> None:
+        if setup.graph is not self.graph or setup.sizes != self.sizes:
+            self._past.append(self._setup)
+            self._future.clear()
+        self._show(setup)
+
+    def _show(self, setup: Setup, may_run: bool = True) -> None:
+        graph = setup.graph
+        with contextlib.suppress(LabError):  # the run then fails with the reason
+            graph = edits.with_current_ops(graph)
+        sizes = settled_sizes(graph, setup.sizes, {})
+        self._setup = Setup(graph, sizes, source=setup.source, fingerprint=fingerprint(graph))
         self._failure = None
+        if pinned := [pin for pin in self.pins if pin.is_same(self._setup)]:
+            self._run, self._previous = pinned[-1], None
+        if (self._run and self._run.graph.nodes != graph.nodes) or not self._is_runnable:
+            self._run = self._previous = None  # its figures belong on other nodes
         if not self._is_runnable:
-            self._run = self._previous = None
             self.release()
-        if self.automatic and self._is_runnable:
-            self.start()
+        if self.automatic and self._is_runnable and may_run:
+            self._start()
         else:
             self.cancel()
 
+    def _refresh(self, may_run: bool = True) -> None:
+        """Notice what has changed under the graph: a shader, a tuning, a weight or a file."""
+        with self._lock:
+            if fingerprint(self.graph) != self._setup.fingerprint:
+                self._show(self._setup, may_run)
+
     def undo(self) -> None:
-        """Take back the last edit or change of options."""
+        """Take back the last edit, or change of options or sizes."""
         with self._lock:
             if self._past:
-                self._future.append(self._graph)
+                self._future.append(self._setup)
                 self._show(self._past.pop())
 
     def redo(self) -> None:
         with self._lock:
             if self._future:
-                self._past.append(self._graph)
+                self._past.append(self._setup)
                 self._show(self._future.pop())
 
     # Files
 
     def load(self, path: str | os.PathLike[str], data: Any = None) -> None:
         """Open what `lab.load` opens. `undo` brings back the graph that was here."""
-        self.graph = load(path, data)
+        self._adopt(load(path, data), user_path(path).name)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write the graph and its options to an `.etvk` file."""
+        """Write the graph, its options and its sizes to an `.etvk` file."""
         file = user_path(path)
         if file.suffix != ".etvk":
             raise LabError(f"A saved graph's name ends in .etvk; got {file.name!r}.")
         if os.path.lexists(file) and not overwrite:
             raise LabError(f"{path} exists. Choose another name, or pass overwrite=True.")
-        self._graph.save(file)
+        twin = edits.with_options(self.graph, self.options)
+        twin.saved_sizes = self.sizes
+        twin.save(file)
 
     def to_python(self) -> str:
         """Code that rebuilds the graph and compiles it with the options."""
-        return self._graph.to_python()
+        return to_python(self.graph, taken=self._names_in_use())
 
-    # Background work
+    def _names_in_use(self) -> list[str]:
+        """For a view: the user's variables, which generated code must leave alone."""
+        return []
+
+    # Runs
 
     @property
     def _is_runnable(self) -> bool:
-        return bool(self._graph.outputs or any(node.mutated for node in self._graph.nodes))
+        return bool(self.graph.outputs or any(node.mutated for node in self.graph.nodes))
 
     @property
     def _is_current(self) -> bool:
-        return bool(self._run and self._run.graph is self._graph and self._run.sizes == self._sizes)
-
-    def _submit(self, label: str, work: Callable[[Step], Result]) -> futures.Future[Result]:
-        def step(label: str, done: float) -> None:
-            with self._lock:
-                if epoch != self._epoch:
-                    raise Cancelled
-                self._progress = label, done
-                self._progressed()
-
-        def job() -> Result:
-            try:
-                step(label, 0.05)
-                return work(step)
-            finally:
-                with self._lock:
-                    if epoch == self._epoch:
-                        self._progress = None
-                        self._changed()
-
-        with self._lock:
-            epoch, self._progress = self._epoch, self._progress or (label, 0)
-            self._job = self._worker.submit(job)
-            self._changed()
-            return self._job
-
-    def _program(self, graph: Graph) -> Program:
-        if self._compiled is None or self._compiled[0] is not graph:
-            self._close_program()
-            with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-                self._compiled = graph, compile(graph)  # a run names its CPU nodes
-        return self._compiled[1]
-
-    def _close_program(self) -> None:
-        if self._compiled:
-            self._compiled[1].close()
-            self._compiled = None
+        return bool(self._run and self._run.is_same(self._setup))
 
     def start(self) -> None:
         """Begin a run, in place of any that is under way."""
+        with self._lock:
+            self._refresh(may_run=False)
+            if self._is_current:  # what the user has changed, if anything, cannot be seen from here
+                self.release()
+            self._start()
 
+    def _start(self) -> None:
         def work(step: Step) -> None:
             run, failure = None, None
             try:
-                run = measure_run(self._program(graph), graph, sizes, step)
+                run = measure_run(self._programs.get_as_new(setup), setup, step)
             except Exception as error:  # whatever it is, the user must get to see it
                 failure = error
             with self._lock:
                 step("Drawing", 1)
                 self._previous, self._run, self._failure = self._run, run, failure
 
-        with self._lock:
-            graph, sizes, self._failure = self._graph, self._sizes, None
-            self._epoch += 1
-            self._submit("Compiling", work)
-
-    def cancel(self) -> None:
-        """Drop the work that is under way. It stops when its present step ends."""
-        with self._lock:
-            self._epoch += 1
-            self._progress = None
-            self._changed()
-
-    def wait(self, seconds: float | None = None) -> bool:
-        """Whether all work ended in time."""
-        while True:
-            job = self._job
-            if futures.wait([job], seconds).not_done:
-                return False
-            if job is self._job:
-                return True
+        setup, self._failure = self._setup, None
+        self._epoch += 1
+        self._submit("Compiling", work)
 
     def release(self) -> None:
         """Free the device memory. The next run compiles again."""
         with self._lock:
-            self._job = self._worker.submit(self._close_program)
-
-    # Results
+            self._job = self._thread.submit(self._programs.close)
 
     @property
     def run(self) -> Run:
         """The measurements of the graph as it is now. It waits for them, or raises what failed."""
+        self._refresh()
         self.wait()
         if not self._is_current and self._failure is None:
             self.start()
@@ -275,13 +238,13 @@ class Experiment:
     def check(self) -> Check:
         return self.run.check
 
-    def _read(self, graph: Graph, sizes: Mapping[str, int], name: str) -> tuple[Any, list[str]]:
+    def _read(self, setup: Setup, name: str) -> tuple[Any, list[str]]:
         """A value's elements for a run's inputs, and any warnings about where they came from."""
-        if graph[name].kind == "constant":
-            return graph[name].data, []
-        program = self._program(graph)
+        if setup.graph[name].kind == "constant":
+            return setup.graph[name].data, []
+        program = self._programs.get_as_new(setup)
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as log:
-            elements = program.read(name, *program.example_inputs(**sizes))
+            elements = program.read(name, *program.example_inputs(**setup.sizes))
         return elements, [str(warning.message) for warning in log]
 
     def pin(self) -> Run:
@@ -296,3 +259,24 @@ class Experiment:
     def compare(self) -> pd.DataFrame:
         """A row for each pinned run: the settings that differ, and its time against the first's."""
         return comparison(self.pins)
+
+    def sweep(self, name: str, up_to: int | None = None) -> pd.DataFrame:
+        """Time and memory against a dim or scalar, for each pin and the current settings."""
+        self._start_sweep(name, up_to).result()
+        assert self._curves
+        return self._curves.table
+
+    def _start_sweep(self, name: str, up_to: int | None) -> Future[None]:
+        def work(step: Step) -> None:
+            try:
+                curves = measure_curves(self._programs, pins, setup, name, values, step)
+            finally:
+                self._programs.close()  # it has grown to serve every size
+            with self._lock:
+                self._curves = curves
+
+        with self._lock:
+            self._refresh()
+            pins, setup = tuple(self.pins), self._setup
+            values = swept_values(setup, name, up_to)
+            return self._submit("Sweeping", work)

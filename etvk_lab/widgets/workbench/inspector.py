@@ -13,6 +13,7 @@ from ...base.text import show_bytes, show_microseconds, show_number
 from ...codegen.formats import padding_multiples
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value
+from .fills import fill_of
 from .palette import node_fields
 from .runs import Run
 
@@ -47,6 +48,8 @@ def inspected(graph: Graph, name: str | None, run: Run | None) -> dict[str, Any]
         return shown | {"kind": "scalar"}
     shape = (f"{n}<={n.max}" if isinstance(n, sizes.Dim) else str(n) for n in value.shape)
     declared = {"kind": value.kind, "shape": ", ".join(shape), "dtype": dtypes.name(value.dtype)}
+    if value.kind == "constant" and value.data is not None:
+        declared["fill"] = fill_of(value.data)
     return shown | {"kind": value.kind, "declared": declared}
 
 

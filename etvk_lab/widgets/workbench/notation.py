@@ -32,22 +32,24 @@ def show_argument(argument: object) -> str:
     return str(argument).removeprefix("torch.")
 
 
-def parse_argument(text: str, graph: Graph) -> Any:
+def parse_argument(text: str, graph: Graph, new_dims: Collection[str] = ()) -> Any:
     """A value's name, a number, a size, a dtype, a quoted string, None, or a list of those."""
     if text in graph.values:
         return {"value": text}
-    return _Parser(text, graph.values, graph.symbols).parse()
+    return _Parser(text, graph.values, {*graph.symbols, *new_dims}).parse()
 
 
-def parse_shape(text: str, graph: Graph) -> tuple[list[Any], dict[str, int]]:
-    """A shape, and the max of each dim that it declares, as `1, S<=64, 128` declares S."""
-    declared = {name: int(most) for name, most in _NEW_DIM.findall(text)}
+def declared_dims(text: str) -> list[tuple[str, int]]:
+    """The name and max of each dim that a shape declares, as `1, S<=64, 128` declares S."""
+    return [(name, int(most)) for name, most in _NEW_DIM.findall(text)]
+
+
+def parse_shape(text: str, dims: Collection[str]) -> list[Any]:
     bare = _NEW_DIM.sub(r"\1", text).strip().strip("[]")
-    advice = " A new dim needs its max, as in S<=64."
-    parsed = _Parser(f"[{bare}]", (), {*graph.dims, *declared}, advice).parse()
+    parsed = _Parser(f"[{bare}]", (), dims, " A new dim needs its max, as in S<=64.").parse()
     if not all(type(size) is int or (type(size) is dict and "size" in size) for size in parsed):
         raise LabError(f"A shape is whole numbers and dims, such as 1, S, 128; got {text!r}.")
-    return [size["size"] if isinstance(size, dict) else size for size in parsed], declared
+    return [size["size"] if isinstance(size, dict) else size for size in parsed]
 
 
 class _Parser:

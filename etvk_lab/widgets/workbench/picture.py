@@ -8,21 +8,33 @@ from ...display.cards import card_html
 from ...display.style import GREEN, RED, escape, image_html
 
 
-def picture(drawing: str, settings: str, results: dict[str, Any]) -> str:
-    """The graph, and beside it the figures and bars of `results.summary`."""
+def _section(title: str, note: str, html: str) -> str:
+    heading = f'<b>{escape(title)}</b><div style="opacity:.7">{escape(note)}</div>'
+    return f'<div style="margin-bottom:10px;font-size:12px">{heading}{html}</div>'
+
+
+def picture(drawing: str, settings: str, results: dict[str, Any], curves: dict[str, Any]) -> str:
+    """The graph, and beside it the figures and bars of `results.summary`, and any `charts`."""
     graph = image_html(drawing.encode(), "svg+xml", "The Workbench's graph")
     if not results:
         return graph
     time, peak, verdict = results["time"], results["peak"], results["verdict"]
     outcome = f"{verdict['value']} {'' if verdict['ok'] else 'from '}PyTorch: {verdict['note']}"
-    plots = {
-        f"{results['latency_title']}: {results['latency_note']}": results["latency"],
-        "Tensors, with their padding fainter": results["memory"],
-    }
+    body = [
+        _section(results["latency_title"], results["latency_note"], results["latency"]),
+        _section("Memory per tensor", results["memory_note"], results["memory"]),
+    ]
+    if curves.get("current"):
+        keys = (
+            f'<div><span style="color:{key["colour"]}">■</span> {escape(key["text"])}</div>'
+            for key in curves["legend"]
+        )
+        charts = (image_html(svg.encode(), "svg+xml", "A curve") for svg in curves["charts"])
+        body.insert(0, _section("Curves", "", "".join((*keys, *charts))))
     panel = card_html(
         f"{time['value']} on the GPU, {peak['value']} at peak",
         " · ".join(filter(None, (outcome, results["cpu_note"], settings, results["device"]))),
-        "".join(f"<b>{escape(title)}</b>{bars}" for title, bars in plots.items()),
+        "".join(body),
         GREEN if verdict["ok"] else RED,
     )
     column = "display:inline-block;vertical-align:top;max-height:760px;overflow:auto;width:"

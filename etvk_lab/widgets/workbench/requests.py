@@ -12,24 +12,27 @@ from typing import Any
 from ...base.errors import LabError, check_choice
 from ...base.files import user_path
 from ...base.options import Layout
+from ...base.text import shortened
 from ...graph.graph import Graph
 from ...graph.serialize.description import find_op
 from ...importers.load import load
 from ...models.presets import PRESETS
 from . import edits, palette
-from .edits import Declaration
+from .draft import Arguments, Declaration
 from .experiment import Experiment
 from .inspector import preview, selection
 from .marks import COLOURINGS
-from .runs import Run, Step
+from .ranges import adjustable
+from .runs import Run
+from .worker import Step
 
 _MODEL_SUFFIXES = (".etvk", ".pte", ".pt2", ".ptd")
 _MAX_LISTED = 200
-_EXPERIMENT_METHODS = ("set", "start", "cancel", "release", "undo", "redo", "to_python")
+_EXPERIMENT_METHODS = ("start", "cancel", "release", "undo", "redo", "to_python")
 """Requests that the experiment answers by itself."""
 
 
-def _arguments(given: dict[str, Any]) -> edits.Arguments:
+def _arguments(given: dict[str, Any]) -> Arguments:
     return {name: Declaration(**a) if isinstance(a, dict) else a for name, a in given.items()}
 
 
@@ -67,16 +70,29 @@ class Requests:
 
     # Options and runs
 
+    def option(self, name: str, value: object) -> None:
+        self._bench._set({name: value}, {})
+
+    def resize(self, name: str, value: int) -> None:
+        check_choice("dim or scalar", name, adjustable(self._graph))
+        self._bench._set({}, {name: value})
+
+    def refresh(self) -> None:
+        """Every request first looks for what has changed, and this one does no more."""
+
+    def sweep(self, name: str, up_to: int | None) -> Future[None]:
+        return self._bench._start_sweep(name, up_to)
+
     def pad(self, dim: str, multiple: int) -> None:
         pad = {**self._graph.options.get("pad", {}), dim: multiple}
-        self._bench.set(pad={name: each for name, each in pad.items() if each != 1})
+        self.option("pad", {name: each for name, each in pad.items() if each != 1})
 
     def layout(self, name: str, pad: list[int] | None = None, **changes: str) -> None:
         layouts = dict(self._graph.options.get("layouts", {}))
         layout = layouts.pop(self._graph[name].name, Layout())
         axes = layout.pad if pad is None else {n: each for n, each in enumerate(pad) if each != 1}
         layout = replace(layout, pad=axes, **changes)
-        self._bench.set(layouts=layouts if layout == Layout() else layouts | {name: layout})
+        self.option("layouts", layouts if layout == Layout() else layouts | {name: layout})
 
     def automatic(self, on: bool) -> None:
         self._bench.automatic = bool(on)
@@ -91,28 +107,35 @@ class Requests:
         del self._bench.pins[index]
 
     def restore(self, index: int) -> None:
-        run = self._bench.pins[index]
-        self._bench._commit(run.graph, run.sizes)
+        self._bench._commit(self._bench.pins[index])
 
     # Edits
 
     def _edit(self, graph: Graph, selected: str | None) -> None:
         self._view.selected = selected
-        self._bench._commit(graph)
+        self._bench._edit(graph)
 
     def declare(self, **declaration: str) -> None:
         graph = edits.declare(self._graph, Declaration(**declaration))
         self._edit(graph, (graph.values.keys() - self._graph.values.keys()).pop())
 
-    def redeclare(self, **declaration: str) -> None:
-        self._edit(edits.redeclare(self._graph, Declaration(**declaration)), declaration["name"])
+    def redeclare(self, **declaration: str) -> str:
+        """Says which other declared tensors changed with it."""
+        name, before = declaration["name"], self._graph
+        self._edit(edits.redeclare(before, Declaration(**declaration)), name)
+        declared = (v for v in before.values.values() if v.kind != "node" and v.name != name)
+        changed = [v.name for v in declared if v.type != self._graph[v.name].type]
+        if not changed:
+            return ""
+        listed = shortened(", ".join(changed), 300)
+        return f"Changed to match: {listed}. A constant of a new shape has new elements."
 
-    def draft(self, op: str, chosen: dict[str, str]) -> list[dict[str, Any]]:
+    def draft(self, op: str, chosen: dict[str, Any]) -> list[dict[str, Any]]:
         """A new node reads what is selected, or else the graph's last output."""
         node, value = selection(self._graph, self._view.selected)
         sources = node.outputs if node else [value] if value else self._graph.outputs[-1:]
         tensors = [source for source in sources if source.is_tensor and not chosen]
-        return palette.draft_fields(self._graph, find_op(op), tensors, chosen)
+        return palette.draft_fields(self._graph, find_op(op), tensors, _arguments(chosen))
 
     def add_node(self, op: str, name: str, arguments: dict[str, Any]) -> None:
         graph = edits.add_node(self._graph, op, _arguments(arguments), name)
@@ -121,19 +144,11 @@ class Requests:
     def set_arguments(self, node: str, arguments: dict[str, Any]) -> None:
         self._edit(edits.set_arguments(self._graph, node, _arguments(arguments)), node)
 
-    def sockets(self, node: str, value: str) -> list[dict[str, Any]]:
-        """The parameters of the node to which the value could be connected."""
-        target, is_tensor = edits.node_named(self._graph, node), self._graph[value].is_tensor
-        parameters = target.op.signature.parameters
-        fields = [
-            field
-            for field in palette.node_fields(target)
-            if field["tensor"] == is_tensor
-            and (is_tensor or "int" in str(parameters[field["parameter"]].annotation))
-        ]
-        if not fields:
-            raise LabError(f"{node} takes no {'single tensor' if is_tensor else 'integer'}.")
-        return fields
+    def sockets(self, node: str, value: str) -> list[dict[str, str]]:
+        return palette.sockets(edits.node_named(self._graph, node), self._graph[value])
+
+    def disconnect(self, node: str, value: str) -> None:
+        self._edit(edits.disconnect(self._graph, node, value), node)
 
     def rename(self, old: str, new: str) -> None:
         self._edit(edits.rename(self._graph, old, new), new)
@@ -177,34 +192,37 @@ class Requests:
         return self._run.dispatches.source(index)
 
     def values(self, name: str) -> Future[dict[str, Any]]:
-        bench, graph, sizes = self._bench, self._graph, self._bench.sizes
-        return bench._submit("Reading values", lambda _: preview(*bench._read(graph, sizes, name)))
+        bench, setup = self._bench, self._bench._setup
+        return bench._submit("Reading values", lambda _: preview(*bench._read(setup, name)))
 
     # Files
 
-    def _replace(self, label: str, make: Callable[[], Graph]) -> Future[None]:
+    def _replace(self, label: str, source: str, make: Callable[[], Graph]) -> Future[None]:
         bench = self._bench
 
         def work(step: Step) -> None:
             graph = make()
             with bench._lock:
                 step(label, 1)
-                bench.graph = graph
+                bench._adopt(graph, source)
 
         bench.cancel()
         return bench._submit(label, work)
 
     def preset(self, name: str) -> Future[None]:
         check_choice("preset", name, PRESETS)
-        return self._replace("Building the preset", PRESETS[name])
+        return self._replace("Building the preset", name, PRESETS[name])
 
     def open(self, path: str, data: str = "") -> Future[None]:
-        return self._replace("Opening the file", lambda: load(path, data or None))
+        """As Save adds a suffix, so this may leave it out."""
+        files = (user_path(path + suffix) for suffix in ("", *_MODEL_SUFFIXES))
+        file = next(filter(os.path.isfile, files), user_path(path))
+        return self._replace("Opening the file", file.name, lambda: load(file, data or None))
 
     def save(self, path: str, overwrite: bool = False) -> dict[str, Any]:
         if not Path(path).name:
             raise LabError("Give the file a name.")
-        path = path if Path(path).suffix else f"{path}.etvk"
+        path = path if Path(path).suffix in _MODEL_SUFFIXES else f"{path}.etvk"
         if path.endswith(".etvk") and os.path.exists(user_path(path)) and not overwrite:
             return {"path": path, "exists": True}
         self._bench.save(path, overwrite)

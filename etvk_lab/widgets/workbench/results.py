@@ -8,12 +8,14 @@ from typing import Any
 
 import pandas as pd
 
+from ...base.capabilities import Limits
 from ...base.options import Layout
 from ...base.text import counted, show_bytes, show_microseconds, show_number
-from ...display.bars import Bar, bars_html, latency_bars, layer_pattern, summed
-from ...display.style import KIND_COLOURS
+from ...display.bars import Bar, bars_html, latency_bars, latency_note, layer_pattern, summed
+from ...display.style import GREY, KIND_COLOURS
 from ...measure.memory import kind_of
-from .runs import Run, difference, differing_settings
+from .runs import Run, verdict_on_time
+from .setups import differing_settings, graph_names
 
 _MAX_BARS = 60
 _MAX_COMPARED_KERNELS = 12
@@ -93,7 +95,24 @@ def _memory_bars(run: Run) -> list[Bar]:
                 target=row["name"] if row["name"] in run.graph.values else row["leader"],
             )
         )
+    if len(rest := groups[_MAX_BARS:]):
+        size = rest["allocated_bytes"].sum()
+        bars.append(Bar(f"all others ×{rest['count'].sum()}", size, show_bytes(size), colour=GREY))
     return bars
+
+
+def _memory_note(run: Run) -> str:
+    total, saved = run.tensors["allocated_bytes"].sum(), run.memory.saved_bytes
+    reuse = f" Tensors that never live at once share memory, which saves {show_bytes(saved)}."
+    return f"The bars add up to {show_bytes(total)} before reuse.{reuse if saved else ''}"
+
+
+def _slowest(run: Run) -> dict[str, str] | None:
+    times = run.profile.table.groupby("node")["us"].sum()
+    if len(times) < 2:
+        return None
+    host = times.idxmax()
+    return {"node": _leaders(run).get(host, host), "time": show_microseconds(times[host])}
 
 
 def _change(before: int, after: int) -> str:
@@ -105,8 +124,6 @@ def _change(before: int, after: int) -> str:
 
 
 def summary(run: Run, previous: Run | None) -> dict[str, Any]:
-    if previous and previous.graph.nodes != run.graph.nodes:
-        previous = None  # after an edit, the two do different work
     profile, memory = run.profile, run.memory
     dims = ", ".join(f"{name} ≤ {dim.max}" for name, dim in run.graph.dims.items())
     return {
@@ -114,7 +131,7 @@ def summary(run: Run, previous: Run | None) -> dict[str, Any]:
         "time": {
             "value": _time(profile.gpu_ms),
             "note": f"spread {_time(profile.gpu_spread_ms)}",
-            "change": str(difference(previous.profile, profile)) if previous else "",
+            "change": verdict_on_time(previous, run) if previous else "",
             "tooltip": f"Warm median, without staging. A whole call: {_time(profile.wall_ms)}",
         },
         "peak": {
@@ -126,23 +143,27 @@ def summary(run: Run, previous: Run | None) -> dict[str, Any]:
         "on_cpu": [{"node": node, "reason": reason} for node, reason in run.on_cpu.items()][:50],
         "cpu_note": f"{counted(len(run.on_cpu), 'node')} on the CPU" if run.on_cpu else "",
         "latency_title": "Latency per dispatch",
-        "latency_note": f"{counted(len(profile.table), 'dispatch')}, each timed alone",
+        "latency_note": latency_note(profile),
+        "slowest": _slowest(run),
         "latency": bars_html(_latency_bars(run)),
         "kinds": [
             {"kind": kind, "amount": int(size), "text": show_bytes(size)}
             for kind, size in memory.by_kind.items()
             if size
         ],
+        "memory_note": _memory_note(run),
         "memory": bars_html(_memory_bars(run)),
     }
 
 
-def _show_setting(value: object) -> str:
+def show_setting(value: object) -> str:
     if isinstance(value, Layout):
-        parts = (value.storage, value.packing, value.pad and f"pad {_show_setting(value.pad)}")
+        parts = (value.storage, value.packing, value.pad and f"pad {show_setting(value.pad)}")
         return " ".join(str(part) for part in parts if part and part != "auto")
+    if isinstance(value, Limits):
+        return show_setting({name: n for name, n in vars(value).items() if n is not None})
     if isinstance(value, Mapping):
-        return ", ".join(f"{key}: {_show_setting(item)}" for key, item in value.items()) or "none"
+        return ", ".join(f"{key}: {show_setting(item)}" for key, item in value.items()) or "none"
     if isinstance(value, frozenset):
         return ", ".join(sorted(value))
     if isinstance(value, bool):
@@ -161,11 +182,13 @@ def comparison(pins: Sequence[Run], current: Run | None) -> dict[str, Any]:
         return {"label": label, "texts": list(texts), "amounts": amounts and list(amounts)}
 
     times, peaks = [r.profile.gpu_ms for r in runs], [r.memory.peak_bytes for r in runs]
-    changes = (str(difference(runs[0].profile, run.profile)) for run in runs[1:])
+    changes = (verdict_on_time(runs[0], run) for run in runs[1:])
     measured = [
         row("GPU time", map(_time, times), times),
         row("spread", (_time(run.profile.gpu_spread_ms) for run in runs)),
         row("against pin 1", ["baseline", *changes]),
+        row("nodes on the CPU", (f"{len(r.on_cpu):,} of {len(r.graph.nodes):,}" for r in runs)),
+        row("whole call", (_time(run.profile.wall_ms) for run in runs)),
         row("peak memory", map(show_bytes, peaks), peaks),
         row("dispatches", (show_number(len(run.dispatches)) for run in runs)),
         row("worst error", (f"{run.error:.1e}{'' if run.check.ok else ' ✗'}" for run in runs)),
@@ -184,14 +207,17 @@ def comparison(pins: Sequence[Run], current: Run | None) -> dict[str, Any]:
         for name in by_kernel.max().nlargest(_MAX_COMPARED_KERNELS).index
     ]
     differing = [
-        row(name, (_show_setting(each[name]) for each in settings)) for name in settings[0]
+        row(name, (show_setting(each[name]) for each in settings))
+        for name in settings[0]
+        if name not in ("graph", "device")
     ]
     return {
         "columns": [n if n < len(pins) else None for n in range(len(runs))],
         "pinned": current in pins,
         "sections": [
+            {"title": "", "rows": [row("graph", graph_names(runs))]},
             {"title": "What differs", "rows": differing},
             {"title": "Measured", "rows": measured},
-            {"title": "Time by kernel", "rows": kernels, "one_scale": True},
+            {"title": "Time by kernel, each dispatch alone", "rows": kernels, "one_scale": True},
         ],
     }

@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
-from ...base.options import Options
 from ...base.text import show_number
-from ...graph.graph import Graph
 from ...measure.check import Check
 from ...measure.memory import MemoryReport
 from ...measure.profile import Profile
 from ...measure.tables import DispatchTable, allocations
 from ...program import Program
-
-Step = Callable[[str, float], None]
-"""Is told what comes next, and the share of the work that is done. It may raise, to stop there."""
+from .setups import Setup, differing_settings, graph_names
+from .worker import Step
 
 _LEAST_NOISE = 0.05  # samples taken together agree better than runs taken seconds apart
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Run:
+class Run(Setup):
     """It holds no device memory, and so outlives its program."""
 
-    graph: Graph
-    """With the options that it was compiled with, as `graph.options`."""
-    sizes: dict[str, int]
     profile: Profile
     check: Check
     memory: MemoryReport
@@ -73,18 +66,12 @@ def difference(baseline: Profile, other: Profile) -> Difference:
     return Difference(other.gpu_ms / baseline.gpu_ms, abs(times[0] - times[1]) <= noise)
 
 
-def differing_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """For each run, its value of each option and size on which the runs disagree."""
-    graphs = [(*map(repr, run.graph.inputs), *map(repr, run.graph.nodes)) for run in runs]
-    settings = [
-        {"graph": list(dict.fromkeys(graphs)).index(graph) + 1}
-        | vars(Options(**run.graph.options))
-        | run.sizes
-        for run, graph in zip(runs, graphs, strict=True)
-    ]
-    names = dict.fromkeys(name for each in settings for name in each)
-    differing = [n for n in names if any(each.get(n) != settings[0].get(n) for each in settings)]
-    return [{name: each.get(name) for name in differing} for each in settings]
+def verdict_on_time(baseline: Run, other: Run) -> str:
+    """GPU time leaves out the nodes on the CPU, so it compares only runs that agree on those."""
+    is_one_graph = baseline.graph.nodes == other.graph.nodes
+    if baseline.on_cpu.keys() != other.on_cpu.keys() or (other.on_cpu and not is_one_graph):
+        return "not comparable: work on the CPU"
+    return str(difference(baseline.profile, other.profile))
 
 
 def comparison(runs: Sequence[Run]) -> pd.DataFrame:
@@ -93,19 +80,24 @@ def comparison(runs: Sequence[Run]) -> pd.DataFrame:
             **settings,
             "gpu_ms": run.profile.gpu_ms,
             "gpu_spread_ms": run.profile.gpu_spread_ms,
-            "against_first": str(difference(runs[0].profile, run.profile)) * (run is not runs[0]),
+            "against_first": "" if run is runs[0] else verdict_on_time(runs[0], run),
             "dispatches": len(run.dispatches),
             "peak_bytes": run.memory.peak_bytes,
             "error": run.error,
             "device": run.profile.device,
+            "source": name,
+            "cpu_nodes": len(run.on_cpu),
+            "wall_ms": run.profile.wall_ms,
         }
-        for run, settings in zip(runs, differing_settings(runs), strict=True)
+        for run, name, settings in zip(
+            runs, graph_names(runs), differing_settings(runs), strict=True
+        )
     ]
     return pd.DataFrame(rows)
 
 
-def measure_run(program: Program, graph: Graph, sizes: Mapping[str, int], step: Step) -> Run:
-    executor = program._executor
+def measure_run(program: Program, setup: Setup, step: Step) -> Run:
+    executor, sizes = program._executor, setup.sizes
     inputs = program.example_inputs(**sizes)
     specialization = executor.specialization({name: sizes[name] for name in executor.dims})
     for done, dispatch in enumerate(specialization.dispatches):
@@ -130,4 +122,7 @@ def measure_run(program: Program, graph: Graph, sizes: Mapping[str, int], step: 
     }
     on_cpu = dict(executor.partition.reasons)
     memory, dispatches = program.memory, program.dispatches
-    return Run(graph, dict(sizes), profile, check, memory, tensors, dispatches, members, on_cpu)
+    measured = profile, check, memory, tensors, dispatches, members, on_cpu
+    return Run(
+        setup.graph, dict(sizes), *measured, source=setup.source, fingerprint=setup.fingerprint
+    )

@@ -9,32 +9,37 @@ from pathlib import Path
 from typing import Any
 
 import traitlets
+from IPython.core.getipython import get_ipython
 
 from ...base import dtypes
 from ...base.errors import LabError
-from ...base.options import Options
+from ...base.sizes import Dim
 from ...display.boxes import can_collapse
 from ...display.drawing import draw
 from ...graph.graph import Graph
+from ...graph.nodes import Value
 from ...models.presets import PRESETS
 from ...ops.registry import REGISTRY
 from ..assets import script, styles
 from ..base import LabWidget
 from . import results
-from .edits import FILLS
+from .charts import charts
 from .experiment import Experiment
+from .fills import FILLS
 from .inspector import inspected
 from .marks import COLOURINGS, Marker, fused_groups
 from .palette import catalogue
 from .picture import picture
 from .ranges import size_ranges
 from .requests import Requests, ViewState
+from .setups import Setup, effective_options
 
 _STATIC = Path(__file__).with_name("static")
 _MODULES = (
     "dom keyboard fields dialogs toolbar controls viewport canvas results inspector palette "
-    "compare main"
+    "compare curve main"
 )
+_TOGGLES = ("storage", "packing", "precision", "attention", "align")
 _PICTURE_PATIENCE_SECONDS = 5
 _PROGRESS_PERIOD_SECONDS = 0.1
 
@@ -72,20 +77,25 @@ class Workbench(Experiment, LabWidget):
     _results = traitlets.Dict().tag(sync=True)
     _inspector = traitlets.Dict().tag(sync=True)
     _comparison = traitlets.Dict().tag(sync=True)
+    _charts = traitlets.Dict().tag(sync=True)
     _status = traitlets.Dict().tag(sync=True)
 
     def __init__(self, graph: Graph | None = None, /, **settings: Any) -> None:
         LabWidget.__init__(self)
         self._view = ViewState()
-        self._graphs_adopted = 0
         self._progress_sent = 0.0
         self._shown: dict[str, tuple[Any, ...]] = {}
         self._requests = Requests(self, self._view)
         Experiment.__init__(self, graph, **settings)
         self.on_msg(self._on_request)
+        if shell := get_ipython():
+            shell.events.register("post_run_cell", self._after_cell)
 
     def close(self) -> None:
         """Free the device memory, and remove the widget from the page."""
+        shell = get_ipython()
+        if shell and self._after_cell in shell.events.callbacks["post_run_cell"]:
+            shell.events.unregister("post_run_cell", self._after_cell)
         self.cancel()
         self.release()
         self.wait()
@@ -93,6 +103,16 @@ class Workbench(Experiment, LabWidget):
 
     def __del__(self) -> None:
         """An open widget is never collected, and a closed one has nothing left to free."""
+
+    def _after_cell(self, _: object) -> None:
+        """A cell may have defined an op or changed a shader."""
+        with self._lock:
+            self._refresh(may_run=self._programs.held is not None)  # not if it has left the page
+            self._changed()
+
+    def _names_in_use(self) -> list[str]:
+        variables = shell.user_ns if (shell := get_ipython()) else {}
+        return [name for name, item in variables.items() if not isinstance(item, Value | Dim)]
 
     # Requests
 
@@ -106,6 +126,7 @@ class Workbench(Experiment, LabWidget):
         try:
             handler = self._requests._handler(message["request"])
             with self._lock:
+                self._refresh(may_run=message["request"] != "release")
                 result = handler(**message.get("details", {}))
                 self._changed()
             if isinstance(result, Future):
@@ -118,15 +139,14 @@ class Workbench(Experiment, LabWidget):
 
     # What the page shows
 
-    def _adopted(self, graph: Graph) -> Graph:
-        adopted = super()._adopted(graph)
+    def _adopted(self, graph: Graph, source: str = "") -> Setup:
+        adopted = super()._adopted(graph, source)
         self._view.selected, self._view.opened = None, set()
-        self._run = self._previous = None
-        self._graphs_adopted += 1
         return adopted
 
     def _changed(self) -> None:
-        graph, run = self._graph, self._run
+        setup, run = self._setup, self._run
+        graph = setup.graph, setup.fingerprint
         current = run if self._is_current else None
         view = (
             self._view.colouring,
@@ -135,15 +155,19 @@ class Workbench(Experiment, LabWidget):
             self._graphs_adopted,
         )
         parts = {
-            "_catalogue": ((len(REGISTRY),), _catalogue),  # a custom op may come at any time
+            "_catalogue": (
+                tuple(REGISTRY.values()),
+                _catalogue,
+            ),
             "_values": ((graph,), self._listed_values),
             "_canvas": ((graph, run, *view), self._drawn),
             "_results": ((run,), lambda: results.summary(run, self._previous) if run else {}),
             "_inspector": (
                 (graph, self._view.selected, current),
-                lambda: inspected(graph, self._view.selected, current),
+                lambda: inspected(setup.graph, self._view.selected, current),
             ),
             "_comparison": ((current, *self.pins), lambda: results.comparison(self.pins, current)),
+            "_charts": ((self._curves, setup, *self.pins), self._charted),
         }
         with self.hold_sync():
             for trait, (sources, make) in parts.items():
@@ -155,7 +179,7 @@ class Workbench(Experiment, LabWidget):
                         self._failure = error
             self._controls = self._control_values()
             self._send_status()
-        pictured = (self._shown["_canvas"], current)
+        pictured = (self._shown["_canvas"], self._curves, current)
         if not self._progress and self._shown.get("still") != pictured:
             self._shown["still"] = pictured
             self._refresh_still()
@@ -181,7 +205,7 @@ class Workbench(Experiment, LabWidget):
         }
 
     def _listed_values(self) -> list[dict[str, Any]]:
-        values = self._graph.values.values()
+        values = self.graph.values.values()
         return [{"name": v.name, "type": v.type, "tensor": v.is_tensor} for v in values]
 
     def _drawn(self) -> dict[str, Any]:
@@ -189,7 +213,7 @@ class Workbench(Experiment, LabWidget):
         marker = Marker(run, self._view.colouring) if run else None
         groups = fused_groups(run) if run else ()
         svg = draw(
-            self._graph,
+            self.graph,
             collapse=self._view.collapsed,
             opened=self._view.opened,
             groups=groups,
@@ -197,33 +221,35 @@ class Workbench(Experiment, LabWidget):
         )
         return {
             "svg": svg,
-            "empty": not self._graph.values,
+            "empty": not self.graph.values,
             "identity": self._graphs_adopted,
+            "source": self._setup.source,
             "colouring": self._view.colouring,
             "legend": marker.legend if marker else [],
             "collapsed": self._view.collapsed,
-            "collapsible": can_collapse(self._graph),
+            "collapsible": can_collapse(self.graph),
         }
 
+    def _charted(self) -> dict[str, Any]:
+        if self._curves is None:
+            return {}
+        return charts(self._curves) | {"current": self._curves.are_of(self.pins, self._setup)}
+
     def _control_values(self) -> dict[str, Any]:
-        graph, options = self._graph, Options(**self._graph.options)
+        graph, options = self.graph, effective_options(self.graph)
         sliders = [
             {
                 "name": name,
-                "value": self._sizes[name],
-                "min": min(allowed[0], self._sizes[name]),
-                "max": max(allowed[-1], self._sizes[name]),
-                "pad": options.pad.get(name, 1) if name in graph.dims else None,
+                "value": self.sizes[name],
+                "min": min(allowed[0], self.sizes[name]),
+                "max": max(allowed[-1], self.sizes[name]),
+                "pad": options["pad"].get(name, 1) if name in graph.dims else None,
             }
-            for name, allowed in size_ranges(graph, self._sizes).items()
+            for name, allowed in size_ranges(graph, self.sizes).items()
         ]
         return {
-            **{
-                name: getattr(options, name)
-                for name in ("storage", "packing", "precision", "attention")
-            },
-            "align": options.align or 4,
-            "fuse": options.fuse if isinstance(options.fuse, bool) else "chosen rules",
+            **{name: options[name] for name in _TOGGLES},
+            "fuse": options["fuse"] if isinstance(options["fuse"], bool) else "chosen rules",
             "exported": bool(graph.exported),
             "sliders": sliders,
         }
@@ -234,11 +260,9 @@ class Workbench(Experiment, LabWidget):
     def _still_html(self) -> str:
         with self._lock:
             plain = (item for item in self.options.items() if isinstance(item[1], str | int))
-            settings = ", ".join(
-                f"{name}={value}" for name, value in (*plain, *self._sizes.items())
-            )
+            settings = ", ".join(f"{name}={value}" for name, value in (*plain, *self.sizes.items()))
             shown = self._results if self._is_current else {}
-            return picture(self._canvas.get("svg", ""), settings, shown)
+            return picture(self._canvas.get("svg", ""), settings, shown, self._charts)
 
     def __repr__(self) -> str:
-        return f"<Workbench of {len(self._graph.nodes)} nodes>"
+        return f"<Workbench of {len(self.graph.nodes)} nodes>"

@@ -38,7 +38,7 @@ function searchBox(bench) {
   return h(".wb-search", {}, box, list);
 }
 
-function legendKey({ colour, kind, text }) {
+export function legendKey({ colour, kind, text }) {
   const swatch = h(`i.wb-swatch.${kind ?? ""}`, { style: colour && `background: ${colour}` }, kind === "badge" && "⇄");
   return h("span.wb-key", {}, swatch, text);
 }
@@ -63,13 +63,13 @@ function wiring(bench, frame) {
     if (node === undefined) return;
     const { result } = await bench.ask("sockets", { node, value });
     if (!result) return;
-    function connect({ parameter }) {
+    function connect({ parameter, argument }) {
       sockets.hidden = true;
-      bench.ask("set_arguments", { node, arguments: { [parameter]: value } });
+      bench.ask("set_arguments", { node, arguments: { [parameter]: argument } });
     }
     if (result.length === 1) return connect(result[0]);
     fill(sockets, h(".etvk-faint.wb-name", {}, `Connect ${value} as`), result.map((field) => button(
-      [h("b", {}, field.parameter), h("span.etvk-faint.wb-name", {}, `now ${field.text}`)],
+      [h("b", {}, field.label), h("span.etvk-faint.wb-name", {}, field.now)],
       () => connect(field),
       { role: "menuitem" },
     )));
@@ -88,12 +88,43 @@ export function canvas(bench) {
   const wires = wiring(bench, frame);
   bench.disposers.push(view.dispose);
 
-  function click(target) {
+  /** A selector for the wire or output pill that was clicked last, and the request that removes it. */
+  let picked = null;
+  function pick(target) {
+    const part = target.closest(".arrow, .box.output");
+    if (!part) return null;
+    const { value, name = value, target: node, endsAt = "output" } = part.dataset;
+    const quoted = (text) => `"${CSS.escape(text)}"`;
+    if (endsAt === "output") {
+      const selector = `.box.output[data-name=${quoted(name)}], [data-ends-at=output][data-value=${quoted(name)}]`;
+      return { selector, request: ["output", { name, on: false }] };
+    }
+    const selector = `.arrow[data-value=${quoted(value)}][data-target=${quoted(node)}]`;
+    return { selector, request: ["disconnect", { node: endsAt === "state" ? part.dataset.source : node, value }] };
+  }
+
+  function highlight(name) {
+    for (const element of sheet.querySelectorAll(".selected")) element.classList.remove("selected");
+    if (name === undefined) return;
+    const quoted = `"${CSS.escape(name)}"`;
+    const around = `.box:not(.output, .collapsed)[data-name=${quoted}], [data-source=${quoted}], [data-target=${quoted}]`;
+    for (const element of sheet.querySelectorAll(picked?.selector ?? around)) element.classList.add("selected");
+  }
+
+  function remove() {
+    const { name } = bench.get("inspector");
+    if (picked) bench.ask(...picked.request);
+    else if (name !== undefined) bench.ask("delete", { name });
+  }
+
+  async function click(target) {
     const [box, carrier] = [target.closest(".box"), target.closest(".port, .arrow")];
     if (box?.matches(".collapsed")) return bench.ask("expand", { name: box.dataset.name });
     const value = (carrier ?? box?.querySelector(".port"))?.dataset.value;
     if (value !== undefined && bench.takeValue?.(value)) return;
-    bench.select(carrier?.dataset.value ?? box?.dataset.name ?? null);
+    picked = pick(target);
+    await bench.select(carrier?.dataset.value ?? box?.dataset.name ?? null);
+    highlight(bench.get("inspector").name);
   }
 
   frame.onpointerdown = (start) => {
@@ -115,9 +146,12 @@ export function canvas(bench) {
       else if (port) wires.drop(port.dataset.value, event);
     };
   };
+  frame.onblur = () => {
+    picked = null;
+    highlight(bench.get("inspector").name);
+  };
   frame.onkeydown = (event) => {
-    const { name } = bench.get("inspector");
-    if (["Delete", "Backspace"].includes(event.key) && name !== undefined) bench.ask("delete", { name });
+    if (["Delete", "Backspace"].includes(event.key) && !event.repeat) remove();
     if (event.key !== "Escape") return;
     wires.sockets.hidden = true;
     bench.select(null);
@@ -135,31 +169,27 @@ export function canvas(bench) {
     "Pick an op under Add: it brings its own inputs. Or start from a preset.");
 
   const shown = {};
-  bench.watch(["canvas", "inspector"], ({ svg, identity, legend: keys, empty: isEmpty, ...rest }, { name }) => {
+  bench.watch(["canvas", "inspector"], ({ svg, identity, source, legend: keys, empty: isEmpty, ...rest }, { name }) => {
     if (svg !== shown.svg) {
       // Python escapes every name in the drawing, and an XML parser runs no script.
       fill(sheet, new DOMParser().parseFromString(svg, "image/svg+xml").documentElement);
-      if (identity === shown.identity) view.refit();
+      if (identity === shown.identity && source === shown.source) view.refit();
       else view.fit(false);
     }
     showTools(rest);
     showLegend(keys);
     empty.hidden = !isEmpty;
-    for (const element of sheet.querySelectorAll(".selected")) element.classList.remove("selected");
-    if (name !== undefined) {
-      const quoted = `"${CSS.escape(name)}"`;
-      const around = `.box:not(.output, .collapsed)[data-name=${quoted}], [data-source=${quoted}], [data-target=${quoted}]`;
-      for (const element of sheet.querySelectorAll(around)) element.classList.add("selected");
-      const box = sheet.querySelector(".box.selected");
-      if (box && (name !== shown.name || svg !== shown.svg)) view.reveal(box);
-    }
-    Object.assign(shown, { svg, identity, name });
+    highlight(name);
+    const box = sheet.querySelector(".box.selected");
+    if (box && (name !== shown.name || svg !== shown.svg)) view.reveal(box);
+    Object.assign(shown, { svg, identity, source, name });
   });
 
-  return h(".wb-canvas", {}, frame, empty, wires.wire, wires.sockets,
+  return h(".wb-canvas", {},
     h(".wb-tools", {}, searchBox(bench), tools, h(".wb-grow"),
       button("−", () => view.zoom(1 / 1.3), { "aria-label": "Zoom out", title: "Zoom out (Ctrl+wheel)" }),
       button("+", () => view.zoom(1.3), { "aria-label": "Zoom in", title: "Zoom in (Ctrl+wheel)" }),
       button("Fit", () => view.fit(true))),
-    legend, bench.toast);
+    h(".wb-stage", {}, frame, empty, wires.wire, wires.sockets, bench.toast),
+    legend);
 }

@@ -10,7 +10,7 @@ function labelled(label, title, ...controls) {
 
 function toggles(bench, options) {
   const toggle = (label, name, choices, title) => labelled(label, title,
-    segments(label, choices, options[name], (value) => bench.ask("set", { [name]: value })));
+    segments(label, choices, options[name], (value) => bench.ask("option", { name, value })));
   const storages = ["auto", "buffer", "texture", ...(options.exported ? ["exported"] : [])];
   return [
     toggle("Storage", "storage", storages, "Where activations and caches live"),
@@ -23,15 +23,35 @@ function toggles(bench, options) {
 }
 
 function slider(bench, { name, pad }) {
-  const send = (event) => bench.ask("set", { [name]: event.target.valueAsNumber })
-    .then(({ error }) => error && (number.value = range.value));
-  const number = h("input", { type: "number", "aria-label": `Value of ${name}`, onchange: send });
-  const range = h("input", {
-    type: "range",
-    "aria-label": name,
-    oninput: () => (number.value = range.value),
+  let known; // Python's last word
+  let [unanswered, isHeld, isUnsent] = [0, false, false];
+  function show() {
+    if (unanswered || isHeld) return; // an older value would undo the keys pressed since
+    for (const input of [range, number]) Object.assign(input, known);
+  }
+  async function send({ target }) {
+    // A key that is held down makes one change, when it comes up.
+    if ((isUnsent = isHeld)) return;
+    const value = target.valueAsNumber;
+    unanswered++;
+    const { error } = await bench.ask("resize", { name, value });
+    unanswered--;
+    if (!error) known.value = value;
+    show();
+  }
+  function release(event) {
+    isHeld = false;
+    if (isUnsent) send(event);
+    else if (event.type === "blur" || event.target === range) show();
+  }
+  const events = {
     onchange: send,
-  });
+    onkeydown: (event) => (isHeld = /^(Arrow|Page)/.test(event.key)),
+    onkeyup: release,
+    onblur: release,
+  };
+  const number = h("input", { type: "number", "aria-label": `Value of ${name}`, ...events });
+  const range = h("input", { type: "range", "aria-label": name, oninput: () => (number.value = range.value), ...events });
   const padding = h("div");
   const showPadding = region(padding, (chosen) =>
     segments(`Pad ${name}`, MULTIPLES, chosen, (multiple) => bench.ask("pad", { dim: name, multiple })));
@@ -44,7 +64,8 @@ function slider(bench, { name, pad }) {
     update({ min, max, value, pad }) {
       showPadding(pad);
       if (last === (last = `${min} ${max} ${value}`)) return; // leave a drag alone
-      for (const input of [range, number]) Object.assign(input, { min, max, value });
+      known = { min, max, value };
+      show();
     },
   };
 }

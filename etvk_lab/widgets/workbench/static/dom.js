@@ -66,6 +66,10 @@ export function note(tone, ...children) {
   return h(`.etvk-note.${tone}`, { role: tone === "bad" ? "alert" : "status" }, children);
 }
 
+export function hint(text) {
+  return h(".wb-hint.etvk-faint", {}, text);
+}
+
 export function heading(title, remark) {
   return h(".wb-heading", {}, h("b", {}, title), remark && h("span.etvk-faint", {}, remark));
 }

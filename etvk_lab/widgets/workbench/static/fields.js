@@ -45,6 +45,7 @@ function tensorField(bench, field, onchange) {
   const chosen = () => select.value.slice(select.value.indexOf(":") + 1);
   return {
     control: select,
+    shape: declaration.shape,
     parts: [select, details],
     read: () => (details.hidden ? chosen() || "None" : declaration.read(chosen())),
     connect(name) {

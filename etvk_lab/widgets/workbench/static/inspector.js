@@ -1,6 +1,6 @@
 // The selected node or tensor: its arguments, layout, values and shaders.
 
-import { button, fill, form, formRow, h, heading, menu, note, region, segments, textBox } from "./dom.js";
+import { button, fill, form, formRow, h, heading, hint, menu, note, region, segments, textBox } from "./dom.js";
 import { showCode } from "./dialogs.js";
 import { argumentFields, declarationFields } from "./fields.js";
 
@@ -35,7 +35,10 @@ function declarationForm(bench, { name, declared }) {
   const message = h("div");
   const inputs = declarationFields(bench, "", declared);
   const isConstant = declared.kind === "constant";
-  const submit = () => bench.ask("redeclare", { name, ...inputs.read(declared.kind) }, message);
+  async function submit() {
+    const { result } = await bench.ask("redeclare", { name, ...inputs.read(declared.kind) }, message);
+    bench.say("", result);
+  }
   const apply = button(isConstant ? "Replace its elements" : "Apply", null, { type: "submit", primary: true, hidden: true });
   const element = form(submit, formRow("shape", inputs.shape, inputs.dtype, isConstant && inputs.contents),
     message, h("div", {}, apply));
@@ -109,10 +112,8 @@ export function inspectorPanel(bench) {
     const show = region(element.appendChild(h(".wb-stack")), (data) => data && build(bench, data));
     return (data) => show(data || null);
   }
-  const hint = () => h(".wb-hint.etvk-faint", {},
-    "Click a node or an arrow to inspect it. To connect two nodes, drag the dot under one onto the other.");
   const parts = {
-    hint: part(hint),
+    hint: part(() => hint("Click a node or an arrow to inspect it. To connect two nodes, drag the dot under one onto the other.")),
     identity: part(identity),
     notes: part((_, notes) => notes.map(({ tone, text }) => note(tone, text))),
     arguments: part(argumentForm),

@@ -4,7 +4,25 @@ function isUndo(event) {
   return (event.ctrlKey || event.metaKey) && event.key.toLowerCase() === "z";
 }
 
+/** A button that vanishes or is disabled would take the focus, and so the keys, away with it. */
+function keepFocus({ root, disposers }) {
+  let focused = null;
+  root.addEventListener("focusin", ({ target }) => (focused = target));
+  const leave = ({ target }) => root.contains(target) || (focused = null);
+  const observer = new MutationObserver(() => {
+    const isLost = focused && (focused.disabled || !focused.offsetParent);
+    if (isLost && [focused, document.body].includes(document.activeElement)) root.focus({ preventScroll: true });
+  });
+  observer.observe(root, { subtree: true, childList: true, attributeFilter: ["hidden", "disabled"] });
+  for (const event of ["focusin", "pointerdown"]) {
+    window.addEventListener(event, leave, true);
+    disposers.push(() => window.removeEventListener(event, leave, true));
+  }
+  disposers.push(() => observer.disconnect());
+}
+
 export function keyboard(bench) {
+  keepFocus(bench);
   // JupyterLab keeps Ctrl+S, Shift+Enter and their like. It must not see arrows, or "d d".
   function claim(event) {
     if (!bench.root.contains(event.target)) return;

@@ -1,6 +1,6 @@
 // Puts the Workbench together. The page holds no graph: it shows Python's traits, and asks.
 
-import { mount } from "../../shared.js";
+import { betweenClicks, mount } from "../../shared.js";
 import { button, fill, h, note, region } from "./dom.js";
 import { keyboard } from "./keyboard.js";
 import { toolbar } from "./toolbar.js";
@@ -10,11 +10,13 @@ import { headline, resultsPanel } from "./results.js";
 import { inspectorPanel } from "./inspector.js";
 import { palettePanel } from "./palette.js";
 import { comparePanel } from "./compare.js";
+import { curvePanel } from "./curve.js";
 
 /** What all the parts share. */
 function connect(model, root) {
   const pending = new Map();
   const prefix = Math.random().toString(36); // every view of a widget hears every reply
+  const whenFree = betweenClicks(root);
   let count = 0;
   const bench = {
     root,
@@ -26,7 +28,7 @@ function connect(model, root) {
     /** Calls `show` with these traits, now and whenever one changes. */
     watch(names, show) {
       const update = () => show(...names.map(bench.get));
-      for (const name of names) listen(`change:_${name}`, update);
+      for (const name of names) listen(`change:_${name}`, () => whenFree(update));
       update();
     },
 
@@ -70,6 +72,7 @@ function sidePanel(bench) {
     Inspect: inspectorPanel(bench),
     Add: palettePanel(bench),
     Compare: comparePanel(bench),
+    Curve: curvePanel(bench),
   };
   const names = Object.keys(panels);
   const tabs = names.map((name) => button(name, () => bench.showTab(name), { role: "tab" }));
@@ -94,9 +97,11 @@ function sidePanel(bench) {
 
 export default {
   render({ model, el }) {
-    const root = h(".etvk.etvk-card.wb");
+    const root = h(".etvk.etvk-card.wb", { tabindex: -1 });
     const bench = connect(model, root);
     keyboard(bench);
+    // A file that the graph depends on may have been edited while the pointer was elsewhere.
+    root.onpointerenter = () => model.send({ request: "refresh" });
     fill(root, toolbar(bench), controls(bench), h(".wb-main", {}, canvas(bench), sidePanel(bench)));
     bench.disposers.push(mount(model, el, root));
     return () => {

@@ -1,6 +1,6 @@
 // Adds to the graph: the list of ops, and the form for a new node or declaration.
 
-import { button, fill, form, formRow, h, heading, textBox } from "./dom.js";
+import { button, fill, form, formRow, h, heading, hint, textBox } from "./dom.js";
 import { argumentFields, declarationFields } from "./fields.js";
 
 const NICKNAMES = { rotary: "rope", sdpa: "attention", linear: "matmul dense", view: "reshape", copy: "cast" };
@@ -22,7 +22,6 @@ function matchingOps(ops, text) {
 export function palettePanel(bench) {
   const [list, draft] = [h(".wb-ops"), h("div", { hidden: true })];
   const search = textBox("Search ops", "", {
-    placeholder: `Search ${bench.get("catalogue").ops.length} ops`,
     oninput: showOps,
     onkeydown: (event) => event.key === "Enter" && list.querySelector("button")?.click(),
   });
@@ -32,12 +31,13 @@ export function palettePanel(bench) {
     search, list);
 
   function showOps() {
+    search.placeholder = `Search ${bench.get("catalogue").ops.length} ops`;
     const ops = matchingOps(bench.get("catalogue").ops, search.value);
     fill(list, ops.map((op) => button(
       [h("b", {}, op.name), h("span.wb-grow.wb-name.etvk-faint", {}, op.parameters), h("span.etvk-faint", {}, op.origin.replace(`.${op.name}`, ""))],
       () => draftNode(op, {}, ""),
       { "aria-label": op.origin, title: `${op.origin}(${op.parameters})` },
-    )), !ops.length && h(".wb-hint.etvk-faint", {}, "No op matches."));
+    )), !ops.length && hint("No op matches."));
   }
 
   function show(content) {
@@ -47,8 +47,12 @@ export function palettePanel(bench) {
 
   function draftForm(title, remark, name, rows, request, details) {
     const message = h("div");
+    let isSent = false;
     async function submit() {
-      if ((await bench.ask(request, { name: name.value, ...details() }, message)).error) {
+      if (isSent) return;
+      isSent = true;
+      if ((await bench.ask(request, { name: name.value, ...(await details()) }, message)).error) {
+        isSent = false;
         return message.scrollIntoView({ block: "nearest" });
       }
       search.value = "";
@@ -83,13 +87,36 @@ export function palettePanel(bench) {
     const kept = result.map((field) => {
       const edit = earlier[field.parameter];
       if (edit === undefined) return field;
-      return { ...field, usual: false, ...(typeof edit === "string" ? { text: edit, new: null } : { new: edit }) };
+      const guess = { shape: field.new?.shape ?? edit.shape };
+      return { ...field, usual: false, ...(typeof edit === "string" ? { text: edit, new: null } : { new: { ...edit, ...guess } }) };
     });
+    /** For each tensor: a value's name, a declaration whose shape was typed, or "" to have one guessed. */
+    const choices = () => Object.fromEntries(tensors.map(({ parameter, read }) => {
+      const isDecided = typeof read() === "string" || typed.has(parameter);
+      return [parameter, isDecided ? read() : ""];
+    }));
     const inputs = argumentFields(bench, kept, () => {
-      const names = tensors.map((field) => [field.parameter, typeof field.read() === "string" ? field.read() : ""]);
-      draftNode(op, Object.fromEntries(names), name.value, { ...earlier, ...inputs.changed() }, armed);
+      const decided = Object.entries(choices()).filter(([parameter]) => typed.has(parameter));
+      draftNode(op, choices(), name.value, { ...earlier, ...inputs.changed(), ...Object.fromEntries(decided) }, armed);
     });
     const tensors = inputs.fields.filter((field) => field.tensor && !field.usual);
+    const typed = new Set(Object.keys(chosen).filter((parameter) => chosen[parameter].shape !== undefined));
+
+    // Shapes that were not typed follow those that were, as a bias follows its weight.
+    let following;
+    async function follow() {
+      const unseen = h("div"); // half a shape is no mistake yet
+      const { result: guesses = [] } = await bench.ask("draft", { op: op.op, chosen: choices() }, unseen);
+      for (const { parameter, shape } of tensors.filter((field) => !typed.has(field.parameter))) {
+        shape.value = guesses.find((guess) => guess.parameter === parameter)?.new?.shape ?? shape.value;
+      }
+    }
+    for (const { parameter, shape } of tensors) {
+      shape.oninput = () => {
+        typed.add(parameter);
+        following = follow();
+      };
+    }
     const arm = (place) => {
       armed = place % tensors.length;
       tensors.forEach((field, n) => field.row.classList.toggle("armed", n === armed));
@@ -97,7 +124,10 @@ export function palettePanel(bench) {
     tensors.forEach((field, n) => (field.control.onfocus = () => arm(n)));
     arm(armed);
     const remark = tensors.length && bench.get("values").length && "click a node to fill the marked argument";
-    draftForm(op.name, remark, name, inputs.element, "add_node", () => ({ op: op.op, arguments: inputs.given() }));
+    draftForm(op.name, remark, name, inputs.element, "add_node", async () => {
+      await following;
+      return { op: op.op, arguments: inputs.given() };
+    });
     bench.takeValue = (value) => {
       if (!draft.offsetParent) return false;
       const isTensor = bench.get("values").find((each) => each.name === value).tensor;
@@ -109,5 +139,12 @@ export function palettePanel(bench) {
   }
 
   bench.watch(["catalogue"], showOps);
-  return h(".wb-add", {}, home, draft);
+  const panel = h(".wb-add", {}, home, draft);
+  // The second click of a pair would land on whatever the first has put under the pointer.
+  panel.addEventListener("click", (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  }, true);
+  return panel;
 }

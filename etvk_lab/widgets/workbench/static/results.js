@@ -1,6 +1,6 @@
 // The headline figures, and the plots of latency and memory.
 
-import { button, h, heading, note, region } from "./dom.js";
+import { button, h, heading, hint, note, region } from "./dom.js";
 
 export function share(amount, most) {
   return `width: ${most ? (100 * amount) / most : 0}%`;
@@ -46,24 +46,27 @@ function plots(bench, results) {
       h("summary", {}, `${results.cpu_note}, which GPU time leaves out`),
       h(".wb-reasons", {}, results.on_cpu.map(({ node, reason }) => h("div", {}, link(node), `: ${reason}`))))),
     h("section.wb-plot.latency", {},
-      heading(results.latency_title, results.latency_note),
+      heading(results.latency_title,
+        results.slowest && ["slowest node:", link(results.slowest.node), results.slowest.time]),
+      h(".wb-remark.etvk-faint", {}, results.latency_note),
       bars(bench, "Latency", results.latency)),
     h("section.wb-plot.memory", {},
-      heading("Memory", "by kind, then by tensor; padding is fainter"),
+      heading("Memory", "the peak by kind, then each tensor; padding is fainter"),
       h(".wb-stacked", {}, results.kinds.map(({ kind, amount }) => h(`.wb-bar.${kind}`, { style: share(amount, total) }))),
       h(".wb-keys.etvk-faint", {}, results.kinds.map(({ kind, text }) => key(kind, `${kind} ${text}`))),
+      h(".wb-remark.etvk-faint", {}, results.memory_note),
       bars(bench, "Memory", results.memory)),
   ];
 }
 
 export function resultsPanel(bench) {
   const [message, body] = [h("div"), h(".wb-plots.wb-measured")];
-  const showMessage = region(message, (text) => text && h(".wb-hint.etvk-faint", {}, text));
+  const showMessage = region(message, (text) => text && hint(text));
   const showPlots = region(body, (results) => results.device && plots(bench, results));
   bench.watch(["results", "status"], (results, status) => {
-    const hint = !status.runnable ? "There is nothing to measure until the graph has an output."
+    const advice = !status.runnable ? "There is nothing to measure until the graph has an output."
       : status.label ? "Measuring…" : "Press Run to measure the graph.";
-    showMessage(!results.device && !status.error && hint);
+    showMessage(!results.device && !status.error && advice);
     showPlots(results);
   });
   return h(".wb-results", {}, message, body);

@@ -1,7 +1,7 @@
 // Pans and zooms a drawing within a frame.
 
 const SMALLEST_READABLE = 0.62;
-const INSET = { top: 28, side: 4, bottom: 10 };
+const INSET = { top: 2, side: 4, bottom: 2 };
 
 export function viewport(frame, sheet) {
   let [x, y, scale] = [0, 0, 1];
