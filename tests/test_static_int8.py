@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import etvk_lab as lab
-from etvk_lab.cli.bench.resnet import ResNet
+from etvk_lab.cli.bench.resnet import resnet_case
 from etvk_lab.etvk.quantizer import convert_to_int8
 
 FILES = Path(__file__).parent / "data" / "static_int8"
@@ -257,8 +257,7 @@ def test_every_layout(name, layout):
 @pytest.mark.parametrize("storage", STORAGES)
 def test_resnet(storage):
     """A level that differs spreads through the later layers, so each node is checked alone."""
-    x = torch.randn(1, 3, 224, 224)
-    graph = lab.trace(convert_to_int8(ResNet(), (x,)), (x,))
+    graph, x, _ = resnet_case(int8=True)
     with on_vulkan(graph, storage=storage) as program:
         assert program.check(x).ok
         assert int8_kernels(program) == [True] * 54

@@ -16,6 +16,7 @@ from ...gpu.device import open_device
 from ...measure.roofline import RooflinePeaks, roofline_peaks
 from .models import model_rows
 from .ops import op_rows
+from .resnet import resnet_rows
 from .timing import Measurement, Row
 
 __all__ = ["main"]
@@ -60,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     peer = "cuda" if torch.cuda.is_available() and adapter.kind != "CPU" else "cpu"
     rows = [
         row
-        for row in (*op_rows(small), *model_rows(small))
+        for row in (*op_rows(small), *model_rows(small), *resnet_rows(small))
         if any(word.lower() in row.name.lower() for word in arguments.only or [""])
     ]
     if not rows:

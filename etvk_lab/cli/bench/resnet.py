@@ -1,11 +1,20 @@
-"""ResNet-50 with random weights, as a benchmark's vision model."""
+"""The vision rows: ResNet-50 with random weights, in fp16 and in static int8."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
+
+from ...base.capabilities import Limits
+from ...etvk.quantizer import convert_to_int8
+from ...graph.graph import Graph
+from ...importers.export.trace import trace
+from ...program import compile
+from .timing import Measurement, Row, checked_error, torch_microseconds
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Sequential:
@@ -46,3 +55,44 @@ class ResNet(nn.Sequential):
             layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)]
         super().__init__(*layers)
         self.eval().requires_grad_(False)
+
+
+@functools.cache
+def resnet_case(int8: bool, side: int = 224) -> tuple[Graph, torch.Tensor, torch.Tensor]:
+    """ResNet-50's graph in fp16 or int8, an image, and the logits that PyTorch gives for it."""
+    x = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0))
+    if int8:
+        converted = convert_to_int8(ResNet(), (x,))
+        return trace(converted, (x,)), x, converted(x)
+    return trace(ResNet().half(), (x.half(),)), x.half(), ResNet()(x)
+
+
+def _measure(
+    int8: bool, limits: Limits, side: int, options: dict[str, Any], peer: str
+) -> Measurement:
+    graph, x, expected = resnet_case(int8, side)
+    with compile(graph, fallback="error", limits=limits, **options) as program:
+        # In int8, one result that rounds the other way moves many in the layers after it.
+        error = checked_error(program(x), expected, 5e-2 if int8 else 1e-2)
+        found, weights = program.profile(x), program.tensors.query("role == 'weight'")
+    dtype = torch.float16 if peer == "cuda" else torch.float32
+    model, image = ResNet().to(peer, dtype), x.to(peer, dtype)
+    return Measurement(
+        1000 * found.gpu_ms,
+        1000 * found.gpu_spread_ms,
+        torch_microseconds([lambda: model(image)], peer),
+        error,
+        int(weights.logical_bytes.sum()),
+        int(found.table.flops.sum()),
+    )
+
+
+def resnet_rows(small: bool) -> Iterator[Row]:
+    side = 32 if small else 224
+    for name, int8, without in (
+        ("fp16", False, ()),
+        ("fp16, plain tiles", False, ("cooperative_matrix",)),
+        ("int8", True, ()),
+    ):
+        measure = functools.partial(_measure, int8, Limits(without=frozenset(without)), side)
+        yield Row(f"ResNet-50 {side} {name}", measure)
