@@ -84,6 +84,12 @@ MODELS = {
         nn.ConvTranspose2d(5, 7, (3, 2), 2, 1, (1, 0), 1, True, 2),
         (2, 5, 5, 6),
     ),
+    "shuffle": lambda: (
+        nn.Sequential(
+            nn.ConvTranspose2d(5, 16, 3, 2, 1, 1), nn.PixelShuffle(2), nn.Conv2d(4, 3, 1)
+        ),
+        (1, 5, 4, 3),
+    ),
     "conv1d": lambda: (nn.Conv1d(5, 6, 4, 3, 2), (2, 5, 50)),
     "linear": lambda: (nn.Sequential(nn.Linear(37, 67), nn.ReLU()), (2, 35, 37)),
     "one row": lambda: (nn.Linear(1040, 301), (1, 1040)),
@@ -235,12 +241,25 @@ def test_bad_arguments_are_named(change, message):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "conv1d"])
-def test_a_fresh_export(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "op"),
+    [
+        ("odd channels", "conv2d"),
+        ("whole words", "conv2d"),
+        ("depthwise", "conv2d_dw"),
+        ("shuffle", "conv2d_transposed"),
+        ("shuffle", "pixel_shuffle"),
+        ("one row", "linear_gemv"),
+        ("residual", "add"),
+    ],
+)
+def test_a_fresh_export(name, op, tmp_path):
+    """The exporter leaves the other models' activations as floats."""
     converted, _, x = converted_model(name)
-    path = lower(tmp_path / "model.pte", torch.export.export(converted, (x,)))
+    graph = lab.load(lower(tmp_path / "model.pte", torch.export.export(converted, (x,))))
+    assert f"q8ta_{op}" in [node.op.short_name for node in graph.nodes]
     for storage in (*STORAGES, "exported"):
-        with on_vulkan(lab.load(path), storage=storage) as program:
+        with on_vulkan(graph, storage=storage) as program:
             assert_within_a_step(program(x), converted, x)
 
 

@@ -191,6 +191,8 @@ def _in_tiles(
 ) -> None:
     how |= dict(zip(("TILE_M", "TILE_N", "TILE_K"), tile, strict=True))
     splits = _split(build, out, x, w, tile[:2], tile[2])
+    while splits > 1 and splits + len(epilogue.operands) >= build.device.max_buffer_bindings:
+        splits //= 2  # the dispatch that adds them binds each one
     if splits == 1:
         _run(build, shader, out, x, w, epilogue, groups=_tile_counts(out, *tile[:2]), **how)
         return

@@ -239,7 +239,7 @@ _WINDOW = "output_scale output_zero_point bias kernel_size stride padding"
 _CONVOLUTION = f"{_WINDOW} dilation groups activation"
 _IMAGE = byte_tensor(2, 6, 7, 9)
 
-INT8_PRODUCT = Op("fused.int8_product.default", _reference(_FIELDS), parse=Int8Product, **_PRODUCT)
+INT8_PRODUCT = Op("lab.int8_product.default", _reference(_FIELDS), parse=Int8Product, **_PRODUCT)
 """What a traced model's linears and convolutions become: any rank, and any clamp after them."""
 
 INT8_PRODUCTS = {
