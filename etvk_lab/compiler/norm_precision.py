@@ -14,54 +14,68 @@ import torch
 
 from ..graph.nodes import Node, Value
 
-_REDUCTIONS = {"sum", "mean", "amax", "amin", "var", "var_mean", "std"}
-_POOLS = {"avg_pool1d", "avg_pool2d", "avg_pool3d"}
+_REDUCTIONS = {"sum", "cumsum", "mean", "amax", "amin", "var", "var_mean", "std"}
 _PRODUCTS = {"mm", "bmm", "matmul"}
-_PADS = {"pad", "constant_pad_nd"}
+_REARRANGEMENTS = {"pad", "constant_pad_nd", "diagonal", "cat", "stack"}
 
 
 def norm_terms(nodes: Iterable[Node]) -> set[Value]:
     """The squares and totals that lead to a root, and the totals that scale another tensor."""
-    # Each square, total, or elementwise function of those, with those that it follows from.
-    terms: dict[Value, list[Value]] = {}
-    totals: set[Value] = set()
-    viewed: dict[Value, Value] = {}
-    needed: list[Value] = []
+    terms = _Terms()
     for node in _unfused(nodes):
-        name, operands = node.op.short_name, _operands(node)
-        if not operands or not node.outputs:
-            continue
-        result, known = node.outputs[0], [value for value in operands if value in terms]
-        sources = [viewed.get(value, value) for value in operands]
-        with_itself = len(sources) == 2 and sources[0] is sources[1]
-        exponent = _exponent(node)
-        if abs(exponent) < 1:
-            needed += known
-        elif name in ("mul", "div"):
-            needed += totals.intersection(known)
-        if node.op.view:
-            viewed[result] = sources[0]
-
-        if name in _REDUCTIONS or name in _POOLS or (name in _PRODUCTS and with_itself):
-            terms[result] = known
-            totals.add(result)
-        elif known == operands and (node.op.formula or node.op.view or name in _PADS):
-            constants = [value for value in node.inputs if value.kind == "constant"]  # such as eps
-            terms[result] = known + constants
-            if totals.intersection(known):
-                totals.add(result)
-            elif exponent > 1 or (name == "mul" and with_itself):
-                terms[result] = []  # the norm starts here
-        elif exponent > 1 or (name == "mul" and len(operands) == 2):
-            terms[result] = []
-
+        if node.outputs and (operands := _operands(node)):
+            terms.add(node, operands)
     found: set[Value] = set()
-    while needed:
-        value = needed.pop()
+    pending = list(terms.needed)
+    while pending:
+        value = pending.pop()
         if value not in found:
             found.add(value)
-            needed += terms.get(value, [])
+            pending += terms.sources.get(value, [])
     return {value for value in found if value.dtype == torch.float32}
+
+
+class _Terms:
+    """The values that could be part of a norm: products, totals, and functions of those alone."""
+
+    def __init__(self) -> None:
+        self.sources: dict[Value, list[Value]] = {}
+        """For each term, the terms and constants that it follows from."""
+        self.totals: set[Value] = set()
+        self.needed: set[Value] = set()
+        """The terms at which a norm ends."""
+        self._viewed: dict[Value, Value] = {}
+
+    def add(self, node: Node, operands: list[Value]) -> None:
+        name, result, exponent = node.op.short_name, node.outputs[0], _exponent(node)
+        known = [value for value in operands if value in self.sources]
+        totals = self.totals.intersection(known)
+        only_totals = totals == set(operands)
+        first, *others = (self._viewed.get(value, value) for value in operands)
+        with_itself = others == [first]
+        if node.op.view:
+            self._viewed[result] = first
+
+        if abs(exponent) < 1:
+            self.needed.update(known)
+        elif name in ("mul", "div"):
+            self.needed.update(totals)
+
+        sums_squares = name in _PRODUCTS and (with_itself or only_totals)
+        elementwise = known == operands and (node.op.formula or node.op.view)
+        if name in _REDUCTIONS or "avg_pool" in name or sums_squares:
+            self.sources[result] = known
+            self.totals.add(result)
+        elif not totals and (abs(exponent) > 1 or (name == "mul" and with_itself)):
+            self.sources[result] = []  # a norm starts here, whatever came before
+        elif name in ("mul", "div") and others and not only_totals:
+            if name == "mul":
+                self.sources[result] = [value for value in known if value not in totals]
+        elif elementwise or (known and name in _REARRANGEMENTS):
+            constants = [value for value in node.inputs if value.kind == "constant"]  # such as eps
+            self.sources[result] = known + constants
+            if totals:
+                self.totals.add(result)
 
 
 def _unfused(nodes: Iterable[Node]) -> Iterator[Node]:
