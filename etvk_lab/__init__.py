@@ -24,7 +24,7 @@ _LAZY = {
     "llama_block": "models.decoder",
     "rewrite": "program",
     "rules": "program",
-    "trace": "importers.export.trace",
+    "trace": "tools.trace",
     "load": "importers.load",
     "explain": "tools.explain",
     "llama": "models.llama",

@@ -410,7 +410,7 @@ def test_a_reassigned_tensor_becomes_state(as_buffer):
     assert len(graph.states) == 2
 
 
-def test_a_buffer_that_grows_is_reported():
+def test_a_buffer_that_grows_is_refused():
     class Growing(nn.Module):
         def __init__(self):
             super().__init__()
@@ -420,7 +420,7 @@ def test_a_buffer_that_grows_is_reported():
             self.seen = torch.cat((self.seen, x))
             return self.seen.sum()
 
-    with pytest.warns(UserWarning, match="replaces 'seen'"):
+    with pytest.raises(lab.LabError, match="changes 'seen'"):
         lab.trace(Growing(), torch.ones(2))
 
 

@@ -76,19 +76,20 @@ def check_html(check: Check) -> str:
     if check.ok:
         worst = table["own_error"].max()
         detail = f"The largest relative error is {worst:.1e}, on" if pd.notna(worst) else "On"
-        title = f"Matches PyTorch: {counted(len(table), 'node')} checked"
+        title = f"Matches {check.compared_with}: {counted(len(table), 'node')} checked"
         if check.first_non_finite:
             title += f". In both, NaN or infinity first appears at {check.first_non_finite}"
-        colour = ORANGE if check.first_non_finite else GREEN
-        return card_html(title, f"{detail} {check.device}", colour=colour)
+        colour = ORANGE if check.first_non_finite or check.not_compared else GREEN
+        detail = ". ".join(filter(None, (f"{detail} {check.device}", check.not_compared)))
+        return card_html(title, detail, colour=colour)
     bad = table[~table["ok"].astype(bool)]
     rows = (
         (row.node, row.op, f"{row.own_error:.1e}", f"{row.total_error:.1e}", row.note)
         for row in bad.itertuples()
     )
     return card_html(
-        f"{shortened(check.first_bad, 80)} is the first node that differs from PyTorch",
-        f"Wrong: {len(bad):,} of {counted(len(table), 'node')}, on {check.device}",
+        f"Differs from {check.compared_with}, first at {shortened(check.first_bad, 80)}",
+        f"{check.problem}. Wrong: {len(bad):,} of {counted(len(table), 'node')}, on {check.device}",
         table_html(("node", "op", "own error", "with inherited", "what is wrong"), rows, (2, 3)),
         RED,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +20,8 @@ Adjust = Callable[[Node | None, Value, torch.Tensor], torch.Tensor]
 # Relative noise that stands for rounding: several units in the last place, well within tolerance.
 _NOISE = {False: 1e-5, True: 1e-3}
 _NOISE_PAIRS = 3
+# These read an element's bits, or use the limits of its dtype.
+_KNOWS_ITS_DTYPE = re.compile(r"view\w*\.dtype|nan_to_num|nextafter")
 
 
 def reference(
@@ -29,7 +32,7 @@ def reference(
     With `wide`, halves stay in fp32 through casts and comparisons too.
     """
     written = (*node.outputs, *node.mutated)
-    can_widen = node.op.lower is not None and not node.op.name.endswith(".dtype")
+    can_widen = node.op.lower is not None and not _KNOWS_ITS_DTYPE.search(node.op.name)
     widens = can_widen and (wide or any(v.dtype == torch.float16 for v in written))
     if widens and wide and node.arguments.get("dtype") == torch.float16:
         node = replace(node, arguments=node.arguments | {"dtype": torch.float32})

@@ -11,6 +11,7 @@ import torch
 
 from ..base import dtypes, sizes
 from ..base.errors import LabError
+from ..base.overlap import overlaps
 from ..graph.arguments import Input, as_tensor
 from ..graph.eager import run_node
 from ..graph.graph import Graph
@@ -103,14 +104,13 @@ class Signature:
 def _check_writable(value: Value, given: object, tensors: Mapping[Value, torch.Tensor]) -> None:
     """The caller must see the graph's write to an input, and nothing else may."""
     tensor = tensors[value]
-    others = {other.data_ptr() for key, other in tensors.items() if key is not value}
     steps = zip(tensor.stride(), tensor.shape, strict=True)
     if isinstance(given, np.ndarray) and given.ctypes.data != tensor.data_ptr():
         why = "is a read-only or strided array"
     elif any(step == 0 and length > 1 for step, length in steps):
         why = "is expanded"
-    elif tensor.numel() and tensor.data_ptr() in others:
-        why = "is also given as another input"
+    elif any(overlaps(tensor, other) for key, other in tensors.items() if key is not value):
+        why = "shares memory with another input"
     else:
         return
     raise LabError(f"The graph writes to its input {value.name!r}, which {why}. Pass a copy.")

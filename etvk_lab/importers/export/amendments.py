@@ -1,4 +1,4 @@
-"""Calls whose shapes export gets wrong, restated in a form that it gets right."""
+"""Calls that export gets wrong, restated in a form that it gets right."""
 
 from __future__ import annotations
 
@@ -24,4 +24,7 @@ class AmendedCalls(TorchFunctionMode):
         # With dim=-1, it gives the result too many dims.
         if func in _UNIQUES and kwargs.get("dim") == -1:
             kwargs = kwargs | {"dim": args[0].dim() - 1}
+        # It loses track of `.data`. With gradients off, the tensor itself serves.
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0]
         return func(*args, **kwargs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -159,8 +159,11 @@ def _per_argument(arguments: dict[str, Any], wanted: Any) -> dict[str, Any]:
         return pytree.tree_map(lambda a: wanted._shapes.get(id(a)), arguments)
     if isinstance(wanted, tuple | list):
         # Export wants one entry for all of *args.
-        if 0 < len(wanted) < len(arguments) and isinstance(wanted[-1], tuple | list):
-            wanted = (*wanted[:-1], *wanted[-1])
+        if 0 < len(wanted) <= len(arguments):
+            wanted = (
+                *wanted[:-1],
+                *_spread(wanted[-1], list(arguments.items())[len(wanted) - 1 :]),
+            )
         if len(wanted) != len(arguments):
             raise LabError(
                 f"dynamic_shapes has {len(wanted)} entries for the {len(arguments)} arguments "
@@ -178,6 +181,22 @@ def _per_argument(arguments: dict[str, Any], wanted: Any) -> dict[str, Any]:
         else:
             named[name] = spec
     return named
+
+
+def _spread(spec: Any, remaining: list[tuple[str, Any]]) -> Sequence[Any]:
+    """The last entry as one for each remaining argument, if it stands for all of `*args`."""
+    name, example = remaining[0]
+    if spec is None and name.endswith("_0"):
+        return [None] * len(remaining)
+    if not isinstance(spec, tuple | list):
+        return [spec]
+    if len(remaining) > 1:
+        return spec
+    # With one argument in `*args`, only the depth of the nesting tells.
+    if name.endswith("_0") and len(spec) == 1 and is_input(example):
+        nested = isinstance(example, int) or isinstance(spec[0], Mapping | tuple | list | None)
+        return spec if nested else [spec]
+    return [spec]
 
 
 def _per_input(example: Any, spec: object, path: str) -> Iterator[Any]:

@@ -11,12 +11,13 @@ from torch.export import ExportedProgram
 
 from ...base import sizes
 from ...base.errors import LabError
+from ...base.overlap import overlaps
 from ...base.sizes import INT_MAX, Dim, Size
 from ...graph.graph import Graph
 from ...graph.nodes import leaves
 from .dynamic import default_bound, linear_form
 from .side_effects import only_excludes_one
-from .wrapper import tensor_key
+from .snapshot import tensor_key
 
 _COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _LARGEST_USEFUL_BOUND = 1 << 16  # beyond it, an inferred bound only keeps an index from overflowing
@@ -89,6 +90,18 @@ def declare_inputs(
                 else graph.constant(name, data)
             )
         values[node] = shared[key]
+    used = {
+        tensor_key(tensors[s.target]): tensors[s.target]
+        for s, node in places
+        if node.users and node in values and s.target in tensors
+    }
+    for key in written & used.keys():
+        for other in used.keys() - {key}:
+            if overlaps(used[key], used[other]):
+                raise LabError(
+                    f"The model writes to {shared[key].name!r}, which shares memory with "
+                    f"{shared[other].name!r}. Keep one of them, and take the view inside forward."
+                )
     return [(spec, values.get(node)) for spec, node in places]
 
 

@@ -6,45 +6,42 @@ import contextlib
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import sympy
 import torch
+from torch._subclasses.fake_tensor import is_fake
+
+from .snapshot import Change, storage_key
 
 _TORCH = str(Path(torch.__file__).parent)
 OP_LIBRARIES = sysconfig.get_path("purelib")
 
 
-@contextlib.contextmanager
-def reassignments_as_writes(root: torch.nn.Module) -> Iterator[None]:
-    """Turn `self.h = self.h + x` into a write to `h`, so that it becomes state."""
-    held = [
-        (attributes, name, tensor)
-        for module in root.modules()
-        for attributes in (module._buffers, vars(module))
-        for name, tensor in attributes.items()
-        if isinstance(tensor, torch.Tensor)
-    ]
-    yield
-    writes = []
-    for attributes, name, old in held:
-        new = attributes.get(name)
-        if new is old or not isinstance(new, torch.Tensor):
-            continue
-        if (str(new.shape), new.dtype) == (str(old.shape), old.dtype):
-            writes.append((old, new.clone()))  # one new value may be another's old one
-            attributes[name] = old
-        else:
-            warnings.warn(
-                f"The model replaces {name!r} with a tensor of another shape or dtype, and the "
-                "graph does not keep that between calls. For state, keep one shape and dtype.",
-                stacklevel=1,
-            )
+def reassignments_as_writes(
+    changes: Sequence[Change], results: Sequence[Any]
+) -> tuple[tuple[Any, ...], set[str]]:
+    """Turn `self.h = self.h + x` into a write to `h`, so that it becomes state.
+
+    Gives the results as they were before those writes, and the names of the places that are kept.
+    """
+    kept = {c.place.name: pairs for c in changes if (pairs := c.writes()) is not None}
+    # A new value, or a result, may be another's old value or a view of it.
+    writes = [(old, new.clone()) for pairs in kept.values() for old, new in pairs]
+    results = [x.clone() if writes and _may_alias(x, writes) else x for x in results]
     for old, new in writes:
         old.copy_(new)
+    return tuple(results), set(kept)
+
+
+def _may_alias(result: object, writes: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
+        return False
+    # A view of a real tensor is a fake one, which has lost its link to the memory.
+    return any(not is_fake(old) or storage_key(result) == storage_key(old) for old, _ in writes)
 
 
 @contextlib.contextmanager

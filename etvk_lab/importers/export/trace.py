@@ -2,55 +2,143 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-import io
 import re
-import traceback
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
 
 from ...base.errors import LabError
-from ...graph.fakes import quietly
 from ...graph.graph import Graph
+from ...graph.origin import KnownCall
 from ...ops.registry import OP_LIBRARIES
 from .amendments import AmendedCalls
 from .dynamic import DynamicShapes
 from .fx import import_program, needs_functionalizing
+from .messages import explained, silenced, summary
 from .placeholders import Example
-from .wrapper import FlatModel, tensor_key
+from .rehearsal import TRACING, Rehearsal, TracedModel
+from .snapshot import Change, Snapshot, tensor_key
+from .wrapper import FlatModel, is_input, results_in
 
-_MAX_CHARACTERS = 600
+_MAX_NAMES = 4
+
+
+Compare = Callable[[Graph, Sequence[KnownCall]], str]
+"""Says how a graph differs from calls of its model, if it does."""
 
 
 def trace(
     model: Callable[..., Any] | ExportedProgram,
     example_inputs: Any = (),
     dynamic_shapes: Any = None,
+    compare: Compare | None = None,
 ) -> Graph:
-    """The graph of a module, a function or an exported program.
+    """`lab.trace`. Without `compare`, the model must change nothing, and is not called eagerly."""
+    with TRACING:
+        if isinstance(model, ExportedProgram):
+            if dynamic_shapes is not None:
+                raise LabError(
+                    "An exported program has its dynamic shapes. Leave out dynamic_shapes."
+                )
+            return _from_program(model, compare)
+        flat = FlatModel(model, example_inputs)
+        dynamic = DynamicShapes(flat, dynamic_shapes)
+        start = Snapshot(flat.roots)
+        try:
+            if compare is None:
+                return _export(flat, dynamic, start, [])
+            rehearsal = Rehearsal(flat.run, flat.roots, start, flat.inputs)
+            graph = _faithful_export(flat, dynamic, rehearsal, compare)
+        finally:
+            start.restore()
+        graph.origins.append(TracedModel(graph, rehearsal, "the traced module"))
+        return graph
 
-    `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. Its tensors
-    and ints become the graph's inputs, in order, and all else is fixed as given. `dynamic_shapes`
-    mirrors it, as for `torch.export`, and may hold `lab.Dim`s.
-    """
-    if isinstance(model, ExportedProgram):
-        if dynamic_shapes is not None:
-            raise LabError("An exported program has its dynamic shapes. Leave out dynamic_shapes.")
-        return _from_program(model)
-    flat = FlatModel(model, example_inputs)
-    dynamic = DynamicShapes(flat, dynamic_shapes)
-    with flat.unchanged(), _explained("trace the model", dynamic.reworded), AmendedCalls():
+
+def _faithful_export(
+    flat: FlatModel, dynamic: DynamicShapes, rehearsal: Rehearsal, compare: Compare
+) -> Graph:
+    """A graph that gives what the rehearsal's calls gave, or the reason why there is none."""
+    start = rehearsal.start
+    if rehearsal.failure:  # so its writes are unknown, and export really makes some
+        for tensor in start.tensors:
+            start.keep(tensor)
+    rehearsal.refuse_memory(lambda change: change.writes() is not None)
+
+    def attempt(settled: bool) -> tuple[Graph | None, str]:
+        start.restore()
+        if settled and not rehearsal.settle():
+            return None, ""
+        try:
+            graph = _export(flat, dynamic, start, rehearsal.first)
+        except LabError as error:
+            if not (changed := rehearsal.names()):
+                raise
+            raise LabError(f"{error} {_listed(changed)}") from error.__cause__
+        start.restore()
+        # A tensor that kept its shape in the rehearsal may not keep it at other sizes.
+        rehearsal.refuse_memory(lambda c: c.writes() is None or c.place.name in flat.kept)
+        return graph, _difference(graph, rehearsal, compare)
+
+    fault = "its first call makes a tensor that later calls write to"
+    for settled in (True,) if rehearsal.makes_state else (False, True):
+        graph, difference = attempt(settled)
+        if graph is not None and not difference:
+            return graph
+        fault = difference or fault
+    raise _unfaithful(fault, rehearsal.names())
+
+
+def _difference(graph: Graph, rehearsal: Rehearsal, compare: Compare) -> str:
+    reason = rehearsal.failure
+    if not reason:
+        try:
+            return compare(graph, rehearsal.calls)
+        except LabError as error:
+            reason = str(error)
+    warnings.warn(
+        f"The graph could not be compared with the model on the example: {reason}", stacklevel=1
+    )
+    return ""
+
+
+def _unfaithful(fault: str, changed: Sequence[str]) -> LabError:
+    cause = (
+        "It may depend on something that tracing cannot see, such as Python's random numbers, the "
+        "time, or a write through NumPy."
+    )
+    if changed:
+        cause = (
+            f"{_listed(changed)} Keep state in tensors of a fixed shape that are made before the "
+            "first call and share no memory."
+        )
+    return LabError(f"The graph would not give the model's results: {fault}. {cause}")
+
+
+def _listed(changed: Sequence[str]) -> str:
+    more = f" and {len(changed) - _MAX_NAMES} more" if len(changed) > _MAX_NAMES else ""
+    return f"A call changes {', '.join(map(repr, changed[:_MAX_NAMES]))}{more}."
+
+
+def _export(
+    flat: FlatModel, dynamic: DynamicShapes, start: Snapshot, changes: Sequence[Change]
+) -> Graph:
+    flat.prepare(changes)
+    # Export really runs arithmetic that involves no fake tensor, such as `counter += 1`.
+    prepared = start.as_it_is(also=Snapshot(flat.roots).tensors if changes else ())
+    with explained("trace the model", dynamic.reworded), AmendedCalls():
         program = torch.export.export(
             flat.module, tuple(flat.inputs), dynamic_shapes=dynamic.for_export, strict=False
         )
+    prepared.restore()
     if flat.may_be_training:
         _refuse_training(program)
     if needs_functionalizing(program):
@@ -63,34 +151,60 @@ def load_exported(path: Path) -> Graph:
     """The graph in a `.pt2` file."""
     try:
         with zipfile.ZipFile(path) as archive:
+            if damaged := archive.testzip():  # PyTorch's own reader takes weights as they come
+                raise zipfile.BadZipFile(f"it is damaged, as the checksum of {damaged} shows")
             text = b"".join(archive.read(n) for n in archive.namelist() if n.endswith(".json"))
         for namespace, library in OP_LIBRARIES.items():
             if f"torch.ops.{namespace}.".encode() in text:
                 importlib.import_module(library)
-        with _silenced(), path.open("rb") as file:
+        with TRACING, silenced(), path.open("rb") as file:
             program = torch.export.load(file)
     except Exception as error:  # a damaged archive fails in many ways
         raise LabError(
-            f"{path.name} cannot be read as an exported program: {_summary(error)} Save it with "
+            f"{path.name} cannot be read as an exported program: {summary(error)} Save it with "
             "torch.export.save, and import the library of any custom op before opening it."
         ) from None
-    return _from_program(program)
+    with TRACING:
+        return _from_program(program)
 
 
-def _from_program(program: ExportedProgram) -> Graph:
-    given = torch.utils._pytree.tree_leaves(program.example_inputs or ())
+def _from_program(program: ExportedProgram, compare: Compare | None = None) -> Graph:
+    given = pytree.tree_leaves(program.example_inputs or ())
     specs = program.graph_signature.input_specs
     names = [spec.arg.name for spec in specs if spec.kind.name == "USER_INPUT"]
     given = given if len(given) == len(names) else [None] * len(names)
     examples = [Example(name, data, {}) for name, data in zip(names, given, strict=True)]
-    return import_program(_functional(program), examples, lambda name, data: name)
+    graph = import_program(_functional(program), examples, lambda name, data: name)
+    inputs = [leaf for leaf in given if is_input(leaf)]
+    if compare is None or len(inputs) != len(graph.inputs):
+        return graph
+
+    def run(inputs: Sequence[Any]) -> list[Any]:
+        others = iter(inputs)
+        args, kwargs = pytree.tree_map(
+            lambda leaf: next(others) if is_input(leaf) else leaf, program.example_inputs
+        )
+        return list(results_in(module(*args, **kwargs)))
+
+    with explained("call the exported program"):
+        module = program.module()
+    roots = {"state": program.state_dict, "constants": program.constants}
+    start = Snapshot(roots)
+    try:
+        rehearsal = Rehearsal(run, roots, start, inputs)
+    finally:
+        start.restore()
+    if fault := _difference(graph, rehearsal, compare):
+        raise _unfaithful(fault, rehearsal.names())
+    graph.origins.append(TracedModel(graph, rehearsal, "the exported program"))
+    return graph
 
 
 def _functional(program: ExportedProgram) -> ExportedProgram:
     """Most programs write nothing in place, and are spared this second trace."""
     if not needs_functionalizing(program):
         return program
-    with _explained("take the in-place ops out of the model"):
+    with explained("take the in-place ops out of the model"):
         program = program.run_decompositions({})
     for node in program.graph.nodes:
         if node.name.startswith("auto_functionalized"):
@@ -137,75 +251,3 @@ def _refuse_training(program: ExportedProgram) -> None:
                 f"{node.name} is in training mode, and the lab runs inference. "
                 "Call model.eval() before tracing, or pass training=False to the function."
             )
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """When export fails, it logs tracebacks and prints the graph so far."""
-    with quietly(), warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-        for category in (FutureWarning, DeprecationWarning):
-            warnings.simplefilter("ignore", category)
-        yield
-
-
-@contextlib.contextmanager
-def _explained(task: str, reworded: Callable[[str], str] = str) -> Iterator[None]:
-    try:
-        # With gradients on, a buffer written from a parameter would call for a backward graph.
-        with _silenced(), warnings.catch_warnings(record=True) as caught, torch.no_grad():
-            yield
-    except LabError:
-        raise
-    except Exception as error:  # the user's code may raise anything
-        raise LabError(
-            f"torch.export could not {task}{_place(error)}. {reworded(_diagnosis(error))}"
-        ) from None
-    for warning in caught:
-        warnings.warn(warning.message, stacklevel=4)
-
-
-def _place(error: Exception) -> str:
-    """The innermost line that is neither PyTorch's, Python's nor the lab's."""
-    ours = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        plumbing = frame.filename.startswith((*ours, "<eval_with_key>", "<string>"))
-        if not plumbing and frame.filename != contextlib.__file__:
-            code = f": {frame.line}" if frame.line else ""
-            return f" ({Path(frame.filename).name}, line {frame.lineno}{code})"
-    return ""
-
-
-def _summary(error: Exception) -> str:
-    text = " ".join(str(error).strip().partition("\n\n")[0].split())
-    return f"{type(error).__name__}: {text[:_MAX_CHARACTERS].rstrip('.')}."
-
-
-def _diagnosis(error: Exception) -> str:
-    text = str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    if any(frame.name == "_detect_is_causal_mask" for frame in frames):
-        return "PyTorch's transformer looks at the mask's values. Pass is_causal=True or False."
-    if "data-dependent" in text or type(error).__name__ == "DataDependentOutputException":
-        return (
-            "Python needs a tensor's value there, as for an `if` or a loop, and a graph is fixed "
-            "before any value is known. Select with torch.where or torch.cond; for an integer "
-            "from .item(), state its range with torch._check(n >= 0) and torch._check(n <= most)."
-        )
-    if "Constraints violated" in text or "specialized" in text:
-        violated, _, fixes = text.partition("Suggested fixes:")
-        reasons = [line.strip(" -") for line in violated.splitlines() if line.startswith("  - ")]
-        fixes = "; ".join(line.strip() for line in fixes.strip().partition("\n\n")[0].splitlines())
-        return (
-            "The model does not allow all the sizes in dynamic_shapes: "
-            f"{' '.join(reasons or [_summary(error)])[:_MAX_CHARACTERS]} "
-            + (f"PyTorch suggests: {fixes}. " if fixes else "")
-            + "Narrow the dim's range, make it static, or use torch.export.Dim.AUTO."
-        )
-    if "expected compiled_fn to be GraphModule" in text:
-        return (
-            "The model writes to a tensor that shares memory with another that it keeps. "
-            "Keep one of them, and take the view inside forward."
-        )
-    if "numpy()" in text:
-        return "NumPy cannot be traced. Use PyTorch's functions on the inputs."
-    return f"{_summary(error)} Check that the model runs on these example inputs."

@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ...base.errors import LabError
 from ...graph.arguments import as_tensor
+from .objects import ROOT, Place
 from .side_effects import reassignments_as_writes, recording_branches
+from .snapshot import Change, Structure, has_memory, tensor_key
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-_ROOT = "_model"
-_IN_PLACE = re.compile(r"__i(add|sub|mul|\w*div)__|[a-z]\w*_(\.\w+)?")
 
 
 def is_input(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor | np.ndarray | np.integer) or type(leaf) is int
-
-
-def tensor_key(tensor: torch.Tensor) -> Any:
-    """Equal for tensors that are the same elements in the same memory, as tied weights are."""
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 class FlatModel:
@@ -43,11 +36,17 @@ class FlatModel:
                 f"trace takes a module or a function written in Python; got {model!r:.80}. "
                 "lab.load opens files."
             )
-        self._model, self._captured, self._backups = model, _captured(model), _Backups()
+        self._model, self._captured = model, _captured(model)
         self.arguments, self._by_keyword = _named_arguments(model, example)
         """The example's arguments, by the names of the model's parameters."""
         self.branches: list[Any] = []
         """The conditions on sizes that the model's own code relied on."""
+        self.kept: set[str] = set()
+        """The places whose reassignment export has turned into a write."""
+        self.roots = {ROOT: model}
+        """All that the model can reach starts from these."""
+        self._names: dict[Any, str] = {}
+        self._hidden: list[tuple[Place, Any]] = []
         self.inputs: list[Any] = []
         self.input_names: list[str] = []
         for path, leaf in pytree.tree_leaves_with_path(self.arguments):
@@ -55,7 +54,7 @@ class FlatModel:
             if is_input(leaf):
                 self.input_names.append(name)
                 self.inputs.append(_own_copy(leaf, name))
-            elif list(_results(leaf, tensors_only=True)):
+            elif list(results_in(leaf, tensors_only=True)):
                 raise LabError(
                     f"The example {name!r} is a {type(leaf).__name__} with tensors inside. Trace a "
                     "function that builds it from tensors, or one that captures it as state."
@@ -78,54 +77,48 @@ class FlatModel:
             is_dense = isinstance(item, torch.Tensor) and item.layout == torch.strided
             if is_dense and tensor_key(item) == tensor_key(data):
                 return name
-        return target.removeprefix(f"{_ROOT}.")
+        if target.startswith("lifted_tensor"):  # export has no name for what is in no module
+            return self._names.get(tensor_key(data), target)
+        return target.removeprefix(f"{ROOT}.")
 
-    def _call(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
         given, model = iter(inputs), self._model
         arguments = pytree.tree_map(lambda a: next(given) if is_input(a) else a, self.arguments)
-        with self._backups, recording_branches(self.branches), reassignments_as_writes(self.module):
-            result = model(**arguments) if self._by_keyword else model(*arguments.values())
-        return tuple(_results(result))
+        result = model(**arguments) if self._by_keyword else model(*arguments.values())
+        return list(results_in(result))
 
-    @contextlib.contextmanager
-    def unchanged(self) -> Iterator[None]:
-        """Undo what a call does to tensors, and to attributes, which could keep fake tensors."""
-        attributes = [vars(module) for module in self.module.modules()]
-        inner = (item for each in attributes for item in each.values())
-        containers = [*attributes, *(item for item in inner if isinstance(item, dict | list))]
-        copies = list(map(copy.copy, containers))
+    def prepare(self, changes: Sequence[Change]) -> None:
+        """Arrange the user's objects for export, given a call's changes. The caller undoes it."""
+        for change in changes:
+            if change.writes():  # a write must not reach the tensor's other names
+                change.place.put(pytree.tree_map_only(torch.Tensor, _unshared, change.old))
+        tensors = list(Structure(self.roots).places(torch.Tensor))
+        self._names = {tensor_key(x): at.name for at, x in reversed(tensors) if has_memory(x)}
+        # Export would keep a quantized weight whole. Given only during the call, it is taken apart
+        # by its own code, into ops on plain tensors.
+        self._hidden = [(at, x) for at, x in tensors if is_traceable_wrapper_subclass(x)]
+        for place, _ in self._hidden:
+            place.put(None)
+
+    def _call(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        for place, tensor in self._hidden:
+            place.put(tensor)
+        before = Structure(self.roots)
         try:
-            yield
+            with recording_branches(self.branches):
+                results = self.run(inputs)
+            outputs, self.kept = reassignments_as_writes(before.changes(), results)
+            return outputs
         finally:
-            self._backups.restore()
-            for container, before in zip(containers, copies, strict=True):
-                if _identities(container) != _identities(before):
-                    container.clear()
-                    (container.extend if isinstance(container, list) else container.update)(before)
+            before.restore()
+            for place, _ in self._hidden:
+                place.put(None)
 
 
-class _Backups(TorchFunctionMode):
-    """Export really runs arithmetic that involves no fake tensor, such as `counter += 1`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_real = args and type(args[0]) in (torch.Tensor, torch.nn.Parameter)
-        if is_real and id(args[0]) not in self._saved and _IN_PLACE.fullmatch(func.__name__):
-            with torch._C.DisableTorchFunction(), _disable_current_modes():
-                self._saved[id(args[0])] = args[0], args[0].detach().clone()
-        return func(*args, **(kwargs or {}))
-
-    def restore(self) -> None:
-        while self._saved:
-            tensor, before = self._saved.popitem()[1]
-            tensor.detach().copy_(before)
-
-
-def _identities(container: Any) -> list[int]:
-    return list(map(id, container.values() if isinstance(container, dict) else container))
+def _unshared(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, torch.nn.Parameter):
+        return tensor
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _own_copy(leaf: Any, name: str) -> Any:
@@ -140,12 +133,12 @@ def _own_copy(leaf: Any, name: str) -> Any:
 def _captured(model: Any) -> dict[str, Any]:
     """What the model can reach by name, besides its arguments."""
     if isinstance(model, torch.nn.Module):
-        return {_ROOT: model}
+        return {ROOT: model}
     if isinstance(model, functools.partial):
         bound = {f"argument{index}": item for index, item in enumerate(model.args)}
         return {**_captured(model.func), **bound, **model.keywords}
     if inspect.ismethod(model):
-        return {_ROOT: model.__self__}
+        return {ROOT: model.__self__}
     function = inspect.unwrap(model)
     if not inspect.isfunction(function):
         return {}
@@ -183,7 +176,7 @@ def _named_arguments(model: Any, example: Any) -> tuple[dict[str, Any], bool]:
     return named, False
 
 
-def _results(result: Any, tensors_only: bool = False, seen: Any = frozenset()) -> Iterator[Any]:
+def results_in(result: Any, tensors_only: bool = False, seen: Any = frozenset()) -> Iterator[Any]:
     """The tensors and numbers in a result. Of an object such as a cache, its public tensors."""
     if isinstance(result, torch.Tensor) or (isinstance(result, _NUMBERS) and not tensors_only):
         yield result
@@ -196,4 +189,4 @@ def _results(result: Any, tensors_only: bool = False, seen: Any = frozenset()) -
         public = getattr(result, "__dict__", {}).items()
         items, tensors_only = [item for name, item in public if not name.startswith("_")], True
     for item in items:
-        yield from _results(item, tensors_only, seen | {id(result)})
+        yield from results_in(item, tensors_only, seen | {id(result)})

@@ -1,0 +1,294 @@
+"""Whatever a call changes becomes state, or is refused by name. The user's objects stay theirs."""
+
+import collections
+import dataclasses
+import random
+import sys
+import threading
+import types
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close, on_vulkan
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
+
+import etvk_lab as lab
+
+
+class Helper:
+    def __init__(self):
+        self.total = torch.zeros(3)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    total: torch.Tensor
+
+
+class Model(nn.Module):
+    """Has somewhere to keep every kind of state. `step` is its forward."""
+
+    shared = 0
+
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+        self.register_buffer("last", torch.zeros(3))
+        self.register_buffer("large", torch.zeros(20_000))
+        self.weight = nn.Parameter(torch.ones(3))
+        self.helper, self.slotted = Helper(), Slotted(torch.zeros(3))
+        self.space = types.SimpleNamespace(table={"total": torch.zeros(3)})
+        self.pair = (torch.zeros(3), torch.ones(3))
+        self.first = self.second = torch.zeros(3)
+        self.window = collections.deque([torch.zeros(3), torch.zeros(3)], maxlen=2)
+        self.front, self.array = self.large[9_000:9_003], np.zeros(3, np.float32)
+        self.count, self.rate, self.fresh, self.lazy, self.seen = 0, 1.0, True, None, []
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def model_of(source):
+    scope = {"torch": torch}
+    exec("def step(self, x):\n    " + source.replace("; ", "\n    "), scope)
+    return Model(scope["step"])
+
+
+def described(item):
+    """All that the model holds, as plain data."""
+    if isinstance(item, torch.Tensor | np.ndarray):
+        assert not isinstance(item, FakeTensor)
+        return id(item), item.tolist()
+    if isinstance(item, dict):
+        return {key: described(each) for key, each in item.items()}
+    if isinstance(item, list | tuple | collections.deque):
+        return list(map(described, item))
+    if isinstance(item, Slotted):
+        return described(item.total)
+    return (
+        described(vars(item)) if isinstance(item, Model | Helper | types.SimpleNamespace) else item
+    )
+
+
+STEPS = [torch.full((3,), float(n)) for n in range(1, 6)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source",
+    [
+        "old = self.last; self.last = x * 1; return old",
+        "old = self.helper.total[:2]; self.helper.total = x; return old",
+        "self.helper.total = self.helper.total + x; return self.helper.total",
+        "self.slotted.total = self.slotted.total + x; return self.slotted.total",
+        "self.space.table['total'] = self.space.table['total'] * 2 + 1; "
+        "return self.space.table['total'] * x",
+        "a, b = self.pair; self.pair = (b, a + b * x); return a",
+        "self.first = self.first + x; return self.first - self.second",
+        "self.window.append(x * 2); return self.window[0] + self.window[1]",
+        "self.last.data.add_(x); return self.last * 1",
+        "self.large[:3] += x; return self.large[:3] * 1",
+        "self.count += 1; self.seen.append(x); self.lazy = x * 2; return x + 1",
+        "if self.lazy is None: self.lazy = torch.arange(3); return x * self.lazy",
+        "if self.lazy is None: self.lazy = torch.zeros(3); return self.lazy.add_(x) * 1",
+    ],
+)
+def test_what_a_call_changes_becomes_state(source):
+    model = model_of(source)
+    before = described(model)
+    program = on_vulkan(lab.trace(model, torch.zeros(3)))
+    assert described(model) == before
+    for x in STEPS:
+        assert_close(program(x), model(x))
+    before = described(model)  # both have moved on, and a check must not disturb either
+    report = program.check(STEPS[1])
+    assert report.ok and "the traced module over 3 calls" in report.compared_with
+    assert described(model) == before
+    assert_close(program(STEPS[0]), model(STEPS[0]))
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("self.count += 1; return x * self.count", "count"),
+        ("self.count += 1; return x if self.count < 100 else -x", "count"),
+        ("self.count += 1; return x, self.count", "count"),
+        ("self.rate *= 0.9999999; return x * self.rate", "rate"),
+        ("type(self).shared += 1; return x * self.shared", "Model.shared"),
+        ("self.seen.append(x); return sum(self.seen)", "seen"),
+        ("self.array += 1; return x + torch.from_numpy(self.array)", "array"),
+        ("self.weight.data = self.weight.data + x; return self.weight * 1", "weight"),
+        ("self.lazy = x if self.lazy is None else self.lazy + x; return self.lazy", "lazy"),
+        ("if self.lazy is None: self.lazy = x.clone(); return x - self.lazy", "lazy"),
+        ("y = x + self.fresh; self.fresh = False; return y", "fresh"),
+        ("self.large[:3] += x; return self.front + 1", "large"),
+        ("self.last = self.last.double() + x; return self.last", "last"),
+    ],
+)
+def test_what_cannot_be_state_is_refused_by_name(source, name):
+    model = model_of(source)
+    before = described(model)
+    with pytest.raises(lab.LabError, match=f"'{name}'"):
+        lab.trace(model, torch.zeros(3))
+    assert described(model) == before and Model.shared == 0
+
+
+def test_state_whose_shape_follows_a_dim_is_refused():
+    model = model_of("y = x + self.last.sum(); self.last = x * 1; return y")
+    with pytest.raises(lab.LabError, match="'last'"):
+        lab.trace(model, torch.ones(3), {0: lab.Dim("S", max=9)})
+
+
+CALLS = 0
+
+
+def test_variables_of_a_function():
+    total = torch.zeros(3)
+
+    def accumulate(x):
+        nonlocal total
+        total = total + x
+        return total
+
+    def count(x):
+        global CALLS
+        CALLS += 1
+        return x * CALLS
+
+    program = on_vulkan(lab.trace(accumulate, torch.ones(3)))
+    assert [program(x)[0].item() for x in STEPS[:3]] == [1, 3, 6]
+    assert [state.name for state in program.graph.states] == ["total"]
+    with pytest.raises(lab.LabError, match="'CALLS'"):
+        lab.trace(count, torch.ones(3))
+    assert CALLS == 0 and total.tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+@pytest.mark.parametrize("when", ["True", "type(x) is not torch.Tensor"], ids=["eager", "export"])
+def test_a_failure_leaves_the_model_untouched(error, when):
+    model = model_of(
+        "self.large.add_(1); self.helper.total.add_(1); self.helper.total = self.lazy = x * 2; "
+        f"self.seen.append(x); if {when}: raise {error.__name__}; return x"
+    )
+    before, stream = described(model), sys.stderr
+    with pytest.raises(lab.LabError if error is ValueError else error):
+        lab.trace(model, torch.ones(3))
+    assert described(model) == before and sys.stderr is stream
+
+
+def test_a_refused_batch_norm_keeps_its_statistics_and_the_generator_its_place():
+    model, x = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout()), torch.randn(4, 3)
+    state = torch.get_rng_state()
+    with pytest.raises(lab.LabError, match="eval"):
+        lab.trace(model, x)
+    assert not model[0].running_mean.any() and model[0].num_batches_tracked == 0
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_what_tracing_cannot_see_is_refused_without_a_check():
+    with pytest.raises(lab.LabError, match="would not give the model's results"):
+        lab.trace(lambda x: x + random.random(), torch.zeros(3))
+
+
+def test_a_written_input_may_not_overlap_another():
+    program = on_vulkan(lab.trace(lambda a, b: a.add_(1) + b, (torch.ones(3), torch.ones(3))))
+    row, matrix = torch.zeros(4), torch.zeros(3, 2)
+    with pytest.raises(lab.LabError, match="'a'.*another input"):
+        program(row[:3], row[1:])
+    assert program(matrix[:, 0], matrix[:, 1]).tolist() == [1, 1, 1]
+
+
+# Hugging Face caches
+
+
+def tiny(family, **settings):
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        family,
+        **{"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "head_dim": 8},
+        **{"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1},
+        initializer_range=0.3,
+        **settings,
+    )
+    return transformers, transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def decoding(model, cache):
+    return lambda ids: model(ids, past_key_values=cache).logits
+
+
+IDS = torch.tensor([[7, 31, 4, 18, 45, 9]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings"), [("llama", {}), ("lfm2", {"layer_types": ["conv", "full_attention"]})]
+)
+def test_a_static_cache_needs_no_early_initialization(family, settings):
+    transformers, model = tiny(family, **settings)
+    cache = transformers.StaticCache(model.config, max_cache_len=8)
+    program = lab.compile(lab.trace(decoding(model, cache), IDS[:, :1]))
+    assert not cache.layers[1].is_initialized
+    steps = [program(token) for token in IDS.split(1, dim=1)]
+    assert_close(torch.cat(steps, 1), model(IDS).logits.detach(), 1e-3)
+
+
+@pytest.mark.slow
+def test_caches_that_count_in_python_or_grow_are_refused():
+    transformers, model = tiny("gemma3_text", sliding_window=5)
+    sliding = transformers.StaticCache(model.config, max_cache_len=8)
+    sliding.early_initialization(1, 1, 8, torch.float32, "cpu")
+    for cache in (sliding, transformers.DynamicCache()):
+        with pytest.raises(lab.LabError, match=r"'cache.layers\[\d\].\w+'"):
+            lab.trace(decoding(model, cache), IDS[:, :1])
+        assert cache.get_seq_length() == 0
+
+
+# Threads, nesting and damage
+
+
+@pytest.mark.slow
+def test_threads_trace_at_once():
+    layer, x, stream = nn.Linear(3, 3), torch.randn(3), sys.stderr
+    barrier = threading.Barrier(2)
+
+    def trace(factor):
+        barrier.wait(60)
+        return lab.trace(lambda x: layer(x) * float(factor), x)
+
+    with ThreadPoolExecutor(2) as pool:
+        graphs = list(pool.map(trace, range(6)))
+    assert sys.stderr is stream
+    for factor, graph in enumerate(graphs):
+        program = on_vulkan(graph)
+        assert_close(program(x), layer(x).detach() * factor)
+    assert "the traced module" in program.check().compared_with
+
+
+S = lab.Dim("S", max=9)
+
+
+@pytest.mark.parametrize(
+    ("count", "shapes"),
+    [(1, (({0: S},),)), (1, ([[S]],)), (1, ([S],)), (1, {"xs": ({0: S},)}), (2, (({0: S}, [S]),))],
+)
+def test_dynamic_shapes_nest_as_for_export(count, shapes):
+    graph = lab.trace(lambda *xs: sum(xs), (torch.ones(3),) * count, shapes)
+    assert [value.shape for value in graph.inputs] == [(S,)] * count
+
+
+def test_a_pt2_with_a_damaged_weight_is_refused(tmp_path):
+    layer, path = nn.Linear(8, 8), tmp_path / "layer.pt2"
+    torch.export.save(torch.export.export(layer, (torch.ones(8),)), path)
+    data = bytearray(path.read_bytes())
+    data[data.index(layer.weight.detach().numpy().tobytes()) + 3] ^= 0x40
+    path.write_bytes(data)
+    assert zipfile.is_zipfile(path)
+    with pytest.raises(lab.LabError, match="damaged.*checksum"):
+        lab.load(path)
