@@ -3,18 +3,131 @@
 # ruff: noqa: F811
 
 import pytest
-from browser import jupyterlab, jupyterlab_session  # noqa: F401
+from browser import ROOT, jupyterlab, jupyterlab_session  # noqa: F401
 from workbench_page import open_workbench  # noqa: F401
+
+from etvk_lab.base.text import show_bytes, show_microseconds
 
 pytestmark = pytest.mark.slow
 
+LLAMA = ROOT / "tests" / "data" / "executorch-1.4.1" / "llama.pte"
 SESSION = "window.jupyterapp.shell.currentWidget.sessionContext"
+
+
+def test_a_new_shader_is_what_gets_measured(open_workbench):
+    bench = open_workbench()
+    bench.execute(
+        "@lab.custom_op(elementwise='out = 2.0 * x;')\n"
+        "def twice(x): return 2 * x\n"
+        "g = lab.Graph(); g.output(g.op(twice, g.input('x', (3, 5)))); w.graph = g"
+    )
+    bench.measured()
+    bench.press("Pin run")
+    bench.root.get_by_label("Auto-run").uncheck()
+    bench.execute("%%glsl twice\nout = 2.0 * x + 100.0;")
+    bench.shows(".wb-status", "Not measured yet")
+    bench.press("Run")
+    bench.shows(".wb-tiles", "Differs")
+    bench.expect(bench.row("twice shader")).to_have_text(["version 1", "version 2"])
+
+    bench.root.get_by_label("Auto-run").check()
+    bench.execute(
+        "@lab.custom_op(elementwise='out = 2.0 * x + 100.0;')\ndef twice(x): return 2 * x + 100"
+    )
+    bench.measured()
+    bench.execute("twice.remove()")
+
+
+def test_the_same_settings_give_the_same_memory_and_bars_explain_their_sums(open_workbench):
+    bench = open_workbench("lab.llama_block(), storage='buffer'")
+    bench.measured()
+    bench.press("Pin run")
+    for length in ("1", "16"):
+        bench.label("S").fill(length)
+        bench.expect(bench.label("pos")).to_have_attribute("max", str(128 - int(length)))
+        bench.measured()
+    first, now = bench.row("peak memory").all_inner_texts()
+    assert first == now
+
+    bench.press("Results", "tab")
+    total = float(bench.execute("print(w.profile.table['us'].sum())"))
+    bench.shows(".wb-plot.latency", f"timed alone: {show_microseconds(total)} in all")
+    size = int(bench.execute("print(w.run.tensors['allocated_bytes'].sum())"))
+    bench.shows(".wb-plot.memory", f"before reuse: {show_bytes(size)} in all")
+
+
+def test_grouped_bars_have_names_and_lead_to_the_slowest_node(open_workbench):
+    bench = open_workbench(f"lab.load({str(LLAMA)!r}), storage='exported', fuse=False")
+    bench.measured()
+    labels = bench.label("Latency").locator("td:first-child").all_text_contents()
+    assert any("×" in label for label in labels) and all(label[0].isalpha() for label in labels)
+    slowest = bench.execute("print(w.profile.table.groupby('node')['us'].sum().idxmax())")
+    bench.root.locator(".wb-plot.latency .wb-heading button").click()
+    bench.expect(bench.label("Name")).to_have_value(slowest)
+
+
+def test_pins_keep_their_own_graph_and_times(open_workbench):
+    bench = open_workbench()
+    bench.label("Presets").select_option("One linear layer")
+    bench.measured()
+    figure = bench.box("linear").locator(".figure-text")
+    pinned = figure.text_content()
+    bench.press("Pin run")
+    bench.toggle("Align scores", "4")
+    bench.expect(bench.row("graph")).to_have_count(2)
+    assert bench.row("align").count() == 0
+
+    bench.execute(
+        "g = lab.Graph(); x = g.input('x', (3, 5))\n"
+        "g.output(g.op('aten.special_bessel_j0', x, name='linear')); w.graph = g"
+    )
+    bench.expect(figure).to_have_text("CPU")
+    bench.press("Compare", "tab")
+    bench.expect(bench.row("graph")).to_have_text(["One linear layer", "Graph 3"])
+    bench.expect(bench.row("CPU nodes")).to_have_text(["0 of 1", "1 of 1"])
+    bench.expect(bench.row("against pin 1").last).to_contain_text("not comparable")
+
+    bench.root.get_by_label("Auto-run").uncheck()
+    bench.press("Pin 1")
+    bench.expect(figure).to_have_text(pinned)
+    bench.press("Undo")
+    bench.expect(bench.box("weight")).to_have_count(0)
+    assert figure.count() == 0
+
+
+def test_a_sweep_draws_each_pin_and_all_fits_a_narrow_page(open_workbench, jupyterlab):
+    bench = open_workbench()
+    bench.label("Presets").select_option("One linear layer")
+    bench.measured()
+    for multiple in ("4", "8", "16"):
+        bench.press("Pin run")
+        bench.toggle("Pad S", multiple)
+        bench.measured()
+    jupyterlab.command("application:toggle-left-area")
+    last = bench.row("peak memory").nth(3).bounding_box()
+    side = bench.root.locator(".wb-side").bounding_box()
+    assert last["x"] + last["width"] <= side["x"] + side["width"]
+    tools, frame = (bench.root.locator(part).bounding_box() for part in (".wb-tools", ".wb-frame"))
+    assert tools["y"] + tools["height"] <= frame["y"]
+    jupyterlab.command("application:toggle-left-area")
+
+    bench.press("Curve", "tab")
+    bench.type("Sweep up to", "5")
+    bench.press("Sweep")
+    bench.expect(bench.root.locator(".wb-charts circle")).to_have_count(2 * 4 * 5)
+    bench.shows(".wb-charts", "Pin 2: pad S: 4")
+    bench.shows(".wb-charts", "Pin 2, S = 5: 16 KiB")
+    bench.toggle("Storage", "texture")
+    bench.expect(bench.root.get_by_text("changed since this sweep")).to_be_visible()
 
 
 def test_without_their_kernel_widgets_say_so_and_reopen_as_pictures(jupyterlab):
     from playwright.sync_api import expect
 
-    page = jupyterlab.run("print('above'); display(lab.LayoutView((3, 2, 5))); lab.Workbench()")
+    page = jupyterlab.run(
+        "@lab.custom_op(elementwise='out = -x;')\ndef negated(x): return -x\n"
+        "negated.tune(); print('above'); display(lab.LayoutView((3, 2, 5))); lab.Workbench()"
+    )
     widgets, stills = page.locator(".etvk-card:visible"), page.locator(".etvk-still:visible")
     warnings = page.get_by_role("alert").filter(has_text="Run the cell again")
     page.get_by_label("Presets").select_option("One linear layer")
@@ -32,7 +145,7 @@ def test_without_their_kernel_widgets_say_so_and_reopen_as_pictures(jupyterlab):
     expect(page.get_by_text("model not found")).to_have_count(2)
     expect(stills).to_have_count(2)
     shown = page.locator(".jp-OutputArea").inner_text()
-    assert "widget" not in shown and "above" in shown
+    assert "widget" not in shown and "variant" not in shown and "above" in shown
     assert "40 bytes (25%)" in shown and "Matches PyTorch" in shown  # as they were last left
     jupyterlab.problems[:] = [text for text in jupyterlab.problems if "not found" not in text]
 

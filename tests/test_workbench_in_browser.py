@@ -53,13 +53,13 @@ def test_rope_and_attention_are_built_by_clicking(open_workbench):
     built = bench.execute("print(w.graph)")
     assert "sdpa_with_kv_cache(rope.0, rope.1, v, k_cache, v_cache, pos" in built
 
-    bench.connect("xq", "attention", "v")
+    bench.connect("xq", "attention", "vnow")
     bench.shows(".wb-toast", "attention cannot take that")
     assert bench.execute("print(w.graph)") == built
-    bench.connect("xk", "attention", "v")
-    bench.expect(bench.root.locator('[data-value="xk"][data-target="attention"]')).to_have_count(1)
+    bench.connect("xk", "attention", "vnow")
+    bench.expect(bench.arrow("xk", "attention")).to_have_count(1)
     bench.press("Undo")
-    bench.expect(bench.root.locator('[data-value="v"][data-target="attention"]')).to_have_count(1)
+    bench.expect(bench.arrow("v", "attention")).to_have_count(1)
 
     bench.measured()
     bench.root.get_by_label("Auto-run").uncheck()
@@ -132,3 +132,144 @@ def test_folded_layers_open_and_clearing_the_cell_frees_the_program(open_workben
 
     bench.page.evaluate("window.jupyterapp.commands.execute('notebook:clear-cell-output')")
     assert any(bench.execute("w.wait(); print(w._programs.held)") == "None" for _ in range(100))
+
+
+def test_a_later_custom_op_is_offered_and_survives_copy_as_python(open_workbench):
+    bench = open_workbench()
+    bench.label("Presets").select_option("One linear layer")
+    bench.execute(
+        "@lab.custom_op(elementwise='out = gate * up * scale;')\n"
+        "def gated(gate, up, scale: float = 0.5): return gate * up * scale\n"
+        "linear = 'mine'"
+    )
+    bench.measured()
+    bench.press("Add", "tab")
+    bench.expect(bench.root.locator(".wb-ops button b").first).to_have_text("gated")
+    bench.root.locator(".wb-ops button").first.click()
+    bench.expect(bench.label("gate")).to_have_value("value:linear")
+    bench.expect(bench.label("up shape")).to_have_value("1, S, 256")
+    bench.press("Add to graph")
+    bench.expect(bench.box("gated")).to_be_visible()
+    bench.measured()
+
+    bench.press("Copy as Python")
+    bench.execute(bench.root.locator(".wb-code").inner_text())
+    kept = bench.execute("print(gated.name, linear, repr(g) == repr(w.graph)); gated.remove()")
+    assert kept == "gated mine True"
+
+
+def test_layers_get_their_own_weights_and_can_be_resized(open_workbench):
+    bench = open_workbench()
+    bench.add("linear", "aten.linear", input="S<=8, 6", weight="10, 6")
+    bench.add("linear", "aten.linear", weight="10, 10")
+    constants = "v in w.graph.values.values() if v.kind == 'constant'"
+    shapes = f"print(*(v.name + str(list(v.shape)) for {constants}))"
+    assert bench.execute(shapes) == "weight[10, 6] bias[10] weight_1[10, 10] bias_1[10]"
+
+    bench.box("weight").click()
+    bench.type("shape", "7, 6")
+    bench.press("Replace its elements")
+    bench.shows(".wb-toast", "Changed to match: bias, weight_1")
+    assert bench.execute(shapes) == "weight[7, 6] bias[7] weight_1[10, 7] bias_1[10]"
+    bench.box("weight_1").click()
+    bench.expect(bench.label("shape")).to_have_value("10, 7")
+    bench.type("shape", "7, 6")
+    bench.label("shape").press("Enter")
+    bench.expect(bench.box("weight_1")).to_contain_text("[7, 6]")
+    bench.box("weight").click()
+    bench.expect(bench.label("shape")).to_have_value("6, 6")
+    bench.measured()
+
+
+def test_attention_layers_share_only_their_position(open_workbench):
+    bench = open_workbench()
+    bench.add("rope", "et_vk.apply_rotary_emb_hf", xq="1, S<=8, 4, 16")
+    for _ in range(2):
+        bench.add("attention", "llama.sdpa_with_kv_cache")
+    bench.measured()
+    found = bench.execute(
+        "g = w.graph; print(len(g.states), [v.name for v in g.inputs if not v.is_tensor])\n"
+        "inputs = (program := lab.compile(g)).example_inputs(S=3, pos=50)\n"
+        "turned = program.read(g.nodes[0].outputs[0].name, *inputs); program.close()\n"
+        "print(torch.allclose(turned.norm(dim=-1), inputs[0].norm(dim=-1)))"
+    )
+    assert found.splitlines() == ["4 ['pos']", "True"]
+
+    bench.box("k_cache").click()
+    bench.type("shape", "1, 40, 2, 16")
+    bench.press("Apply")
+    bench.expect(bench.label("pos")).to_have_attribute("max", "32")
+    for name in ("cos", "sin"):
+        bench.box(name).click()
+        bench.expect(bench.label("Name")).to_have_value(name)
+        bench.label("contents").select_option("random")
+        bench.press("Replace its elements")
+    bench.measured()
+    assert bench.execute("print(w.graph['cos'].data.equal(w.graph['sin'].data))") == "False"
+
+
+def test_clicks_and_keys_do_what_they_seem_to(open_workbench):
+    bench = open_workbench()
+    bench.add("linear", "aten.linear")
+    bench.label("Search ops").fill("cat")
+    bench.press("aten.cat")
+    bench.root.get_by_role("button", name="Add to graph").dblclick()
+    bench.expect(bench.box("cat")).to_be_visible()
+    bench.measured()
+    nodes = "print(*(node.name for node in w.graph.nodes), len(w.graph.outputs))"
+    assert bench.execute(nodes) == "linear cat 1"
+    bench.page.keyboard.press("Control+z")  # the button that had the focus is gone
+    bench.expect(bench.box("cat")).to_have_count(0)
+    bench.press("Redo")
+    bench.expect(bench.root.get_by_role("button", name="Redo")).to_be_disabled()
+    bench.page.keyboard.press("Control+z")
+    bench.expect(bench.box("cat")).to_have_count(0)
+    bench.press("Redo")
+
+    bench.box("cat").click()
+    bench.expect(bench.label("tensors")).to_have_value("[linear, linear, linear]")
+    bench.measured()
+    bench.connect("linear", "cat", "as one more")
+    bench.expect(bench.label("tensors")).to_have_value("[linear, linear, linear, linear]")
+    bench.measured()
+
+    def delete(part):
+        box = part.bounding_box()
+        bench.page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        bench.page.keyboard.press("Delete")
+
+    delete(bench.arrow("linear", "cat").locator(".line"))
+    bench.shows(".wb-toast", "cat cannot do without linear")
+    delete(bench.arrow("bias", "linear").locator(".line"))
+    bench.expect(bench.arrow("bias", "linear")).to_have_count(0)
+    bench.measured()
+    delete(bench.root.locator(".box.output"))
+    bench.expect(bench.root.locator(".box.output")).to_have_count(0)
+    assert bench.execute(nodes) == "linear cat 0"
+
+
+def test_a_slider_keeps_every_key_and_refuses_what_cannot_run(open_workbench):
+    bench = open_workbench("lab.llama_block()")
+    bench.measured()
+    bench.label("S").focus()
+    for _ in range(12):
+        bench.page.keyboard.press("ArrowRight", delay=15)
+    for _ in range(5):
+        bench.page.keyboard.down("ArrowRight")
+    bench.page.keyboard.up("ArrowRight")
+    bench.expect(bench.label("pos")).to_have_attribute("max", str(128 - 33))
+    bench.page.keyboard.press("Control+z")
+    bench.expect(bench.label("Value of S")).to_have_value("28")
+    bench.type("Value of pos", "500")
+    bench.label("Value of pos").press("Enter")
+    bench.shows(".wb-toast", "cannot run at S = 28, pos = 500")
+    bench.expect(bench.label("Value of pos")).to_have_value("0")
+
+
+def test_the_layout_view_keeps_the_click_that_ends_the_typing(jupyterlab):
+    from playwright.sync_api import expect
+
+    card = jupyterlab.run("lab.LayoutView((3, 2, 5))").locator(".etvk-picture")
+    card.get_by_role("textbox", name="Shape").fill("4, 1, 1")
+    card.get_by_role("button", name="channels").click(delay=700)
+    expect(card).to_contain_text("0 bytes (0%)")

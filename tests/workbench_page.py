@@ -12,7 +12,7 @@ class Page:
         self.expect, self.execute = expect, session.execute
         self.page = session.run(f"w = lab.Workbench({arguments})\nw")
         self.root = self.page.locator(".wb")
-        self.label = lambda name: self.root.get_by_label(name, exact=True)
+        self.label = lambda name: self.root.get_by_label(name, exact=True).filter(visible=True)
 
     def press(self, name, role="button"):
         self.root.get_by_role(role, name=name, exact=True).click()
@@ -36,9 +36,28 @@ class Page:
         self.expect(self.root).to_have_attribute("data-state", "current")
         self.shows(".wb-tiles", "Matches")
 
-    def connect(self, source, target, parameter):
+    def add(self, search, op, **shapes):
+        """Add a node as its form proposes it, but for the shapes that are typed."""
+        count = self.root.locator(".box.node").count()
+        self.press("Add", "tab")
+        self.label("Search ops").fill(search)
+        self.press(op)
+        for parameter, shape in shapes.items():
+            self.type(f"{parameter} shape", shape)
+        self.press("Add to graph")
+        self.expect(self.root.locator(".box.node")).to_have_count(count + 1)
+
+    def arrow(self, value, target):
+        return self.root.locator(f'.arrow[data-value="{value}"][data-target="{target}"]')
+
+    def row(self, label):
+        """The cells of a row of the comparison."""
+        header = self.page.get_by_role("rowheader", name=label, exact=True)
+        return self.root.locator(".wb-comparison tr").filter(has=header).locator("td")
+
+    def connect(self, source, target, choice):
         self.box(source).locator(".port").first.drag_to(self.box(target))
-        self.root.get_by_role("menuitem").filter(has_text=f"{parameter}now").first.click()
+        self.root.get_by_role("menuitem").filter(has_text=choice).first.click()
 
 
 @pytest.fixture

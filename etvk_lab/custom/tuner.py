@@ -9,6 +9,7 @@ import pandas as pd
 
 from ..base.errors import LabError
 from ..base.options import Options
+from ..base.progress import progress_bar
 from ..gpu.device import open_device
 from ..measure.op_reports import Constants, Tuning, show_constants
 from ..measure.profile import time_on_gpu
@@ -32,8 +33,6 @@ def _dropped(kernel: Kernel, constants: Constants, trials: list[Trial]) -> dict[
 
 
 def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool) -> Tuning:
-    from tqdm.auto import tqdm
-
     device = open_device(options.device).adapter.label
     inputs = [arguments[name] for name in kernel.reference.tensors]
     quick = [*awkward_trials(kernel, options, False), Trial({"given": arguments}, options)]
@@ -49,7 +48,7 @@ def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool)
         verdict = next(filter(None, verdicts), None)
         return constants | (verdict or timed(constants))
 
-    variants = tqdm(kernel.variants, kernel.name, unit="variant", leave=False, disable=not progress)
+    variants = progress_bar(kernel.variants, desc=kernel.name, unit="variant", disable=not progress)
     rows = [attempt(constants) for constants in variants]
     # The fastest will be used in every layout, so it must pass in all of them.
     thorough = awkward_trials(kernel, Options(device=options.device))

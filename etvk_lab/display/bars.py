@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -91,7 +92,7 @@ def latency_note(profile: Profile) -> str:
     if profile.table.empty:
         return "No dispatch ran on the GPU."
     count = counted(len(profile.table), "dispatch")
-    return f"{count}, each timed alone: {total} in all, against {whole} when run together."
+    return f"{count}, timed alone: {total} in all. Run together: {whole}."
 
 
 def _times(label: str, count: int) -> str:
@@ -109,23 +110,31 @@ def _rates(row: dict[str, float]) -> str:
     )
 
 
+def _label_html(label: str) -> str:
+    """Where it does not fit, the middle goes: the count and the last word tell bars apart."""
+    head, tail = re.findall(r"(?s)(.*?)((?:\.\w{1,8})?(?: ×\d+)?)$", label)[0]
+    cut = f'<span style="overflow:hidden;text-overflow:ellipsis">{escape(head)}</span>'
+    return f'<span style="display:flex;white-space:pre">{cut}<span>{escape(tail)}</span></span>'
+
+
 def bars_html(bars: Sequence[Bar]) -> str:
     """A table that needs no stylesheet, so that it also shows in an untrusted notebook."""
     longest = max((bar.amount for bar in bars), default=0) or 1
     cell = "padding:0 3px;overflow:hidden;white-space:nowrap;text-overflow:ellipsis;text-align:"
 
     def part(amount: float, colour: str, opacity: float) -> str:
-        shape = f"display:inline-block;height:10px;width:{100 * amount / longest:.2f}%"
+        width = f"width:{100 * amount / longest:.2f}%"
+        shape = f"display:inline-block;vertical-align:middle;height:11px;{width}"
         return f'<span style="{shape};background-color:{colour};opacity:{opacity}"></span>'
 
     rows = "".join(
         f'<tr title="{"&#10;".join(map(escape, bar.tooltip.splitlines()))}" '
         f'data-target="{escape(bar.target)}">'
-        f'<td style="{cell}left;width:34%">{escape(bar.label)}</td>'
-        f'<td style="{cell}left;width:25%;opacity:.7">{escape(bar.detail)}</td>'
+        f'<td style="{cell}left;width:32%">{_label_html(bar.label)}</td>'
+        f'<td style="{cell}left;width:23%;opacity:.7">{escape(bar.detail)}</td>'
         f'<td style="{cell}left;text-overflow:clip">'
         f"{part(bar.amount - bar.faint, bar.colour, 1)}{part(bar.faint, bar.colour, 0.35)}</td>"
-        f'<td style="{cell}right;width:58px">{escape(bar.text)}</td></tr>'
+        f'<td style="{cell}right;width:5.3em">{escape(bar.text)}</td></tr>'
         for bar in bars
     )
     style = "table-layout:fixed;width:100%;max-width:760px;margin:0;border-collapse:collapse"

@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Callable
 
 import torch
-from tqdm.auto import tqdm
 
 from ..base import dtypes
 from ..base.errors import LabError, check_choice, host_memory
+from ..base.progress import progress_bar
 from ..base.sizes import Dim
 from ..graph.graph import Graph
 from ..graph.nodes import Value
@@ -74,7 +74,7 @@ def llama(
     parts = _Parts(graph, architecture, source, weights, quantize_embeddings)
     decoder = parts.decoder()
     count = text.num_hidden_layers
-    with tqdm(total=count + 2, desc="Building", leave=False, delay=1, disable=not progress) as bar:
+    with progress_bar(total=count + 2, desc="Building", delay=1, disable=not progress) as bar:
         x = parts.embedding(tokens, tables[0])
         bar.update()
         for layer in range(count):

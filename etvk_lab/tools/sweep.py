@@ -19,10 +19,10 @@ import cloudpickle
 import numpy as np
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
 
 from ..base.errors import LabError, suggest
 from ..base.options import OPTION_NAMES
+from ..base.progress import progress_bar
 from ..gpu.device import open_device
 from ..graph.graph import Graph
 from ..graph.scalars import scalar_inputs
@@ -241,7 +241,7 @@ def sweep(
     }
     rows: dict[int, Row] = {}
     steps = _run_on(executor, tasks, rows) if executor else _run_here(tasks, rows)
-    bar = tqdm(total=len(points), unit="point", leave=False, delay=1, disable=not progress)
+    bar = progress_bar(total=len(points), unit="point", delay=1, disable=not progress)
     try:
         with bar, contextlib.closing(steps):
             for _ in steps:

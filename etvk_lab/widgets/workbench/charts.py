@@ -24,13 +24,13 @@ def charts(curves: Curves) -> dict[str, object]:
     if len(table):
         per_ms, time_unit = (1, "ms") if table["gpu_ms"].max() >= 1 else (1000, "µs")
         per_unit, size_unit = byte_unit(table["activation_bytes"].max())
-        amounts = {
-            ("GPU time", time_unit): table["gpu_ms"] * per_ms,
-            ("Activations in use, with padding", size_unit): table["activation_bytes"] / per_unit,
-        }
+        times = table.assign(
+            amount=table["gpu_ms"] * per_ms, spread=table["gpu_spread_ms"] * per_ms
+        )
+        sizes = table.assign(amount=table["activation_bytes"] / per_unit, spread=0)
         drawn = [
-            _chart(*title, curves.name, table.assign(amount=amount), colours)
-            for title, amount in amounts.items()
+            _chart("GPU time", time_unit, curves.name, times, colours),
+            _chart("Activations in use, with padding", size_unit, curves.name, sizes, colours),
         ]
     return {
         "charts": drawn,
@@ -71,6 +71,11 @@ def _chart(
     levels = [rise * n for n in range(math.ceil(most / rise) + 1)]
     run = 2 ** max(math.ceil(math.log2(max(high - low, 1) / 8)), 0)  # as alignments are
     x, y = _scale(low, high, _LEFT, _RIGHT), _scale(0, levels[-1], _BOTTOM, _TOP)
+
+    def path(values: pd.Series, amounts: pd.Series) -> str:
+        pairs = zip(values, amounts.clip(0, levels[-1]), strict=True)
+        return " ".join(f"{x(value)},{y(amount)}" for value, amount in pairs)
+
     heading = escape(f"{title} ({unit}) against {name}", 64)
     parts = [f'<text y="11" font-size="11" font-weight="600">{heading}</text>']
     grid = f'stroke="{INK}" stroke-opacity=".25"'
@@ -82,11 +87,13 @@ def _chart(
         parts.append(f'<path d="M{x(tick)} {_TOP}V{_BOTTOM + 3}" {grid}/>')
         parts.append(f'<text x="{x(tick)}" y="{_BOTTOM + 14}" text-anchor="middle">{tick}</text>')
     for label, curve in points.groupby("curve", sort=False):
-        pairs = list(zip(curve["value"], curve["amount"], strict=True))
-        path = " ".join(f"{x(value)},{y(amount)}" for value, amount in pairs)
+        top, bottom = (curve["amount"] + side * curve["spread"] / 2 for side in (1, -1))
+        band = f"{path(curve['value'], top)} {path(curve['value'][::-1], bottom[::-1])}"
         parts.append(f'<g class="curve" fill="{colours[label]}" stroke="{colours[label]}">')
-        parts.append(f'<polyline points="{path}" fill="none" stroke-width="1.3"/>')
-        for value, amount in pairs:
+        parts.append(f'<polygon points="{band}" stroke="none" opacity=".18"/>')
+        line = path(curve["value"], curve["amount"])
+        parts.append(f'<polyline points="{line}" fill="none" stroke-width="1.3"/>')
+        for value, amount in zip(curve["value"], curve["amount"], strict=True):
             tip = escape(f"{label}, {name} = {value}: {show_number(amount)} {unit}")
             dot = f'cx="{x(value)}" cy="{y(amount)}" r="1.5" stroke="transparent" stroke-width="5"'
             parts.append(f"<circle {dot}><title>{tip}</title></circle>")

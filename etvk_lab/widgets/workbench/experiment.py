@@ -47,6 +47,7 @@ class Experiment(Worker):
         self._curves: Curves | None = None
         self._failure: Exception | None = None
         self._programs = ProgramCache()
+        self._is_released = False
         self._graphs_adopted = 0
         with self._lock:
             self._setup = self._adopted(Graph() if graph is None else graph)
@@ -207,14 +208,14 @@ class Experiment(Worker):
                 step("Drawing", 1)
                 self._previous, self._run, self._failure = self._run, run, failure
 
-        setup, self._failure = self._setup, None
+        setup, self._failure, self._is_released = self._setup, None, False
         self._epoch += 1
         self._submit("Compiling", work)
 
     def release(self) -> None:
         """Free the device memory. The next run compiles again."""
         with self._lock:
-            self._job = self._thread.submit(self._programs.close)
+            self._job, self._is_released = self._thread.submit(self._programs.close), True
 
     @property
     def run(self) -> Run:

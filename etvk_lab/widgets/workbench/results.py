@@ -103,8 +103,8 @@ def _memory_bars(run: Run) -> list[Bar]:
 
 def _memory_note(run: Run) -> str:
     total, saved = run.tensors["allocated_bytes"].sum(), run.memory.saved_bytes
-    reuse = f" Tensors that never live at once share memory, which saves {show_bytes(saved)}."
-    return f"The bars add up to {show_bytes(total)} before reuse.{reuse if saved else ''}"
+    reuse = f" Reuse saves {show_bytes(saved)}."
+    return f"Tensors, before reuse: {show_bytes(total)} in all.{reuse if saved else ''}"
 
 
 def _slowest(run: Run) -> dict[str, str] | None:
@@ -147,7 +147,11 @@ def summary(run: Run, previous: Run | None) -> dict[str, Any]:
         "slowest": _slowest(run),
         "latency": bars_html(_latency_bars(run)),
         "kinds": [
-            {"kind": kind, "amount": int(size), "text": show_bytes(size)}
+            {
+                "colour": KIND_COLOURS[kind],
+                "amount": int(size),
+                "text": f"{kind} {show_bytes(size)}",
+            }
             for kind, size in memory.by_kind.items()
             if size
         ],
@@ -187,7 +191,7 @@ def comparison(pins: Sequence[Run], current: Run | None) -> dict[str, Any]:
         row("GPU time", map(_time, times), times),
         row("spread", (_time(run.profile.gpu_spread_ms) for run in runs)),
         row("against pin 1", ["baseline", *changes]),
-        row("nodes on the CPU", (f"{len(r.on_cpu):,} of {len(r.graph.nodes):,}" for r in runs)),
+        row("CPU nodes", (f"{len(r.on_cpu):,} of {len(r.graph.nodes):,}" for r in runs)),
         row("whole call", (_time(run.profile.wall_ms) for run in runs)),
         row("peak memory", map(show_bytes, peaks), peaks),
         row("dispatches", (show_number(len(run.dispatches)) for run in runs)),

@@ -44,7 +44,7 @@ def fingerprint(graph: Graph) -> Fingerprint:
     named = graph.options.get("fuse")
     rules = named if isinstance(named, frozenset) else ()
     ops = [REGISTRY.get(node.op.name, node.op) for node in graph.nodes]
-    ops += [op for op in REGISTRY.values() if op.short_name in rules]
+    ops += [op for op in tuple(REGISTRY.values()) if op.short_name in rules]
     tensors = (value.data for value in graph.values.values() if value.data is not None)
     found: Fingerprint = {
         "graph": (*graph.nodes, *graph.values, *graph.outputs, dict(graph.options)),

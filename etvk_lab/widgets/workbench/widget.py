@@ -107,7 +107,7 @@ class Workbench(Experiment, LabWidget):
     def _after_cell(self, _: object) -> None:
         """A cell may have defined an op or changed a shader."""
         with self._lock:
-            self._refresh(may_run=self._programs.held is not None)  # not if it has left the page
+            self._refresh(may_run=not self._is_released)  # one that left the page stays idle
             self._changed()
 
     def _names_in_use(self) -> list[str]:

@@ -10,7 +10,7 @@ function comparisonTable(bench, { columns, sections }) {
   ]);
   const row = ({ label, texts, amounts }, scale) => h("tr", {}, h("th.etvk-faint", { scope: "row" }, label),
     texts.map((text, n) => h("td", {}, text,
-      amounts?.[n] && h(".wb-bar.dispatch", { style: share(amounts[n], Math.max(...(scale ?? amounts))) }))));
+      amounts?.[n] && h(".wb-bar", { style: share(amounts[n], Math.max(...(scale ?? amounts))) }))));
   return h("table.wb-comparison", { style: `--columns: ${columns.length}` }, h("tr", {}, h("td"), columns.map(head)),
     sections.filter((section) => section.rows.length).map(({ title, rows, one_scale }) => [
       title && h("tr", {}, h("th.wb-section", { colspan: columns.length + 1 }, title)),

@@ -17,7 +17,7 @@ function drawnCharts({ charts, legend, devices, current }) {
   return [
     !current && note("warning", "The settings or pins have changed since this sweep."),
     h(`.wb-charts.${current ? "" : "stale"}`, {}, legend.map(legendKey), charts.map(chart),
-      devices && h(".etvk-faint", {}, `On ${devices}. The points are timed, and not checked against PyTorch.`)),
+      devices && h(".etvk-faint", {}, `On ${devices}. A band is the spread. The points are not checked against PyTorch.`)),
   ];
 }
 

@@ -1,6 +1,7 @@
 // The headline figures, and the plots of latency and memory.
 
 import { button, h, heading, hint, note, region } from "./dom.js";
+import { legendKey } from "./canvas.js";
 
 export function share(amount, most) {
   return `width: ${most ? (100 * amount) / most : 0}%`;
@@ -38,7 +39,6 @@ function bars(bench, label, html) {
 
 function plots(bench, results) {
   const link = (name) => button(name, () => bench.select(name), { class: "wb-link" });
-  const key = (kind, text) => h("span.wb-key", {}, h(`i.wb-swatch.wb-bar.${kind}`), text);
   const total = results.kinds.reduce((sum, kind) => sum + kind.amount, 0);
   return [
     !results.verdict.ok && note("bad", results.verdict.problem),
@@ -52,8 +52,9 @@ function plots(bench, results) {
       bars(bench, "Latency", results.latency)),
     h("section.wb-plot.memory", {},
       heading("Memory", "the peak by kind, then each tensor; padding is fainter"),
-      h(".wb-stacked", {}, results.kinds.map(({ kind, amount }) => h(`.wb-bar.${kind}`, { style: share(amount, total) }))),
-      h(".wb-keys.etvk-faint", {}, results.kinds.map(({ kind, text }) => key(kind, `${kind} ${text}`))),
+      h(".wb-stacked", {}, results.kinds.map(({ colour, amount }) =>
+        h(".wb-bar", { style: `${share(amount, total)}; background: ${colour}` }))),
+      h(".wb-keys.etvk-faint", {}, results.kinds.map(legendKey)),
       h(".wb-remark.etvk-faint", {}, results.memory_note),
       bars(bench, "Memory", results.memory)),
   ];
