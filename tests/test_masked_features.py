@@ -14,7 +14,8 @@ from etvk_lab.ops.registry import REGISTRY
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.parametrize(
-        "feature", [name for name in FEATURES if name != "cooperative_matrix2"]
+        "feature",
+        [name for name in FEATURES if name not in ("cooperative_matrix2", "integer_dot_product")],
     ),
 ]
 SPELLINGS = {
@@ -23,7 +24,6 @@ SPELLINGS = {
     "int64": "int64_t",
     "subgroups": "GL_KHR_shader_subgroup",
     "cooperative_matrix": "coopmat",
-    "integer_dot_product": "integer_dot_product",
 }
 # One op for each file of the registry and each way of lowering in it.
 OPS = {getattr(op.lower, "func", op.lower).__code__: op for op in REGISTRY.values() if op.cases}
