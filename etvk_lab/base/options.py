@@ -8,6 +8,7 @@ from typing import Any
 
 from .capabilities import Limits, as_limits
 from .errors import LabError, check_choice, suggest
+from .files import user_path
 from .sizes import Dim
 
 STORAGES = ("buffer", "texture")
@@ -78,6 +79,8 @@ class Options:
     fallback: str = "cpu"
     device: int | str | None = None
     limits: Limits = Limits()
+    shaders: str | None = None
+    """A folder whose files replace the library's shaders of the same name."""
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -97,6 +100,8 @@ class Options:
         object.__setattr__(self, "pad", _checked_padding(self.pad, str))
         object.__setattr__(self, "layouts", dict(layouts))
         object.__setattr__(self, "limits", limits)
+        if self.shaders is not None:
+            object.__setattr__(self, "shaders", str(user_path(self.shaders)))
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Options:

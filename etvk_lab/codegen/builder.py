@@ -18,6 +18,7 @@ from .accessors import Binding
 from .dispatch import CONVERSION, Dispatch, ElementRange, Validator, holds
 from .formats import choose_format, padding_multiples, stored_dtype
 from .host import strided_view
+from .templates import Replacements
 from .views import Index, IndexMap, Tensor, View, indices
 
 Views = Mapping[str, View | None]
@@ -45,6 +46,8 @@ class Builder:
         self.node = self.op = ""
         self.tuned: Mapping[str, Any] | None = None
         """The constants that tuning chose for this node's op on this device, if any."""
+        self.replacements: Replacements = ()
+        """The files of `shaders=`."""
         self.dispatches: list[Dispatch] = []
         self.ranges: list[ElementRange] = []
         self.overwritten: set[Tensor] = set()
@@ -219,6 +222,7 @@ class Builder:
                 self._symbols,
                 body,
                 checked,
+                self.replacements,
             )
 
         if bytes_moved is None:
@@ -232,7 +236,7 @@ class Builder:
         if shader_name is None:
             shader_name = kernel or shader
             kernel = kernel or (shader if self.op in shader else None)
-        self.dispatches.append(
+        self.add(
             Dispatch(
                 self.node,
                 kernel or f"{self.op}:{shader_name}",
@@ -252,9 +256,13 @@ class Builder:
             )
         )
         for tensor in self.dispatches[-1].written:
-            self.forget_conversions(tensor)
             if original := next((t for t, twin in twins.items() if twin is tensor), None):
                 self.convert(original.view(), tensor.view())
+
+    def add(self, dispatch: Dispatch) -> None:
+        self.dispatches.append(dispatch)
+        for tensor in dispatch.written:
+            self.forget_conversions(tensor)
 
     def _through_buffer(self, view: View, written: bool, twins: dict[Tensor, Tensor]) -> View:
         tensor, form = view.tensor, view.format

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 
-from .templates import SHADERS, without_comments
+from .templates import SHADERS, Replacements, without_comments
 
 _FILE = "include/prelude.glsl"
 # A definition starts in the first column, and takes along the comment just above it.
@@ -23,9 +23,9 @@ def definitions(text: str) -> dict[str, str]:
     return found
 
 
-@functools.cache
-def _library() -> dict[str, str]:
-    return definitions((SHADERS / _FILE).read_text(encoding="utf-8"))
+@functools.lru_cache(maxsize=16)
+def _library(replacement: str | None = None) -> dict[str, str]:
+    return definitions(replacement or (SHADERS / _FILE).read_text(encoding="utf-8"))
 
 
 def signatures() -> dict[str, list[str]]:
@@ -33,10 +33,10 @@ def signatures() -> dict[str, list[str]]:
     return {name: re.findall(r"^\w+ \w+\(.*?\)", text, re.M) for name, text in _library().items()}
 
 
-def link(code: str) -> str:
+def link(code: str, replacements: Replacements = ()) -> str:
     """The definitions that `code` calls and does not have itself, and those that they call."""
     needed: list[str] = []
-    for name, text in reversed(_library().items()):
+    for name, text in reversed(_library(dict(replacements).get(_FILE)).items()):
         if re.search(rf"\b{name}\s*\(", code) and not re.search(rf"^\w+ {name}\s*\(", code, re.M):
             if re.search(rf"\bvec4\s+{name}\s*\(", code):
                 text = re.sub(rf"^vec4 {name}\(.*}}$", "", text, flags=re.M)

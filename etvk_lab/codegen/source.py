@@ -10,9 +10,10 @@ from typing import Any
 
 from ..base.capabilities import Capabilities
 from ..base.sizes import Bounded, Shape
-from . import accessors, glsl, prelude, templates
+from . import accessors, glsl, prelude, printf, templates
 from .accessors import Binding
-from .templates import without_comments
+from .blocks import Block
+from .templates import Replacements, without_comments
 
 # An extension is enabled when the shader's text needs it.
 _EXTENSIONS = {
@@ -45,6 +46,7 @@ class ShaderKey:
     body: str | None = None
     """A user's GLSL, which replaces the file and is not a template."""
     checked: bool = False
+    replacements: Replacements = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,25 @@ class Shader:
     descriptors: tuple[str, ...]
     reads_sizes: bool
     can_fault: bool
+    """Whether it binds the buffer for faults, which also takes the lines that it prints."""
+    formats: tuple[str, ...] = ()
+    """Those of its `printf` calls."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForeignShader(Shader):
+    """A whole shader that declares its own interface, as ET-VK's templates do.
+
+    Its descriptors are the dispatch's tensors, and then its uniform blocks.
+    """
+
+    slots: tuple[int, ...]
+    """The number of each descriptor's binding."""
+    uniforms: tuple[Block, ...]
+    push: Block
+    constants: tuple[tuple[int, bytes], ...]
+    """Specialization constants: the id, and the value."""
+    vulkan: tuple[int, int]
 
 
 @functools.lru_cache(maxsize=2048)
@@ -65,7 +86,7 @@ def render_body(key: ShaderKey) -> str:
     # are narrow, would run no faster, and takes several times as long to compile them.
     context["gpu_unroll"] = "[[dont_unroll]]" if key.device.narrow_subgroups else "[[unroll]]"
     context |= {"bindings": key.bindings, "device": key.device, "THREADS": math.prod(key.threads)}
-    return templates.render(f"{key.shader}.glsl", context)
+    return templates.render(f"{key.shader}.glsl", context, key.replacements)
 
 
 def unserved_bindings(key: ShaderKey) -> list[str]:
@@ -92,13 +113,14 @@ def assemble(key: ShaderKey) -> Shader:
         defines[f"HAS_{name}"] = glsl.literal(name in given)
     flattened = [glsl.literal(count) for count in key.flattened_groups or ()]
     code = without_comments("\n".join([*bindings, *defines.values(), *flattened])) + code
-    helpers = prelude.link(code)
+    helpers = prelude.link(code, key.replacements)
     slots = {
         name: slot
         for slot, name in enumerate(map(glsl.symbol_name, key.symbols))
         if re.search(rf"\b{name}\b", code)
     }
-    can_fault = bool(re.search(r"\bfault\(", code + without_comments(helpers)))
+    formats = printf.formats(body)
+    can_fault = bool(formats or re.search(r"\bfault\(", code + without_comments(helpers)))
     frame = dict(
         device=key.device,
         threads=key.threads,
@@ -106,6 +128,7 @@ def assemble(key: ShaderKey) -> Shader:
         uses_subgroups=bool(re.search(r"subgroup[A-Z]|gl_Subgroup", code)),
         slots=slots,
         can_fault=can_fault,
+        printf=printf if formats else None,
         first_free_binding=len(descriptors),
         defines=defines,
         flattened=flattened,
@@ -113,7 +136,7 @@ def assemble(key: ShaderKey) -> Shader:
         accessors="\n".join(bindings),
         body=body,
     )
-    text = templates.render("include/frame.glsl", frame)
+    text = templates.render("include/frame.glsl", frame, key.replacements)
     code = without_comments(text)
     needed = " ".join(names for pattern, names in _EXTENSIONS.items() if re.search(pattern, code))
     needed += " GOOGLE_cpp_style_line_directive"  # it lets #line name a file
@@ -122,4 +145,5 @@ def assemble(key: ShaderKey) -> Shader:
         descriptors.append("uniform")
     if can_fault:
         descriptors.append("buffer")
-    return Shader(f"#version 450\n{extensions}{text}", tuple(descriptors), bool(slots), can_fault)
+    text = f"#version 450\n{extensions}{text}"
+    return Shader(text, tuple(descriptors), bool(slots), can_fault, formats)

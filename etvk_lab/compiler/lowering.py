@@ -70,6 +70,7 @@ class _Lowering:
         self.build = Builder(
             partition.device, self.options, list(self.graph.symbols.values()), dims, persistent
         )
+        self.build.replacements = partition.replacements
         self.pinned = pinned(self.graph, self.options)
         self.int8_images = int8_images(self.graph.nodes)
         self.segments = [Segment()]

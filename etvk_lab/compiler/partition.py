@@ -10,6 +10,7 @@ from typing import Any
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError, suggest
 from ..base.options import Options
+from ..codegen.templates import Replacements
 from ..graph.eager import is_view
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
@@ -33,6 +34,8 @@ class Partition:
     applied: dict[str, int]
     tuned: Mapping[Op, Mapping[str, Any]] = field(default_factory=dict)
     """Custom ops' tuned constants, which the runtime looks up for its device."""
+    replacements: Replacements = ()
+    """The files of `shaders=`, which the runtime reads."""
 
     @functools.cached_property
     def wide(self) -> frozenset[Value]:

@@ -14,7 +14,7 @@ from ..measure.op_reports import Constants
 from .language import Body
 
 # Released shaders use the names on the right.
-_FIRST_NAMES = {
+FIRST_NAMES = {
     "cluster_sum": "team_sum",
     "cluster_max": "team_max",
     "cluster_partials": "team_partials",
@@ -34,8 +34,8 @@ def library(
     """The GLSL, if the body needs it. The cluster's size is then added to `constants`."""
     words = set(re.findall(r"\w+", body.code))
     own = {*constants, *re.findall(r"(?:#define|float|int|vec4)\s+(\w+)", body.code)}
-    standard = not (words - own).isdisjoint(_FIRST_NAMES)
-    if not standard and words.isdisjoint(_FIRST_NAMES.values()):
+    standard = not (words - own).isdisjoint(FIRST_NAMES)
+    if not standard and words.isdisjoint(FIRST_NAMES.values()):
         return ""
     name, threads = "CLUSTER_SIZE" if standard else "LANES", math.prod(workgroup)
     size = constants[name] = known[name]
@@ -46,6 +46,6 @@ def library(
         source.ShaderKey("include/cluster", (), settings, workgroup, None, device, ())
     )
     if not standard:  # the body is then free to use the standard names for things of its own
-        return re.sub(r"\w+", lambda word: _FIRST_NAMES.get(word[0], word[0]), text)
-    both = ((new, old) for new, old in _FIRST_NAMES.items() if old in words - own)
+        return re.sub(r"\w+", lambda word: FIRST_NAMES.get(word[0], word[0]), text)
+    both = ((new, old) for new, old in FIRST_NAMES.items() if old in words - own)
     return text + "".join(f"#define {old} {new}\n" for new, old in both)

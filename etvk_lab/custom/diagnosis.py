@@ -7,13 +7,13 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError
 from ..codegen import prelude
 from ..gpu.shaderc import ShaderError, compile_glsl
+from ..gpu.spirv import instructions
 from .language import SOURCE_NUMBER, VARIABLE, Body
 from .reference import common_shape
 
@@ -25,7 +25,6 @@ _LAUNCH_NAMES = ("GLOBAL", "GROUP", "THREAD", "THREADS", "CLUSTER_SIZE", "THREAD
 _BOOL, _INT, _FLOAT, _VECTOR, _MATRIX = range(20, 25)
 _ARRAY, _STRUCT, _POINTER, _CONSTANT, _VARIABLE = 28, 30, 32, 43, 59
 _WORKGROUP = 4
-_HEADER_WORDS = 5
 
 
 def _advice(message: str, body: Body) -> str:
@@ -89,10 +88,9 @@ def inputs_at(arguments: Mapping[str, object], shape: Sequence[int], at: Sequenc
 
 def shared_bytes(spirv: bytes) -> int:
     """The shared memory that a module declares, laid out as Vulkan counts it."""
-    words = np.frombuffer(spirv, np.uint32).tolist()
     layouts: dict[int, tuple[int, int]] = {}  # a type's size and alignment
     constants: dict[int, int] = {}
-    variables, at = [], _HEADER_WORDS
+    variables = []
 
     def packed(members: Sequence[int]) -> tuple[int, int]:
         end, widest = 0, 1
@@ -100,10 +98,8 @@ def shared_bytes(spirv: bytes) -> int:
             end, widest = -(-end // alignment) * alignment + size, max(widest, alignment)
         return -(-end // widest) * widest, widest
 
-    while at < len(words):
-        length, opcode = divmod(words[at], 1 << 16)
-        first, *rest = words[at + 1 : at + length] or [0]
-        at += length
+    for opcode, operands in instructions(spirv):
+        first, *rest = operands or [0]
         if opcode in (_BOOL, _INT, _FLOAT):
             layouts[first] = (rest[0] // 8 if rest else 4,) * 2
         elif opcode == _VECTOR:

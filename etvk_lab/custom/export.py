@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +64,13 @@ def _bindings(dispatch: Dispatch, names: dict[str, str]) -> list[dict[str, Any]]
     return [{"binding": number, **row} for number, row in enumerate(rows)]
 
 
-def export(
-    kernel: Kernel, constants: Constants, arguments: Arguments, options: Options, folder: Path
-) -> list[Path]:
+def variant_files(
+    kernel: Kernel, constants: Constants, arguments: Arguments, options: Options
+) -> dict[str, bytes]:
     adapter, reference = open_device(options.device).adapter, kernel.reference
     found, names = dispatches(kernel, constants, arguments, options)
+    if any(dispatch.shader.formats for dispatch in found):
+        raise LabError(f"{kernel.name} calls printf, which works only in the lab. Take it out.")
     files: dict[str, bytes] = {}
     for dispatch, output in zip(found, kernel.outputs, strict=False):
         stem = kernel.name + (f".{output}" if len(found) > 1 else "")
@@ -92,9 +95,13 @@ def export(
     vectors = io.BytesIO()
     np.savez(vectors, **{name: tensor.numpy() for name, tensor in tensors.items()})
     files[f"{kernel.name}.npz"] = vectors.getvalue()
+    return files
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         for name, data in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with replacing(folder / name) as temporary:
                 temporary.write_bytes(data)
     except OSError as error:

@@ -38,6 +38,8 @@ def _normalised(reference: Reference, arguments: Arguments) -> Graph:
 
 
 def _pattern(reference: Reference, op: Op) -> Pattern:
+    if reference.mutates:
+        raise LabError(f"fuse= cannot search for {reference}, which writes in place. Call it.")
     # Unlikely values stand for the floats, so that they can be told from the function's own.
     stand_ins = {
         name: 0.6180339887 + 0.0271828 * place if isinstance(number, float) else number

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -18,13 +17,15 @@ from ..base import dtypes, sizes
 from ..base.errors import LabError
 from ..base.sizes import Shape, Size
 from ..codegen import glsl
+from ..codegen.accessors import Binding
 from ..codegen.builder import Builder
 from ..codegen.dispatch import Validator
 from ..codegen.views import View
+from ..graph.inference import infer
 from ..graph.nodes import Value
 from ..measure.op_reports import Constants
-from ..ops.registry import Op, OpFeatures
-from . import autotune_cache, clusters, diagnosis, language
+from ..ops.registry import Need, Op, OpFeatures
+from . import autotune_cache, clusters, diagnosis, language, launch
 from .language import Body
 from .reference import Reference, common_shape, flattened
 
@@ -32,27 +33,6 @@ NAMESPACE, OVERLOAD = "custom", "glsl"
 STRAY = "an index lies outside a tensor that the shader stores to, or outside one of its own arrays"
 _WORKGROUP_SIZES = (256, 32, 64, 128, 512, 1024)
 _RESERVED = ("GLOBAL", "GROUP", "INFINITY", "LANE", "NAN", "SUBGROUP_SIZE", "TEAM", "THREAD")
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """A tensor as `threads=` and `workgroup=` see it. A dynamic dim is an expression."""
-
-    shape: Shape
-
-    @property
-    def rows(self) -> Size:
-        return sizes.product(self.shape[:-1])
-
-    @property
-    def columns(self) -> Size:
-        return self.shape[-1] if self.shape else 1
-
-    def size(self, axis: int) -> Size:
-        return self.shape[axis]
-
-    def numel(self) -> Size:
-        return sizes.product(self.shape)
 
 
 def _search_space(tune: object) -> dict[str, list[Any]]:
@@ -79,6 +59,24 @@ def _accepted(tensors: Iterable[torch.Tensor]) -> tuple[frozenset[torch.dtype], 
     )
 
 
+def _shape_at_start(op: Op, need: Need, *arguments: Any) -> Any:
+    """An op that writes in place has its shapes inferred as if each scalar were 0.
+
+    Its scalars are positions, and inference would try them at values past the end of a cache.
+    """
+
+    def at_start(argument: object) -> Any:
+        scalars = (s for s in sizes.symbols_in(argument) if not isinstance(s, sizes.Dim))
+        start = {scalar: max(scalar.min, 0) for scalar in scalars}
+        return sizes.substitute(argument, start) if start else argument
+
+    named = zip(op.signature.parameters, map(at_start, arguments), strict=True)
+    results, conditions = infer(op, dict(named))
+    for condition, message in conditions:
+        need(condition, message)
+    return results
+
+
 class Kernel:
     def __init__(
         self,
@@ -98,7 +96,7 @@ class Kernel:
         self.space = _search_space(tune or default)
         if workgroup is not None and "THREADS" in self.space:
             raise LabError(f"{self.name}: THREADS is the workgroup's size. Give it or workgroup=.")
-        count = len(reference.results)
+        count = reference.returned
         usual = ["out"] if count == 1 else [f"out{place}" for place in range(count)]
         self.outputs = [outputs] if isinstance(outputs, str) else list(outputs or usual)
         names = [*self.outputs, *reference.example, *self.space]
@@ -108,6 +106,7 @@ class Kernel:
                 f"{reference} has {count} result{'s' if count > 1 else ''}, known to its GLSL as "
                 f"{self.outputs}. Each needs a name that no argument has: give outputs=(...)."
             )
+        self.outputs += reference.mutates
 
     # Constants
 
@@ -116,7 +115,10 @@ class Kernel:
         choices = itertools.product(*self.space.values())
         return [dict(zip(self.space, values, strict=True)) for values in choices]
 
-    @functools.cached_property
+    def _fingerprint(self) -> Sequence[object]:
+        return ()
+
+    @property
     def identity(self) -> str:
         """Differs whenever an edit could change which constants are right or fastest."""
 
@@ -127,7 +129,7 @@ class Kernel:
             numbers = [item for item in code.co_consts if isinstance(item, int | float)]
             return code.co_code, code.co_names, numbers
 
-        settings = (self.reference.function, self.threads, self.workgroup)
+        settings = (self.reference.function, self.threads, self.workgroup, *self._fingerprint())
         return repr((self.name, self.body.text, self.space, [*map(text, settings)]))
 
     def constants(self, device: str) -> Constants:
@@ -141,14 +143,17 @@ class Kernel:
         reference = self.reference
         features = OpFeatures(
             _accepted(reference.example[name] for name in reference.tensors),
-            _accepted(reference.results),
+            _accepted(reference.results[: reference.returned]),
             supports_highdim=True,
             check=self._unsupported_reason,
         )
         tuned = self.constants if constants is None else lambda device: constants
         name = f"{NAMESPACE}.{self.name}.{OVERLOAD}"
-        fields |= {"tuned": tuned, "example": reference.example}
-        return Op(name, reference.function, features, self._lower, **fields)
+        fields |= {"tuned": tuned, "example": reference.example, "mutates": reference.mutates}
+        op = Op(name, reference.function, features, self._lower, **fields)
+        if reference.mutates and op.shape is None:
+            op.shape = functools.partial(_shape_at_start, replace(op))
+        return op
 
     def _split(self, arguments: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         named = dict(zip(self.reference.signature.parameters, arguments, strict=True))
@@ -177,19 +182,21 @@ class Kernel:
     def _lower(self, build: Builder, out: Any, *args: Any) -> None:
         constants = dict(self.variants[0] if build.tuned is None else build.tuned)
         tensors, scalars = self._split(args)
-        outputs = dict(zip(self.outputs, out if isinstance(out, tuple) else [out], strict=True))
-        numbers = {
-            name: f"{type(self.reference.scalars[name]).__name__}({glsl.literal(number)})"
-            for name, number in scalars.items()
-        }
+        results = dict(zip(self.outputs, out if isinstance(out, tuple) else [out], strict=False))
         if re.search(r"subgroup[A-Z]|gl_Subgroup", self.body.code) and not build.device.subgroups:
             raise LabError("The device lacks subgroup operations. cluster_sum works without them.")
         if self.elementwise:
-            self._each_element(build, tensors, outputs, numbers, constants)
-        else:
-            for name, (wide, flat, final) in self._framing(tensors, scalars).items():
-                tensors[name] = tensors[name].broadcast(*wide).reshape(*flat).broadcast(*final)
-            self._dispatch(build, tensors, outputs, scalars, numbers, constants)
+            self._each_element(build, tensors, results, self._literals(scalars), constants)
+            return
+        for name, (wide, flat, final) in self._framing(tensors, scalars).items():
+            tensors[name] = tensors[name].broadcast(*wide).reshape(*flat).broadcast(*final)
+        self._dispatch(build, tensors | results, scalars, constants)
+
+    def _literals(self, scalars: Mapping[str, Any]) -> dict[str, str]:
+        return {
+            name: f"{type(self.reference.scalars[name]).__name__}({glsl.literal(number)})"
+            for name, number in scalars.items()
+        }
 
     def _validator(self, build: Builder) -> Validator:
         return functools.partial(diagnosis.validate, self.body, build.device)
@@ -203,6 +210,12 @@ class Kernel:
         constants: Constants,
     ) -> None:
         (threads,) = self._workgroup(build, {}, constants)
+        changed = {name: tensors[name] for name in self.reference.mutates}
+        if len(changed) > 1:  # each dispatch must see the others' old contents
+            changed = {
+                name: build.scratch(name, view.shape, view.dtype) for name, view in changed.items()
+            }
+        outputs = {**outputs, **changed}
         types = {name: glsl.value_type(view.dtype) for name, view in outputs.items()}
         operands = {language.variable(name): view for name, view in tensors.items()}
         for name, out in outputs.items():
@@ -220,45 +233,46 @@ class Kernel:
                 kernel=self.name,
                 validate=self._validator(build),
             )
+        for name, view in changed.items():
+            if view is not tensors[name]:
+                build.convert(tensors[name], view)
 
     def _dispatch(
         self,
         build: Builder,
-        tensors: Mapping[str, View],
-        outputs: Mapping[str, View],
+        views: Mapping[str, View],
         scalars: Mapping[str, Any],
-        numbers: Mapping[str, str],
-        constants: Constants,
+        constants: dict[str, Any],
     ) -> None:
-        ranks = {
-            name: like.dim() for name, like in zip(outputs, self.reference.results, strict=True)
-        }
-        shapes = {name: view.shape for name, view in tensors.items()}
-        shapes |= {name: flattened(view.shape, ranks[name]) for name, view in outputs.items()}
-        known = {**{name: Sizes(shape) for name, shape in shapes.items()}, **scalars, **constants}
+        shapes = self._shapes(views)
+        known = launch.known(shapes, scalars, constants)
         workgroup = self._workgroup(build, known, constants)
-        known["THREADS"] = math.prod(workgroup)
-        cluster_size = known.get("CLUSTER_SIZE", known.get("LANES", known["THREADS"]))
-        known = {"CLUSTER_SIZE": cluster_size, "LANES": cluster_size} | known
-        wanted = known[self.outputs[0]].numel() if self.threads is None else self.threads
-        threads = self._launch("threads", wanted, known)
-        # With no dispatch at all, nothing could show that the outputs were never written.
-        least = int(any(view.numel != 0 for view in outputs.values()))
-        axes = itertools.zip_longest(threads, workgroup, fillvalue=1)
-        groups = [sizes.divide_up(count, size) or least for count, size in axes]
+        groups = self._groups(known, workgroup, views)
         library = clusters.library(self.body, constants, known, workgroup, build.device)
-        text, bindings = language.program(self.body, shapes, outputs, numbers, constants, library)
-        views = {**tensors, **outputs}
-        for name, out in outputs.items():
-            # Bindings that write one texture in different ways would overwrite each other.
-            if out.format.is_texture and sum(tensor == name for tensor, _ in bindings.values()) > 1:
-                views[name] = build.scratch(name, out.shape, out.dtype)
+        text, bindings = language.program(
+            self.body, shapes, self.outputs, self._literals(scalars), constants, library
+        )
+
+        def seen(view: View, binding: str) -> View:
+            name, rank = bindings[binding]
+            return view.reshape(*flattened(shapes[name], rank))
+
+        used = dict(views)
+        for name in (name for name in self.outputs if views[name].format.is_texture):
+            out, own = views[name], [key for key in bindings if bindings[key][0] == name]
+            # Bindings that write one texture in different ways would overwrite each other. And
+            # the buffer that takes single elements must start with what is written in place.
+            in_place = name in self.reference.mutates
+            served = Binding.of(own[0], seen(out, own[0]), True).serves(text)
+            if len(own) > 1 or (in_place and not served):
+                exact = out.format.stored == torch.float32
+                used[name] = build.scratch(name, out.shape, out.dtype, exact=exact)
+                if in_place:
+                    build.convert(used[name], out)
         reads: dict[str, View] = {}
         writes: dict[str, View] = {}
-        for binding, (name, rank) in bindings.items():
-            (writes if name in outputs else reads)[binding] = views[name].reshape(
-                *flattened(shapes[name], rank)
-            )
+        for binding, (name, _) in bindings.items():
+            (writes if name in self.outputs else reads)[binding] = seen(used[name], binding)
         build.dispatch(
             self.name,
             reads,
@@ -266,46 +280,62 @@ class Kernel:
             groups,
             workgroup,
             kernel=self.name,
-            bytes_moved=sum(map(_bytes, views.values())),
+            bytes_moved=self._bytes_moved(used),
             fault=STRAY,
             body=text,
             checked=True,
             validate=self._validator(build),
         )
-        for name, out in outputs.items():
-            if views[name] is not out:
-                build.convert(out, views[name])
+        for name in self.outputs:
+            if used[name] is not views[name]:
+                build.convert(views[name], used[name])
+
+    def _bytes_moved(self, views: Mapping[str, View]) -> Size:
+        """Of a tensor that is written in place, as a cache is, no more than the largest other."""
+        counts = {name: _bytes(view) for name, view in views.items()}
+        changed = [counts.pop(name) for name in self.reference.mutates]
+        if not counts:
+            return 2 * sum(changed)
+        largest = max(counts.values(), key=sizes.largest)
+        return sum(counts.values()) + sum(sizes.minimum(count, largest) for count in changed)
+
+    # The launch
+
+    def _shapes(self, views: Mapping[str, View]) -> dict[str, Shape]:
+        """The shapes that the body sees. The inputs' views have theirs already."""
+        shapes = {name: view.shape for name, view in views.items()}
+        for name, like in zip(self.outputs, self.reference.results, strict=True):
+            shapes[name] = flattened(shapes[name], like.dim())
+        return shapes
 
     def _workgroup(self, build: Builder, known: Mapping[str, Any], constants: Constants) -> Shape:
-        """Takes THREADS out of `constants`, since the frame defines it."""
-        usual = constants.pop("THREADS", min(_WORKGROUP_SIZES[0], build.device.max_threads))
-        size = self._launch("workgroup", usual if self.workgroup is None else self.workgroup, known)
-        if not all(isinstance(length, int) and length > 0 for length in size):
-            raise LabError(f"A workgroup's size must be fixed and positive; got {size}.")
+        size = self.workgroup_size(known, constants, build.device.max_threads)
         diagnosis.check_workgroup(size, build.device)
         return size
 
-    def _launch(self, keyword: str, setting: object, known: Mapping[str, Any]) -> Shape:
-        if callable(setting):
-            names = inspect.signature(setting).parameters
-            if unknown := [name for name in names if name not in known]:
-                raise LabError(
-                    f"{keyword}= asks for {unknown[0]!r}. It can have {', '.join(known)}."
-                )
-            try:
-                setting = setting(**{name: known[name] for name in names})
-            except Exception as error:  # it is the user's code
-                raise LabError(f"{keyword}= failed: {error!r}.") from error
-        counts = setting if isinstance(setting, tuple | list) else [setting]
-        whole = all(
-            isinstance(n, int) and n >= 0 or getattr(n, "is_integer", 0) is True for n in counts
+    def workgroup_size(self, known: Mapping[str, Any], constants: Constants, most: int) -> Shape:
+        """Takes THREADS out of `constants`, since the frame defines it."""
+        usual = constants.pop("THREADS", min(_WORKGROUP_SIZES[0], most))
+        size = launch.counts(
+            "workgroup=", usual if self.workgroup is None else self.workgroup, known
         )
-        if not whole or not 1 <= len(counts) <= 3:
-            raise LabError(
-                f"{keyword}= must be, or return, one to three counts of threads; got {setting!r}. "
-                "For example: threads=lambda out: out.numel()."
-            )
-        return tuple(map(sizes.simplify, counts))
+        if not all(isinstance(length, int) and length > 0 for length in size):
+            raise LabError(f"A workgroup's size must be fixed and positive; got {size}.")
+        return size
+
+    def thread_counts(self, known: dict[str, Any], workgroup: Shape) -> Shape:
+        """Adds to `known` the names that follow from the workgroup."""
+        known["THREADS"] = math.prod(workgroup)
+        cluster_size = known.get("CLUSTER_SIZE", known.get("LANES", known["THREADS"]))
+        known |= {"CLUSTER_SIZE": cluster_size, "LANES": cluster_size} | known
+        wanted = known[self.outputs[0]].numel() if self.threads is None else self.threads
+        return launch.counts("threads=", wanted, known)
+
+    def _groups(self, known: dict[str, Any], workgroup: Shape, views: Mapping[str, View]) -> Shape:
+        # With no dispatch at all, nothing could show that the outputs were never written.
+        least = int(any(views[name].numel != 0 for name in self.outputs))
+        axes = itertools.zip_longest(self.thread_counts(known, workgroup), workgroup, fillvalue=1)
+        return tuple(sizes.divide_up(count, size) or least for count, size in axes)
 
 
 def _bytes(view: View) -> Size:

@@ -16,7 +16,7 @@ from typing import Any
 from ..base import sizes
 from ..base.errors import LabError
 from ..base.sizes import Shape
-from ..codegen import glsl
+from ..codegen import glsl, printf
 
 SOURCE_NUMBER = 2
 """Tells the user's lines from generated ones in the compiler's report."""
@@ -25,6 +25,7 @@ VARIABLE = "user_"
 
 Edit = tuple[int, int, str]
 _NAME = r"(?<![\w.])"
+_STRING = r'"((?:[^"\\\n]|\\.)*)"'
 _CONTAINED = (
     "int contained(int i, int length) { if (uint(i) < uint(length)) return i; fault(); return 0; }"
 )
@@ -54,9 +55,9 @@ class Body:
 
     @property
     def code(self) -> str:
-        """The text with spaces for its comments."""
-        blank = re.compile(r"[^\n]")
-        return re.sub(r"//[^\n]*|/\*.*?\*/", lambda m: blank.sub(" ", m[0]), self.text, flags=re.S)
+        """The text with spaces for its comments and strings."""
+        blank, prose = re.compile(r"[^\n]"), rf"//[^\n]*|/\*.*?\*/|{_STRING}"
+        return re.sub(prose, lambda found: blank.sub(" ", found[0]), self.text, flags=re.S)
 
     def point_at(self, line: int, message: str) -> str:
         lines = self.text.rstrip().split("\n")
@@ -87,7 +88,7 @@ def _stem(name: str) -> str:
     return variable(name) if _odd(name) else name
 
 
-def _edited(text: str, edits: Sequence[Edit]) -> str:
+def edited(text: str, edits: Sequence[Edit]) -> str:
     for start, end, new in sorted(edits, reverse=True):
         text = text[:start] + new + text[end:]
     return text
@@ -143,6 +144,24 @@ def _guards(code: str) -> Iterator[Edit]:
             at, array = end + 1, f"{array}[0]"
 
 
+def _printing(body: Body) -> tuple[list[str], list[Edit]]:
+    """A macro for each `printf`, and the edits that call it without the format."""
+    lines: list[str] = []
+    edits: list[Edit] = []
+    for number, call in enumerate(re.finditer(rf"{_NAME}printf\s*\(", body.code)):
+        found = re.compile(rf"\s*{_STRING}\s*(,|(?=\)))").match(body.text, call.end())
+        if not found:
+            raise body.error(call.start(), 'printf takes a format first: printf("%f", value).')
+        given = _bracketed(body.code, call.end() - 1)[1] - bool(found[2])
+        try:
+            lines += printf.macro(number, found[1], given)
+        except ValueError as error:
+            raise body.error(call.start(), str(error)) from None
+        newlines = "\n" * body.text.count("\n", call.start(), found.end())
+        edits.append((call.start(), found.end(), f"printf_{number}({newlines}"))
+    return lines, edits
+
+
 def _refuse_raw_memory(body: Body, tensors: Collection[str]) -> None:
     stems = "|".join(map(re.escape, tensors))
     if found := re.search(rf"\blayout\s*\(|\b({stems})_(data4?|words|image)\b", body.code):
@@ -169,16 +188,20 @@ def statement(
     """GLSL that leaves one element of the output `wanted` in `result`. `outputs` holds types."""
     _refuse_raw_memory(body, tensors)
     guards = list(_guards(body.code))
-    text = _edited(body.text, [*_renames(body.code, {*tensors, *outputs, *numbers}), *guards])
+    macros, prints = _printing(body)
+    renames = _renames(body.code, {*tensors, *outputs, *numbers})
+    text = edited(body.text, [*renames, *guards, *prints])
     # All bits set is how an unwritten element looks, so one that is never assigned looks the same.
     unset = {"float": "uintBitsToFloat(0xffffffffu)"}
     return "\n".join(
         [
             *_definitions(numbers, constants),
+            *macros,
             *(["#define contained(i, length) clamp(i, 0, length - 1)"] if guards else []),
             *(
                 f"{kind} {variable(name)} = {unset.get(kind, -1)};"
                 for name, kind in outputs.items()
+                if name not in tensors
             ),
             "{",
             f"#line 1 {SOURCE_NUMBER}",
@@ -187,6 +210,29 @@ def statement(
             f"result = {variable(wanted)};",
         ]
     )
+
+
+def accesses(code: str, tensor: str) -> Iterator[tuple[int, str, int]]:
+    """Each call of one of a tensor's accessors: its place, which it is, and how many indices."""
+    for call in re.finditer(rf"{_NAME}{tensor}_((load|store)4?)\s*\(", code):
+        yield call.start(), call[1], _bracketed(code, call.end() - 1)[1] - (call[2] == "store")
+
+
+def has_main(code: str) -> bool:
+    return bool(re.search(r"\bvoid\s+main\s*\(", code))
+
+
+def with_main(text: str) -> tuple[list[str], list[str]]:
+    """Bare statements become `main`. Shared memory must be declared outside it, and comes first."""
+    start, code = f"#line 1 {SOURCE_NUMBER}", Body(text).code
+    if has_main(code):
+        return [], [start, text]
+    shared, rows = [], text.split("\n")
+    for row, line in enumerate(code.split("\n")):
+        if found := re.match(r"(\s*shared\s[^;]*;)+", line):
+            shared += [f"#line {row + 1} {SOURCE_NUMBER}", found[0]]
+            rows[row] = rows[row][found.end() :]
+    return shared, ["void main() {", start, *rows, "}"]
 
 
 def program(
@@ -201,19 +247,22 @@ def program(
     _refuse_raw_memory(body, shapes)
     code, bindings = body.code, {}
     guards = list(_guards(code))
-    edits = [*_renames(code, numbers), *guards]
-    lines = _definitions(numbers, constants) + ([_CONTAINED] if guards else [])
+    macros, prints = _printing(body)
+    edits = [*_renames(code, numbers), *guards, *prints]
+    lines = _definitions(numbers, constants) + macros + ([_CONTAINED] if guards else [])
     for name, shape in shapes.items():
-        for call in re.finditer(rf"{_NAME}{name}_(load|store)4?\s*\(", code):
-            if call[1] == "store" and name not in outputs:
-                message = f"{name!r} is an input. The op writes to {', '.join(outputs)}."
-                raise body.error(call.start(), message)
-            rank = _bracketed(code, call.end() - 1)[1] - (call[1] == "store")
+        for start, use, rank in accesses(code, name):
+            if use.startswith("store") and name not in outputs:
+                message = (
+                    f"{name!r} is an input. The op writes to {', '.join(outputs)}; declare "
+                    f"mutates={name!r} to write it in place."
+                )
+                raise body.error(start, message)
             if rank < min(len(shape), 1):
-                raise body.error(call.start(), "it needs an index: x_load(i), out_store(i, value).")
+                raise body.error(start, "it needs an index: x_load(i), out_store(i, value).")
             binding = _stem(name) + (f"_{rank}d" if rank != len(shape) else "")
             bindings[binding] = name, rank
-            edits.append((call.start(), call.start() + len(name), binding))
+            edits.append((start, start + len(name), binding))
         if name in outputs and name not in (tensor for tensor, _ in bindings.values()):
             bindings[_stem(name)] = name, len(shape)
         for word, text in _sizes(shape).items():
@@ -221,17 +270,8 @@ def program(
             if uses:
                 lines.append(f"#define {_stem(name)}_{word} {text}")
             edits += [(use.start(), use.end(), _stem(name)) for use in uses]
-    text = _edited(body.text, edits)
-    start = f"#line 1 {SOURCE_NUMBER}"
-    if re.search(r"\bvoid\s+main\s*\(", code):
-        return "\n".join([*lines, library, start, text]), bindings
-    # Bare statements become `main`. Shared memory must be declared outside it.
-    rows, statements = text.split("\n"), Body(text).code.split("\n")
-    for row, line in enumerate(statements):
-        if found := re.match(r"(\s*shared\s[^;]*;)+", line):
-            lines += [f"#line {row + 1} {SOURCE_NUMBER}", found[0]]
-            rows[row] = rows[row][found.end() :]
-    return "\n".join([*lines, library, "void main() {", start, *rows, "}"]), bindings
+    shared, rest = with_main(edited(body.text, edits))
+    return "\n".join([*lines, *shared, library, *rest]), bindings
 
 
 def _sizes(shape: Shape) -> dict[str, str]:

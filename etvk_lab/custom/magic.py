@@ -11,7 +11,7 @@ from ..measure.op_reports import Verification
 from .language import Body
 from .op import CustomOp, define, interactive_shell
 
-_KEYWORDS = ("threads", "workgroup", "tune", "example", "outputs")
+_KEYWORDS = ("threads", "workgroup", "tune", "example", "outputs", "mutates")
 _LAUNCH = ("threads", "workgroup")
 # Any one of these shows that a body does its own indexing, so a typo in another changes nothing.
 _INDEXING = re.compile(

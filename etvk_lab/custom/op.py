@@ -10,26 +10,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from ..base.errors import LabError, suggest
+from ..base.errors import LabError, check_choice, suggest
 from ..base.files import user_path
 from ..base.options import OPTION_NAMES, Options
 from ..compiler.passes import CUSTOM_RULES, chosen_rules
+from ..etvk.export_spec import etvk_name
 from ..gpu.device import open_device
 from ..gpu.shaderc import ShaderError
 from ..measure.op_reports import Comparison, Constants, Tuning, Verification
-from ..ops.registry import REGISTRY, Op
+from ..ops.registry import Op, register_custom, remove_custom
+from ..runtime.messages import printing_once
 from .compare import compare
-from .export import dispatches, export
+from .etvk_export import etvk_files
+from .export import dispatches, variant_files, write_files
 from .fusing import fusion_rule
 from .kernel import NAMESPACE, OVERLOAD, Kernel
 from .language import Body
 from .reference import Arguments, Reference
+from .template_kernel import TemplateKernel, find_template
 from .trials import Trial, awkward_trials
 from .tuner import tune
 from .verify import verify
 
 _DEFINED: dict[str, CustomOp] = {}
+_FORMATS = {"vulkan": variant_files, "etvk": etvk_files}
 
 
 class Source(str):
@@ -53,6 +59,7 @@ class CustomOp:
         self.settings = dict(settings)
         """The keywords that `%%glsl` keeps when it gives the op another body."""
         self._kernel, self._reference = kernel, kernel.reference
+        self._exported_name = f"et_vk.{etvk_name(self.name)}.default"
         self._in_graphs = [self.definition]
         self._library: torch.library.Library | None = None
 
@@ -69,7 +76,7 @@ class CustomOp:
                 self._in_graphs += old._in_graphs
                 old.definition = old._kernel.op()
         _DEFINED[self.name] = self
-        REGISTRY[self.definition.name] = self.definition
+        register_custom(self.definition, self._exported_name)
         CUSTOM_RULES[self.name] = fusion_rule(self._reference, self.definition)
 
     def _check_syntax(self) -> None:
@@ -83,7 +90,8 @@ class CustomOp:
     def remove(self) -> None:
         """Forget the op's name and its rule. Graphs and programs that hold it still work."""
         if _DEFINED.get(self.name) is self:
-            del _DEFINED[self.name], REGISTRY[self.definition.name], CUSTOM_RULES[self.name]
+            del _DEFINED[self.name], CUSTOM_RULES[self.name]
+            remove_custom(self.definition, self._exported_name)
         if self._library:
             self._library._destroy()
             self._library = None
@@ -96,7 +104,18 @@ class CustomOp:
             return self.function(*args, **kwargs)
         bound = self._reference.signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return self._torch_op()(*bound.args, **bound.kwargs)
+        result = (self._exported_op() or self._torch_op())(*bound.args, **bound.kwargs)
+        return (
+            result if self._reference.returned else self._reference.returned_again(bound.arguments)
+        )
+
+    def _exported_op(self) -> Any:
+        """The op that `NAME_etvk.py` defines, if that is imported. ExecuTorch can lower it."""
+        packet = getattr(torch.ops.et_vk, etvk_name(self.name), None)
+        declared = (
+            [argument.name for argument in packet.default._schema.arguments] if packet else []
+        )
+        return packet.default if packet and declared == list(self._reference.example) else None
 
     def _torch_op(self) -> Any:
         """A PyTorch op of the same name as the lab's, which torch.export keeps whole."""
@@ -107,12 +126,23 @@ class CustomOp:
             for key, parameter in reference.signature.parameters.items():
                 if parameter.kind == parameter.KEYWORD_ONLY and "*" not in parameters:
                     parameters.append("*")
-                parameters.append(f"{kinds.get(type(reference.example[key]), 'Tensor')} {key}")
-            results = ", ".join(["Tensor"] * len(reference.results))
+                tensor = f"Tensor(a{len(parameters)}!)" if key in reference.mutates else "Tensor"
+                parameters.append(f"{kinds.get(type(reference.example[key]), tensor)} {key}")
+            results = ", ".join(["Tensor"] * reference.returned)
+
+            def function(*args: Any, **kwargs: Any) -> Any:
+                result = self.function(*args, **kwargs)
+                return result if reference.returned else None
+
+            def fake(*args: Any, **kwargs: Any) -> Any:
+                if reference.mutates:  # PyTorch cannot slice at a position that only a call knows
+                    args, kwargs = tree_map_only(torch.SymInt, _known_or_zero, (args, kwargs))
+                return function(*args, **kwargs)
+
             self._library = torch.library.Library(NAMESPACE, "FRAGMENT")
             self._library.define(f"{name}({', '.join(parameters)}) -> ({results})")
-            self._library.impl(name, self.function, "CPU")
-            torch.library.register_fake(f"{NAMESPACE}::{name}", self.function, lib=self._library)
+            self._library.impl(name, function, "CPU")
+            torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=self._library)
         return getattr(getattr(getattr(torch.ops, NAMESPACE), self.name), OVERLOAD)
 
     def _request(
@@ -148,11 +178,13 @@ class CustomOp:
         """Check the shader at awkward shapes, in every layout, and on any arguments given."""
         return self._verify(*self._request(args, keywords))
 
+    @printing_once()
     def compare(self, /, *args: Any, **keywords: Any) -> Comparison:
         """Verify the op, and if it is right, time it beside the function's own ops."""
         request = self._request(args, keywords)
         return compare(self._kernel, *request, self._verify(*request))
 
+    @printing_once()
     def tune(self, /, *args: Any, progress: bool = True, **keywords: Any) -> Tuning:
         """Time every variant that is right, and use the fastest on this device from now on."""
         if unexpected := keywords.keys() & self._kernel.space.keys():
@@ -166,11 +198,28 @@ class CustomOp:
         found, _ = dispatches(self._kernel, *self._request(args, keywords))
         return Source("\n".join(dispatch.shader.source for dispatch in found))
 
-    def export(self, folder: str | os.PathLike[str], /, *args: Any, **keywords: Any) -> list[Path]:
-        """Write one variant's GLSL, SPIR-V, binding table and test vectors."""
+    def export(
+        self, folder: str | os.PathLike[str], /, *args: Any, format: str = "vulkan", **keywords: Any
+    ) -> list[Path]:
+        """Write the op's files, and give their paths.
+
+        format: "vulkan" for one variant's GLSL, SPIR-V, binding table and test vectors; "etvk" for
+            all that makes it an op of ET-VK, laid out as ExecuTorch's source is.
+        """
         if not isinstance(folder, str | os.PathLike):
             raise LabError(f"export takes a folder first; got {type(folder).__name__}.")
-        return export(self._kernel, *self._request(args, keywords), user_path(folder))
+        check_choice("format", format, _FORMATS)
+        if isinstance(self._kernel, TemplateKernel):
+            raise LabError(
+                f"{self.name} has nothing to export: {self._kernel.path.name} is in ET-VK's format "
+                "already. source() gives a variant's whole GLSL."
+            )
+        path = user_path(folder)
+        return write_files(path, _FORMATS[format](self._kernel, *self._request(args, keywords)))
+
+
+def _known_or_zero(number: Any) -> Any:
+    return number if number.node.has_hint() else 0
 
 
 def interactive_shell() -> Any:
@@ -179,9 +228,15 @@ def interactive_shell() -> Any:
 
 def define(function: Any, body: Body, elementwise: bool, **settings: Any) -> CustomOp:
     """An op that nothing knows by name until it is registered."""
-    reference = Reference(function, settings.get("example"))
-    launch = {key: value for key, value in settings.items() if key != "example"}
+    reference, launch = _reference_and_launch(function, settings)
     return CustomOp(Kernel(reference, body, elementwise, **launch), settings)
+
+
+def _reference_and_launch(
+    function: Any, settings: Mapping[str, Any]
+) -> tuple[Reference, dict[str, Any]]:
+    launch = dict(settings)
+    return Reference(function, launch.pop("example", None), launch.pop("mutates", None)), launch
 
 
 def custom_op(
@@ -195,6 +250,11 @@ def custom_op(
     tune: Mapping[str, Any] | None = None,
     example: Sequence[Any] | None = None,
     outputs: Sequence[str] | None = None,
+    mutates: str | Sequence[str] | None = None,
+    template: str | os.PathLike[str] | None = None,
+    bind: Mapping[str, Any] | None = None,
+    variant: str | None = None,
+    packing: str | None = None,
 ) -> Callable[[Callable[..., Any]], CustomOp]:
     """Give a PyTorch function a shader. The function is its reference, shape rule and pattern.
 
@@ -206,25 +266,41 @@ def custom_op(
     tune: the values that each constant may take. The first holds until `.tune()` finds a better.
     example: arguments that suit the function; by default, small 2-D floats.
     outputs: the results' names in GLSL; by default `out`, or `out0`, `out1` and so on.
+    mutates: the arguments that the function and the shader write in place.
+    template: instead of GLSL, the path of a shader template in ET-VK's format.
+    bind: for each name that the template declares, an argument's name, a number or a function.
+    variant: the template's variant, or the stem of several; by default dtype and storage choose.
+    packing: the packed dim that the template expects; by default "width".
     """
     texts = [text for text in (elementwise, glsl) if text is not None]
-    if function is not None or len(texts) != 1 or not isinstance(texts[0], str):
+    one_body = len(texts) + (template is not None) == 1
+    if function is not None or not one_body or not all(isinstance(text, str) for text in texts):
         raise LabError(
-            'custom_op needs one string of GLSL: either elementwise="out = x * y;" or glsl="...".'
+            'custom_op needs one string of GLSL: either elementwise="out = x * y;" or glsl="...". '
+            'Or it needs one file of it: template="scale.glsl".'
         )
+    if texts and (bind, variant, packing) != (None, None, None):
+        raise LabError("bind=, variant= and packing= go with template=.")
+    settings = {
+        "threads": threads,
+        "workgroup": workgroup,
+        "tune": tune,
+        "example": example,
+        "outputs": outputs,
+        "mutates": mutates,
+    }
 
     def decorate(function: Any) -> CustomOp:
         function = function.function if isinstance(function, CustomOp) else function
-        op = define(
-            function,
-            Body.near(texts[0], function),
-            elementwise is not None,
-            threads=threads,
-            workgroup=workgroup,
-            tune=tune,
-            example=example,
-            outputs=outputs,
-        )
+        if texts:
+            op = define(
+                function, Body.near(texts[0], function), elementwise is not None, **settings
+            )
+        else:
+            reference, launch = _reference_and_launch(function, settings)
+            path = find_template(template, reference)
+            kernel = TemplateKernel(reference, path, bind, variant, packing or "width", **launch)
+            op = CustomOp(kernel, settings)
         if op.name in _DEFINED and interactive_shell():
             op._check_syntax()  # the session outlives a typo, so the op that works must too
         op._register()

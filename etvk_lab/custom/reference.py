@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..base import sizes
-from ..base.errors import LabError
+from ..base.errors import LabError, suggest
 from ..base.sizes import Shape
 from ..graph.arguments import as_tensor
 
@@ -39,7 +39,7 @@ def common_shape(shapes: Sequence[Shape]) -> Shape | None:
 
 
 class Reference:
-    def __init__(self, function: Callable[..., Any], example: Any) -> None:
+    def __init__(self, function: Callable[..., Any], example: Any, mutates: object = None) -> None:
         name = getattr(function, "__name__", "")
         if not inspect.isfunction(function) or not (name.isidentifier() and name.isascii()):
             raise LabError(
@@ -61,6 +61,13 @@ class Reference:
         self.scalars = {key: a for key, a in self.example.items() if key not in self.tensors}
         if not self.tensors:
             raise LabError(f"{name} must take at least one tensor.")
+        listed = mutates if isinstance(mutates, tuple | list | set) else [mutates]
+        for written in listed if mutates is not None else ():
+            if written not in self.tensors:
+                advice = suggest(written, self.tensors)
+                raise LabError(f"mutates= names {written!r}, which is no tensor of {self}.{advice}")
+        self.mutates = tuple(key for key in self.tensors if key in listed)
+        self._passed_on: list[str] = []
         self.framing = functools.lru_cache(maxsize=256)(self._framing)
 
     def _with_defaults(self, given: Sequence[Any]) -> Arguments:
@@ -117,6 +124,7 @@ class Reference:
         }
 
     def run(self, arguments: Arguments) -> list[torch.Tensor]:
+        """What the function returns, and then the new contents of what it writes in place."""
         copies = {key: arguments[key].clone() for key in self.tensors}
         try:
             with torch.no_grad():
@@ -128,12 +136,24 @@ class Reference:
             )
             raise LabError(f"{self} fails in PyTorch on {shapes}: {error!r}.{advice}") from error
         results = list(result) if isinstance(result, tuple | list) else [result]
-        if not results or not all(isinstance(item, torch.Tensor) for item in results):
+        changed = [copies[name] for name in self.mutates]
+        same = [any(item is tensor for tensor in changed) for item in results]
+        if changed and (result is None or all(same)):
+            self._passed_on = [key for item in results for key in copies if copies[key] is item]
+            results = []
+        elif any(same):
+            raise LabError(
+                f"{self} returns a tensor that it writes in place. Return only new ones."
+            )
+        if not results + changed or not all(isinstance(item, torch.Tensor) for item in results):
             raise LabError(f"{self} must return a tensor or a tuple of them; got {result!r}.")
         for name, copy in copies.items():
-            if not copy.is_inference() and copy._version:
-                raise LabError(f"{self} writes to {name!r}. Return a new tensor instead.")
-        return results
+            if not copy.is_inference() and copy._version and name not in self.mutates:
+                raise LabError(
+                    f"{self} writes to {name!r}. Return a new tensor instead, or declare "
+                    f"mutates={name!r}."
+                )
+        return results + changed
 
     def expected(self, arguments: Arguments) -> list[torch.Tensor]:
         """The results, with halves computed in fp32 as kernels do."""
@@ -145,6 +165,16 @@ class Reference:
     @functools.cached_property
     def results(self) -> list[torch.Tensor]:
         return self.run(self.example)
+
+    @property
+    def returned(self) -> int:
+        """How many new tensors the function returns."""
+        return len(self.results) - len(self.mutates)
+
+    def returned_again(self, arguments: Arguments) -> Any:
+        """What a function with no new results returns: nothing, or the tensors that it wrote."""
+        again = tuple(arguments[name] for name in self._passed_on)
+        return again[0] if len(again) == 1 else again or None
 
     def draw(self, name: str, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
         """Random values. Integers may be indices, so they keep the example's range."""
@@ -160,7 +190,8 @@ class Reference:
             closure = [id(cell.cell_contents) for cell in cells]
             return code.co_code, code.co_consts, code.co_names, code.co_varnames, closure
 
-        return essence(self.function) == essence(other.function) and self.tensors == other.tensors
+        same_roles = (self.tensors, self.mutates) == (other.tensors, other.mutates)
+        return same_roles and essence(self.function) == essence(other.function)
 
     # A body is written for tensors like the example's. Others are shown to it in that form.
 

@@ -53,12 +53,16 @@ def _drawn(reference: Reference, like: Arguments, lengths: Mapping[int, int]) ->
     }
 
 
-def _is_valid(reference: Reference, arguments: Arguments) -> bool:
+def is_valid(reference: Reference, arguments: Arguments) -> bool:
     """The function refuses what the op need not handle, by failing or with an `assert`."""
     try:
-        return all(result.numel() for result in reference.run(arguments))
+        results = reference.run(arguments)
     except LabError:
         return False
+    # PyTorch takes a write to a slice past the end, and does nothing. A shader need not.
+    changed = zip(reference.mutates, results[reference.returned :], strict=True)
+    missed = reference.mutates and all(torch.equal(arguments[name], new) for name, new in changed)
+    return not missed and all(result.numel() for result in results)
 
 
 def _resized(reference: Reference, targets: tuple[int, ...]) -> Arguments:
@@ -76,7 +80,7 @@ def _resized(reference: Reference, targets: tuple[int, ...]) -> Arguments:
             tried = lengths | {n: n // family[0] * target * factor for n in family}
             sizes = (torch.Size(tried.get(n, n) for n in shape).numel() for shape in shapes)
             small = max(sizes) <= max(_MAX_ELEMENTS, *(shape.numel() for shape in shapes))
-            if small and _is_valid(reference, _drawn(reference, example, tried)):
+            if small and is_valid(reference, _drawn(reference, example, tried)):
                 lengths = tried
                 break
     return _drawn(reference, example, lengths)
@@ -89,7 +93,7 @@ def _value_sets(reference: Reference, usual: Arguments) -> dict[str, Arguments]:
             spread = torch.rand(usual[name].shape, generator=generator) * 2 - 1
             large[name] = (_LARGE * spread * (spread.abs() > 0.05)).to(usual[name].dtype)
     sets = {"normal": usual, "large": large}
-    return {label: values for label, values in sets.items() if _is_valid(reference, values)}
+    return {label: values for label, values in sets.items() if is_valid(reference, values)}
 
 
 def awkward_trials(kernel: Kernel, options: Options, every_layout: bool = True) -> list[Trial]:
@@ -99,10 +103,19 @@ def awkward_trials(kernel: Kernel, options: Options, every_layout: bool = True) 
             f"{reference} gives no number for its example, so any shader would pass. "
             "Give custom_op inputs in its domain: example=(...)."
         )
+    if reference.mutates and not is_valid(reference, reference.example):
+        raise LabError(
+            f"{reference} leaves {' and '.join(reference.mutates)} unchanged for its example, so "
+            "a shader that writes nothing would pass. Write in place, as in cache[pos] = x."
+        )
     odd = _resized(reference, _ODD)
     # A body that ignores a float argument is right only at the example's.
     other = {k: 1.5 * n + 0.25 for k, n in reference.scalars.items() if isinstance(n, float)}
-    odd = odd | other if _is_valid(reference, odd | other) else odd
+    odd = odd | other if is_valid(reference, odd | other) else odd
+    # The same goes for the position at which a body writes in place.
+    for name, number in reference.scalars.items() if reference.mutates else ():
+        if type(number) is int and is_valid(reference, odd | {name: number - 1}) and number > 0:
+            odd = odd | {name: number - 1}
     # The lab does an elementwise op's indexing, so further shapes would only test the lab.
     shapes = [] if kernel.elementwise else [_resized(reference, targets) for targets in _SHAPES]
     sets = _value_sets(reference, odd)
@@ -119,13 +132,14 @@ def one_node(kernel: Kernel, constants: Constants, arguments: Arguments) -> Grap
     """The graph of a single call of one variant."""
     reference, graph = kernel.reference, Graph()
     specs = [Spec(tuple(result.shape), result.dtype) for result in reference.run(arguments)]
-    op = kernel.op(constants, shape=lambda *ignored: specs)
+    op = kernel.op(constants, shape=lambda *ignored: specs[: reference.returned])
     given = arguments | {
         name: graph.input(name, arguments[name].shape, arguments[name].dtype)
         for name in reference.tensors
     }
     args, kwargs = reference.call_form(given)
-    graph.output(graph.op(op, *args, **kwargs))
+    graph.op(op, *args, **kwargs)
+    graph.output(*graph.nodes[-1].outputs, *(given[name] for name in reference.mutates))
     return graph
 
 

@@ -14,6 +14,7 @@ from ..measure.comparison import judge
 from ..measure.op_reports import Constants, Finding, Verification
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
+from ..runtime.messages import printing_once
 from .diagnosis import inputs_at
 from .kernel import STRAY, Kernel
 from .reference import Arguments
@@ -80,7 +81,7 @@ def _runs(executor: Executor, inputs: list[torch.Tensor]) -> list[Sequence[torch
     with executor.trial(inputs) as (call, specialization):
         found = capture(executor, call, specialization, specialization.plan.results)
     outputs, (node,) = executor.graph.outputs, executor.graph.nodes
-    repeats = [executor(inputs) for _ in range(_REPEATS)]
+    repeats = [executor([x.clone() for x in inputs]) for _ in range(_REPEATS)]  # it may write them
     poisoned = [found.get((node.name, v), ran) for v, ran in zip(outputs, repeats[0], strict=True)]
     return list(zip(poisoned, *repeats, strict=True))
 
@@ -114,6 +115,7 @@ def _case(
     return worst, findings
 
 
+@printing_once()
 def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Verification:
     rows = []
     findings: list[Finding] = []

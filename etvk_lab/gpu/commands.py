@@ -8,7 +8,7 @@ from typing import Any
 
 from .api import NULL, WHOLE_SIZE, VulkanError, array, check, ffi, lib, struct, vk
 from .device import Device, Owner
-from .memory import WHOLE_IMAGE, Buffer, Image, Resource
+from .memory import WHOLE_IMAGE, Buffer, BufferRange, Image, Resource
 from .pipelines import DESCRIPTORS, Pipeline
 
 # What a command does, as Vulkan's (stage, access).
@@ -92,9 +92,13 @@ class Commands(Owner):
         )
 
     def dispatch(
-        self, pipeline: Pipeline, resources: Sequence[Resource], groups: Sequence[int], tag: int = 0
+        self,
+        pipeline: Pipeline,
+        resources: Sequence[Resource | BufferRange],
+        groups: Sequence[int],
+        push: bytes = bytes(4),
     ) -> None:
-        """Run a shader. It can read `tag` as its push constant."""
+        """Run a shader, with `push` as its push constants."""
         key = (pipeline, *resources)
         if key not in self._sets:
             self._sets[key] = self._descriptor_set(pipeline, resources)
@@ -103,10 +107,14 @@ class Commands(Owner):
             self.handle, _COMPUTE, pipeline.layout, 0, 1, self._sets[key], 0, NULL
         )
         stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
-        lib.vkCmdPushConstants(self.handle, pipeline.layout, stage, 0, 4, ffi.new("int*", tag))
+        lib.vkCmdPushConstants(
+            self.handle, pipeline.layout, stage, 0, len(push), ffi.from_buffer(push)
+        )
         lib.vkCmdDispatch(self.handle, *groups)
 
-    def _descriptor_set(self, pipeline: Pipeline, resources: Sequence[Resource]) -> Any:
+    def _descriptor_set(
+        self, pipeline: Pipeline, resources: Sequence[Resource | BufferRange]
+    ) -> Any:
         needs = Counter((*pipeline.bindings, "set"))
         if not needs <= self._room:
             each = 4 * _SETS_PER_POOL
@@ -127,15 +135,22 @@ class Commands(Owner):
         handle = ffi.new("VkDescriptorSet*")
         check(lib.vkAllocateDescriptorSets(self.device.handle, info, handle), "allocate bindings")
         writes, details = ffi.new("VkWriteDescriptorSet[]", len(resources)), []
-        for slot, (write, resource) in enumerate(zip(writes, resources, strict=True)):
+        for write, resource, slot, kind in zip(
+            writes, resources, pipeline.slots, pipeline.bindings, strict=True
+        ):
             write.sType = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
             write.dstSet, write.dstBinding, write.descriptorCount = handle[0], slot, 1
-            write.descriptorType = DESCRIPTORS[pipeline.bindings[slot]]
+            write.descriptorType = DESCRIPTORS[kind]
             if isinstance(resource, Image):
-                detail = ffi.new("VkDescriptorImageInfo*", (NULL, resource.view, _GENERAL))
+                detail = ffi.new(
+                    "VkDescriptorImageInfo*", (pipeline.sampler, resource.view, _GENERAL)
+                )
                 write.pImageInfo = detail
             else:
-                detail = ffi.new("VkDescriptorBufferInfo*", (resource.handle, 0, WHOLE_SIZE))
+                buffer, *span = (
+                    resource if isinstance(resource, BufferRange) else (resource, 0, WHOLE_SIZE)
+                )
+                detail = ffi.new("VkDescriptorBufferInfo*", (buffer.handle, *span))
                 write.pBufferInfo = detail
             details.append(detail)
         lib.vkUpdateDescriptorSets(self.device.handle, len(resources), writes, 0, NULL)

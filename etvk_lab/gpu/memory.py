@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -103,6 +103,14 @@ class Buffer(Resource):
         check(code, "bind a buffer")
 
 
+class BufferRange(NamedTuple):
+    """A part of a buffer, to bind as a uniform block."""
+
+    buffer: Buffer
+    offset: int
+    size: int
+
+
 class HostBuffer(Buffer):
     """A buffer that the host sees as `bytes`. That array must not be used after `close`."""
 
@@ -135,6 +143,7 @@ class Image(Resource):
             samples=vk.VK_SAMPLE_COUNT_1_BIT,
             tiling=vk.VK_IMAGE_TILING_OPTIMAL,
             usage=vk.VK_IMAGE_USAGE_STORAGE_BIT
+            | vk.VK_IMAGE_USAGE_SAMPLED_BIT
             | vk.VK_IMAGE_USAGE_TRANSFER_SRC_BIT
             | vk.VK_IMAGE_USAGE_TRANSFER_DST_BIT,
         )

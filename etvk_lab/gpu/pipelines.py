@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any, NamedTuple
 
 from .api import NULL, VulkanError, chain, check, ffi, lib, struct, vk
 from .cache import pipeline_cache
@@ -13,34 +14,79 @@ DESCRIPTORS = {
     "buffer": vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
     "image": vk.VK_DESCRIPTOR_TYPE_STORAGE_IMAGE,
     "uniform": vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER,
+    "sampler": vk.VK_DESCRIPTOR_TYPE_COMBINED_IMAGE_SAMPLER,
 }
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+
+
+class Interface(NamedTuple):
+    """What a shader that the lab did not generate may declare otherwise than the lab's own."""
+
+    slots: tuple[int, ...] = ()
+    """The number of each binding. By default they count from 0."""
+    constants: tuple[tuple[int, bytes], ...] = ()
+    """Specialization constants: the id, and the value."""
+    push_bytes: int = 4
+    vulkan: tuple[int, int] | None = None
+    """The version to compile for. By default, the device's."""
+
+
+GENERATED = Interface()
+
+
+def _specialization(constants: tuple[tuple[int, bytes], ...]) -> Any:
+    entries, data = [], b""
+    for number, value in constants:
+        entries.append((number, len(data), len(value)))
+        data += value
+    return struct(
+        "VkSpecializationInfo",
+        mapEntryCount=len(entries),
+        pMapEntries=entries,
+        dataSize=len(data),
+        pData=ffi.from_buffer(data),
+    )
 
 
 class Pipeline(Owner):
     """A shader with the kinds of its bindings. A `robust` one cannot leave its memory."""
 
     def __init__(
-        self, device: Device, source: str, bindings: tuple[str, ...], robust: bool
+        self,
+        device: Device,
+        source: str,
+        bindings: tuple[str, ...],
+        robust: bool,
+        interface: Interface = GENERATED,
     ) -> None:
         super().__init__(device)
-        self.bindings = bindings
+        self.bindings, self.slots = bindings, interface.slots or range(len(bindings))
         adapter = device.adapter
         for kind, most in (
             ("buffer", adapter.limits.maxPerStageDescriptorStorageBuffers),
             ("image", adapter.limits.maxPerStageDescriptorStorageImages),
+            ("uniform", adapter.limits.maxPerStageDescriptorUniformBuffers),
+            ("sampler", adapter.limits.maxPerStageDescriptorSamplers),
         ):
             if bindings.count(kind) > most:
                 raise VulkanError(
                     f"The shader binds {bindings.count(kind)} {kind}s, and {adapter.name} allows "
                     f"{most}. Try fuse=False, or another storage."
                 )
-        spirv = compile_glsl(source, adapter.version)
+        if interface.push_bytes > (most := adapter.limits.maxPushConstantsSize):
+            raise VulkanError(
+                f"The shader's push constants take {interface.push_bytes} bytes, and "
+                f"{adapter.name} allows {most}. Move some to a uniform block."
+            )
+        spirv = compile_glsl(source, interface.vulkan or adapter.version)
+        # The defaults are ET-VK's: the nearest texel, with coordinates that repeat.
+        self.sampler = self._create("Sampler") if "sampler" in bindings else NULL
         self.set_layout = self._create(
             "DescriptorSetLayout",
             bindingCount=len(bindings),
             pBindings=[
-                (i, DESCRIPTORS[kind], 1, _COMPUTE, NULL) for i, kind in enumerate(bindings)
+                (slot, DESCRIPTORS[kind], 1, _COMPUTE, NULL)
+                for slot, kind in zip(self.slots, bindings, strict=True)
             ],
         )
         self.layout = self._create(
@@ -48,7 +94,7 @@ class Pipeline(Owner):
             setLayoutCount=1,
             pSetLayouts=[self.set_layout],
             pushConstantRangeCount=1,
-            pPushConstantRanges=[(_COMPUTE, 0, 4)],
+            pPushConstantRanges=[(_COMPUTE, 0, interface.push_bytes)],
         )
         code = ffi.from_buffer("uint32_t[]", spirv)
         stage = struct(
@@ -56,6 +102,9 @@ class Pipeline(Owner):
             stage=_COMPUTE,
             module=self._create("ShaderModule", codeSize=len(spirv), pCode=code),
             pName="main",
+            pSpecializationInfo=_specialization(interface.constants)
+            if interface.constants
+            else NULL,
         )
         if adapter.pins_subgroups:
             size = struct(

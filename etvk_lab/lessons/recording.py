@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..custom.language import Body, _bracketed, _edited
+from ..custom.language import Body, _bracketed, edited
 from .puzzles import Puzzle
 
 _MAX_EVENTS = 255
@@ -116,7 +116,7 @@ def _logged_slots(code: str, sites: list[_Site]) -> str:
             opening = f"log_slot({len(sites)}, {name}.length(), int("
             edits += [(use.end(), use.end(), opening), (end, end, "))")]
             sites.append(_Site(action, name))
-    return _edited(code, edits)
+    return edited(code, edits)
 
 
 def _bounded_loops(code: str) -> str:
@@ -128,7 +128,7 @@ def _bounded_loops(code: str) -> str:
     for loop in re.finditer(r"\bwhile\s*\(", code):
         end, _ = _bracketed(code, loop.end() - 1)
         edits += [(loop.end(), loop.end(), "log_turn() && ("), (end, end, ")")]
-    return _edited(code, edits)
+    return edited(code, edits)
 
 
 def _rewritten(body: Body, tensors: list[str]) -> tuple[Body, list[_Site]]:

@@ -97,7 +97,7 @@ class Op:
     takes_epilogue: bool = False
     """Whether `lower` takes `epilogue=`: pointwise code to run before each result is stored."""
     tuned: Callable[[str], Mapping[str, Any]] | None = None
-    """Looks up a custom op's tuned constants by device name. `lower` gets them as `build.tuned`."""
+    """Reads a custom op's tuned constants for a device, and its files, into `build.tuned`."""
     optional_outputs: tuple[int, ...] = ()
     """Outputs that `lower` gets as None when nothing reads them."""
     formula: str | Callable[..., str] | None = None
@@ -191,6 +191,15 @@ def register(
     REGISTRY[name] = Op(name, reference or torch_op(name), **fields)
     _ALIASES.update(dict.fromkeys(map(full_name, aliases), name))
     return REGISTRY[name]
+
+
+def register_custom(op: Op, alias: str) -> None:
+    """Add a user's op, which unlike the lab's own can be removed again."""
+    REGISTRY[op.name], _ALIASES[alias] = op, op.name
+
+
+def remove_custom(op: Op, alias: str) -> None:
+    del REGISTRY[op.name], _ALIASES[alias]
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -23,6 +23,7 @@ from ..graph.eager import run_node
 from ..graph.graph import Graph
 from ..graph.nodes import Value
 from .calls import Call, Signature
+from .messages import printing_once
 from .persistent import PersistentTensors
 from .planning import lower_for_device, partition_for_device, require_vulkan
 from .specialization import Specialization
@@ -40,6 +41,8 @@ class Replay:
     commands: Commands | None
     writers: list[tuple[Value, Callable[..., Any]]]
     readers: list[tuple[Value, Callable[..., torch.Tensor]]]
+    pushed: list[int] = field(default_factory=list)
+    """The scalars that `commands` holds as push constants."""
 
 
 class Executor:
@@ -95,7 +98,7 @@ class Executor:
             self.partition.options.reuse_memory,
         )
         specialization = Specialization(
-            self.device, plan, self.persistent, len(self._symbols), limits, reuse
+            self.device, plan, self.persistent, self._symbols, limits, reuse
         )
         present = self.persistent.allocations
         newcomers = (t for t in specialization.schedule.first if t.persistent and t not in present)
@@ -182,14 +185,20 @@ class Executor:
         tensors.update(self._host_state)
         self.device.settle()
         for replay in replays or self.replays(specialization, call.dims, record=submit is None):
-            for slot, name in enumerate(self._symbols):
-                specialization.sizes[slot] = numbers.get(name, 0)
+            pushed = specialization.write_numbers(numbers)
+            if replay.commands and pushed != replay.pushed:
+                replay.commands = specialization.record(replay.segment, call.dims)
+                replay.pushed = pushed
+            if specialization.messages.can_print:
+                specialization.messages.forget_lines()
             for value, write in replay.writers:
                 write(tensors[value], numbers)
             if submit:
                 submit(replay.segment)
             elif replay.commands:
                 replay.commands.run()
+            if specialization.messages.can_print:
+                specialization.messages.print_lines()
             if specialization.fault[0]:
                 specialization.raise_fault()
             for value, read in replay.readers:
@@ -252,7 +261,7 @@ class Executor:
         call.tensors.update(
             {value: call.tensors[value].clone() for value in self.signature.written}
         )
-        with self.lock:
+        with self.lock, printing_once():
             specialization = self.specialization(call.dims)
             restore = self.snapshot(self.persistent.states)
             try:

@@ -13,6 +13,7 @@ from ..compiler.lowering import Plan, lower
 from ..compiler.partition import Partition, partition
 from ..gpu.device import open_device
 from ..graph.graph import Graph
+from .replacements import read_replacements
 
 _MAX_REASONS = 5
 
@@ -22,7 +23,9 @@ def partition_for_device(graph: Graph, options: Options) -> Partition:
     adapter = open_device(options.device).adapter
     split = partition(graph, options, adapter.capabilities)
     ops = {node.op for node in split.graph.nodes}
-    return replace(split, tuned={op: op.tuned(adapter.label) for op in ops if op.tuned})
+    tuned = {op: op.tuned(adapter.label) for op in ops if op.tuned}
+    replacements = read_replacements(options.shaders) if options.shaders else ()
+    return replace(split, tuned=tuned, replacements=replacements)
 
 
 def lower_for_device(

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..base import sizes
 from ..base.errors import LabError, ShaderFault
+from ..codegen.blocks import Block
 from ..codegen.dispatch import Dispatch
+from ..codegen.source import ForeignShader
 from ..codegen.views import Tensor
 from ..compiler.lowering import Plan, Segment
 from ..compiler.schedule import Phase, Schedule
 from ..gpu.commands import EVERYTHING, Commands
 from ..gpu.device import Device
-from ..gpu.memory import Buffer, HostBuffer, Image, Memory, Resource
-from ..gpu.pipelines import Pipeline, pipeline
+from ..gpu.memory import Buffer, BufferRange, HostBuffer, Image, Memory, Resource
+from ..gpu.pipelines import GENERATED, Interface, Pipeline, pipeline
+from .messages import Messages
 from .persistent import PersistentTensors
 from .staging import Numbers, Staging
 from .storage import Allocation, Storage
@@ -40,7 +44,7 @@ class Specialization:
         device: Device,
         plan: Plan,
         persistent: PersistentTensors,
-        symbols: int,
+        symbols: Sequence[str],
         limits: Sequence[int],
         reuse: bool,
     ) -> None:
@@ -49,7 +53,17 @@ class Specialization:
         self.dispatches = plan.dispatches
         self._tags = {dispatch: index + 1 for index, dispatch in enumerate(self.dispatches)}
         self._pipelines: dict[Dispatch, Pipeline] = {}
-        self._sizes_bytes = sizes.round_up(4 * max(symbols, 1), 16)
+        self._numbers = dict.fromkeys(symbols, 0)
+        # One buffer holds the symbols' values, and after them each distinct uniform block.
+        self._symbols_bytes = self._sizes_bytes = sizes.round_up(4 * max(len(symbols), 1), 16)
+        foreign = [d.shader for d in self.dispatches if isinstance(d.shader, ForeignShader)]
+        alignment = device.adapter.limits.minUniformBufferOffsetAlignment
+        self._uniforms: dict[Block, int] = {}
+        for block in dict.fromkeys(block for shader in foreign for block in shader.uniforms):
+            self._uniforms[block] = sizes.round_up(self._sizes_bytes, alignment)
+            self._sizes_bytes = self._uniforms[block] + block.length
+        pushed = {symbol for shader in foreign for symbol in shader.push.symbols}
+        self._pushed_scalars = [s.name for s in pushed if not isinstance(s, sizes.Dim)]
         self.storage = Storage(
             device,
             (tensor for tensor in schedule.first if not tensor.persistent),
@@ -63,15 +77,24 @@ class Specialization:
             view.tensor for s in segments for view in (*s.uploads.values(), *s.downloads.values())
         )
         self.staging = Staging(self.device, moved, {}, self._sizes_bytes, staging)
-        self.sizes = self.staging.buffer.bytes[: self._sizes_bytes].view("int32")
+        self._staged_sizes = self.staging.buffer.bytes[: self._sizes_bytes].view("int32")
         # Shaders read sizes from device memory: across the bus, every dispatch would wait for them.
         self._sizes = Buffer(self.device, self._sizes_bytes)
         self._sizes.bind(
             Memory(self.device, self._sizes.allocated_bytes, self._sizes.memory_type), 0
         )
-        self._faults = HostBuffer(self.device, 4)
-        self.fault = self._faults.bytes.view("int32")
-        self.fault[0] = 0
+        self.messages = Messages(self.device, self.dispatches)
+        self.fault = self.messages.words
+
+    def write_numbers(self, numbers: Numbers) -> list[int]:
+        """Stage a call's dims and scalars, and give the scalars that a recording depends on."""
+        for slot, name in enumerate(self._numbers):
+            self._staged_sizes[slot] = self._numbers[name] = numbers.get(name, 0)
+        for block, offset in self._uniforms.items():
+            self.staging.buffer.bytes.data[offset : offset + block.length] = block.pack(
+                self._numbers
+            )
+        return [self._numbers[name] for name in self._pushed_scalars]
 
     def allocations(self, tensor: Tensor) -> list[Allocation]:
         return (self.persistent if tensor.persistent else self.storage).allocations[tensor]
@@ -81,10 +104,14 @@ class Specialization:
 
     def pipeline(self, dispatch: Dispatch) -> Pipeline:
         if dispatch not in self._pipelines:
-            shader = dispatch.shader
+            shader, interface = dispatch.shader, GENERATED
+            if isinstance(shader, ForeignShader):
+                interface = Interface(
+                    shader.slots, shader.constants, shader.push.length, shader.vulkan
+                )
             try:
                 self._pipelines[dispatch] = pipeline(
-                    self.device, shader.source, shader.descriptors, dispatch.robust
+                    self.device, shader.source, shader.descriptors, dispatch.robust, interface
                 )
             except LabError as error:
                 error.args = (f"{dispatch.node} ({dispatch.kernel}): {error}",)
@@ -143,14 +170,23 @@ class Specialization:
                 EVERYTHING if after_transfer else ("compute",), fresh=self._images(born)
             )
         for dispatch in phase:
-            shader = dispatch.shader
-            resources = [part for tensor in dispatch.tensors for part in self.parts(tensor)]
-            if shader.reads_sizes:
-                resources.append(self._sizes)
-            if shader.can_fault:
-                resources.append(self._faults)
-            groups = group_counts(dispatch, dims, self.limits)
-            commands.dispatch(self.pipeline(dispatch), resources, groups, self._tags[dispatch])
+            self._record_dispatch(commands, dispatch, dims)
+
+    def _record_dispatch(self, commands: Commands, dispatch: Dispatch, dims: Numbers) -> None:
+        shader, push = dispatch.shader, struct.pack("i", self._tags[dispatch])
+        resources: list[Resource | BufferRange] = [
+            part for tensor in dispatch.tensors for part in self.parts(tensor)
+        ]
+        if isinstance(shader, ForeignShader):
+            push = shader.push.pack({**self._numbers, **dims})
+            for block in shader.uniforms:
+                resources.append(BufferRange(self._sizes, self._uniforms[block], block.length))
+        elif shader.reads_sizes:
+            resources.append(BufferRange(self._sizes, 0, self._symbols_bytes))
+        if shader.can_fault:
+            resources.append(self.messages.buffer)
+        groups = group_counts(dispatch, dims, self.limits)
+        commands.dispatch(self.pipeline(dispatch), resources, groups, push)
 
     def record_downloads(
         self,
@@ -176,5 +212,10 @@ class Specialization:
     def close(self) -> None:
         self.storage.close()
         if hasattr(self, "fault"):
-            for owner in (self._sizes, self._sizes.memory, self._faults, self.staging.buffer):
+            for owner in (
+                self._sizes,
+                self._sizes.memory,
+                self.messages.buffer,
+                self.staging.buffer,
+            ):
                 owner.close()

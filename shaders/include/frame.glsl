@@ -33,9 +33,29 @@ layout(binding = {{ first_free_binding }}) uniform Sizes {
 {% endif %}
 {% if can_fault %}
 
-layout(binding = {{ first_free_binding + (1 if slots else 0) }}) buffer Faults { int faulty_dispatch; };
+layout(binding = {{ first_free_binding + (1 if slots else 0) }}) buffer Faults {
+  int faulty_dispatch;
+{% if printf %}
+  uint printed_lines;
+  uint printed[];
+{% endif %}
+};
 layout(push_constant) uniform Tag { int this_dispatch; };
 void fault() { faulty_dispatch = this_dispatch; }
+{% endif %}
+{% if printf %}
+
+void print_word(int at, uint word) {
+  if (at < {{ printf.MAX_LINES * printf.RECORD_WORDS }}) printed[at] = word;
+}
+// Starts a record, and gives the place of its first argument.
+int print_line(int format) {
+  int at = int(min(atomicAdd(printed_lines, 1u), {{ printf.MAX_LINES }}u)) * {{ printf.RECORD_WORDS }};
+  print_word(at, uint(this_dispatch));
+  print_word(at + 1, uint(format));
+  for (int axis = 0; axis < 3; axis++) print_word(at + 2 + axis, uint(GLOBAL[axis]));
+  return at + {{ printf.HEADER_WORDS }};
+}
 {% endif %}
 
 {{ helpers }}

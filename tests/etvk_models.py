@@ -1,0 +1,104 @@
+"""Models around the ops of `prototypes.py`. Run as a script, it lowers them with no lab present.
+
+python etvk_models.py FOLDER    # the folder that the three ops were exported to
+"""
+
+import importlib
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+LENGTH = torch.export.Dim("S", min=1, max=9)
+
+
+class Gated(torch.nn.Module):
+    def __init__(self, op=None):
+        super().__init__()
+        self.op = op or (lambda x, y, shift: shift + y * F.silu(x))
+        self.y = torch.nn.Parameter(torch.linspace(-2, 2, 3).view(3, 1))
+        self.dynamic = ({1: LENGTH},)
+
+    def forward(self, x):
+        return self.op(x.tanh(), self.y, 1.0).neg()
+
+    def inputs(self, length, step=0):
+        return (3 * torch.randn(2, length, 3, 7),)
+
+
+class Normed(torch.nn.Module):
+    def __init__(self, op=None):
+        super().__init__()
+        self.op = op or self.plain
+        self.weight = torch.nn.Parameter(torch.linspace(-2, 2, 70))
+        self.dynamic = ({1: LENGTH}, {1: LENGTH})
+
+    @staticmethod
+    def plain(x, update, weight, eps):
+        total = update + x
+        return total, weight * (total * torch.rsqrt(total.pow(2).mean(2, keepdim=True) + eps))
+
+    def forward(self, x, update):
+        total, normed = self.op(x, update, self.weight, 0.25)
+        return total.abs(), normed
+
+    def inputs(self, length, step=0):
+        return 3 * torch.randn(2, length, 70), torch.randn(2, length, 70)
+
+
+class Cached(torch.nn.Module):
+    def __init__(self, op=None):
+        super().__init__()
+        self.op = op or self.plain
+        self.register_buffer("cache", torch.zeros(20, 2, 24))
+        self.dynamic = ({0: LENGTH}, {0: LENGTH}, {0: LENGTH}, None)
+
+    @staticmethod
+    def plain(k, cos, sin, cache, pos):
+        a, b = k.chunk(2, -1)
+        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+        cache[pos : pos + k.shape[0]] = torch.cat([a * cos - b * sin, b * cos + a * sin], 2)
+
+    def forward(self, k, cos, sin, position):
+        pos = position[0].item()
+        torch._check(pos >= 0)
+        torch._check(pos + k.shape[0] <= 20)
+        self.op(k, cos, sin, self.cache, pos)
+        return self.cache.neg()
+
+    def inputs(self, length, step=0):
+        tables = torch.randn(2, length, 12)
+        return 3 * torch.randn(length, 2, 24), *tables, torch.tensor([5 * step])
+
+
+class NearlyNormed(Normed):
+    """The ops of `add_norm`, along another dim. It must not be taken for it."""
+
+    @staticmethod
+    def plain(x, update, weight, eps):
+        total = x + update
+        return total, total * torch.rsqrt(total.pow(2).mean(0, keepdim=True) + eps) * weight
+
+
+MODELS = {"gate": Gated, "add_norm": Normed, "rope_cache": Cached}
+
+
+def lowered(model, **options):
+    from executorch.backends.vulkan import VulkanPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    program = torch.export.export(model, model.inputs(9), dynamic_shapes=model.dynamic)
+    partitioner = VulkanPartitioner({"alias_buffer_mutations": True, **options})
+    return to_edge_transform_and_lower(program, partitioner=[partitioner]).to_executorch().buffer
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    sys.modules["etvk_lab"] = None  # so that importing it fails
+    sys.path.append(str(folder))
+    for name, model in MODELS.items():
+        op = getattr(importlib.import_module(f"{name}_etvk"), name)
+        (folder / f"{name}_called.pte").write_bytes(lowered(model(op)))
+        (folder / f"{name}_plain.pte").write_bytes(lowered(model(), texture_limits=(0, 0, 0)))
+    (folder / "nearly.pte").write_bytes(lowered(NearlyNormed()))
