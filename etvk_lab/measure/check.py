@@ -18,11 +18,11 @@ from ..graph.arguments import Input, as_tensor
 from ..graph.nodes import leaves
 from ..graph.origin import KnownCall
 from ..runtime.executor import Executor
-from .comparison import END_TO_END
 from .drift import drift, where_it_grew
 from .end_to_end import (
     calls_in_pytorch,
     copied,
+    end_to_end_limit,
     first_difference,
     has_halves,
     import_difference,
@@ -156,7 +156,7 @@ def _compared(
     """The report, with the verdict on consecutive calls added. `reset` starts the state anew."""
     graph = executor.partition.original
     half = rounds_to_half(executor) or has_halves(graph)
-    limit = END_TO_END[torch.float16 if half else torch.float32]
+    limit = end_to_end_limit(graph, half)
     with _aside(executor, calls, reset):
         found = [_results(executor, calls[0].inputs)]
         with contextlib.suppress(LabError):  # the program may refuse a call, as with a full cache

@@ -9,9 +9,9 @@ import torch
 
 from ..base.dtypes import HALF_MAX
 
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 """For the result of one op."""
-END_TO_END = {torch.float32: 1e-3, torch.float16: 5e-2}
+END_TO_END = {torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 1e-1}
 """For the outputs of a model, in which the rounding of many ops adds up."""
 HALF_TINY = torch.finfo(torch.float16).tiny
 
@@ -81,9 +81,12 @@ def judge(
         wrong = found != expected
         fault = _wrong_elements(found, expected, 2.0 * wrong) if wrong.any() else ""
         return Verdict(relative_error(found, expected), fault, 2.0 * wrong)
+    coarsest = torch.float16 if half else torch.float32
+    if torch.bfloat16 in (found.dtype, expected.dtype):
+        coarsest = torch.bfloat16
     common = torch.promote_types(_computable(found.dtype), _computable(expected.dtype))
     found, expected = found.to(common), expected.to(common)
-    limit = tolerance or TOLERANCES[torch.float16 if half else torch.float32]
+    limit = tolerance or TOLERANCES[coarsest]
     error = relative_error(found, expected)
     shares = _shares(found, expected, half, limit * _TAIL if tolerance else limit)
     stray = bool((shares > 1).any())

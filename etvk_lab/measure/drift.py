@@ -9,7 +9,7 @@ import torch
 from ..base.dtypes import HALF_MAX
 from ..graph.nodes import Node, Value
 from .comparison import END_TO_END, eased, relative_error
-from .end_to_end import Difference, first_difference, has_halves, noise_slack
+from .end_to_end import Difference, end_to_end_limit, first_difference, has_halves, noise_slack
 from .node_check import NodeCheck, unclipped
 from .reference import Adjust, Step, Tensors
 
@@ -22,7 +22,7 @@ _HALF_NOISE = 1000
 def drift(run: NodeCheck, results: Tensors) -> tuple[float, Difference | None]:
     """The largest error of the results against full precision, and the first that is too far."""
     half = run.half or has_halves(run.graph)
-    limit = END_TO_END[torch.float16 if half else torch.float32]
+    limit = end_to_end_limit(run.graph, half)
 
     def compare(found: Tensors, exact: Tensors) -> tuple[float, Difference | None]:
         expected = {v: _where_finite(found[v], exact[v]) for v in found if v in exact}

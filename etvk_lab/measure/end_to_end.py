@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..base import sizes
+from ..base.dtypes import HALVES
 from ..base.errors import LabError
 from ..graph.arguments import Input
 from ..graph.eager import is_random
@@ -16,10 +17,9 @@ from ..graph.nodes import Node, Value
 from ..graph.origin import KnownCall
 from ..runtime.calls import Signature
 from ..runtime.executor import initial_state
-from .comparison import eased, judge
+from .comparison import END_TO_END, eased, judge
 from .reference import Adjust, Tensors, is_uninitialized, movement, run_in_pytorch
 
-_HALVES = (torch.float16, torch.bfloat16)
 _NOISE_RUNS = 4
 _NOISE_MARGIN = 3
 
@@ -36,7 +36,14 @@ class Difference(NamedTuple):
 
 
 def has_halves(graph: Graph) -> bool:
-    return any(value.dtype in _HALVES for value in graph.values.values())
+    return any(value.dtype in HALVES for value in graph.values.values())
+
+
+def end_to_end_limit(graph: Graph, half: bool) -> float:
+    """The error allowed in the graph's outputs. `half` says that fp16 is used to make them."""
+    if any(value.dtype == torch.bfloat16 for value in graph.values.values()):
+        return END_TO_END[torch.bfloat16]
+    return END_TO_END[torch.float16 if half else torch.float32]
 
 
 def copied(inputs: Iterable[Any]) -> list[Any]:
@@ -162,7 +169,7 @@ def _noise(trial: int) -> Adjust:
     generator, sign = torch.Generator().manual_seed(trial // 2), (-1) ** trial
 
     def shake(node: Node | None, value: Value, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dtype not in (torch.float32, *_HALVES) or tensor.layout != torch.strided:
+        if tensor.dtype not in (torch.float32, *HALVES) or tensor.layout != torch.strided:
             return tensor
         size = 1e-6 if tensor.dtype == torch.float32 else torch.finfo(tensor.dtype).eps
         noise = torch.randn(tensor.shape, generator=generator)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from ..base.dtypes import HALVES
 from ..base.errors import LabError
 from ..graph.eager import run_node
 from ..graph.nodes import Node, Value
@@ -19,6 +20,7 @@ Adjust = Callable[[Node | None, Value, torch.Tensor], torch.Tensor]
 
 # Relative noise that stands for rounding: several units in the last place, well within tolerance.
 _NOISE = {False: 1e-5, True: 1e-3}
+_BFLOAT_NOISE = 4e-3
 _NOISE_PAIRS = 3
 # These read an element's bits, or use the limits of its dtype.
 _KNOWS_ITS_DTYPE = re.compile(r"view\w*\.dtype|nan_to_num|nextafter")
@@ -33,13 +35,13 @@ def reference(
     """
     written = (*node.outputs, *node.mutated)
     can_widen = node.op.lower is not None and not _KNOWS_ITS_DTYPE.search(node.op.name)
-    widens = can_widen and (wide or any(v.dtype == torch.float16 for v in written))
-    if widens and wide and node.arguments.get("dtype") == torch.float16:
+    widens = can_widen and (wide or any(v.dtype in HALVES for v in written))
+    if widens and wide and node.arguments.get("dtype") in HALVES:
         node = replace(node, arguments=node.arguments | {"dtype": torch.float32})
     operands = {}
     for value in node.inputs:
         if value.is_tensor:
-            dtype = torch.float32 if widens and value.dtype == torch.float16 else value.dtype
+            dtype = torch.float32 if widens and value.dtype in HALVES else value.dtype
             tensor = tensors.get(value, value.data)
             assert tensor is not None
             operands[value] = tensor.to(dtype, copy=value in node.mutated)
@@ -62,7 +64,7 @@ def run_in_pytorch(
     for node in nodes:
         if node.mutated or node.defines_symbol or has_tensors(node):
             for value, tensor in reference(node, tensors, numbers, wide).items():
-                stays_wide = wide and value.dtype == torch.float16
+                stays_wide = wide and value.dtype in HALVES
                 tensors[value] = adjust(
                     node, value, tensor if stays_wide else tensor.to(value.dtype)
                 )
@@ -162,7 +164,8 @@ def _noise_size(step: Step, value: Value, tensor: torch.Tensor) -> torch.Tensor 
     magnitude = tensor.float().abs()
     if step.is_fused(value):  # its error follows the terms that made it, even where it is small
         half = step.rounds or value.dtype == torch.float16
-        return (magnitude + magnitude.nanmedian().nan_to_num(0, 0)) * _NOISE[half]
+        noise = _BFLOAT_NOISE if value.dtype == torch.bfloat16 else _NOISE[half]
+        return (magnitude + magnitude.nanmedian().nan_to_num(0, 0)) * noise
     # A stored operand is exact. Only sums over it round, and those make floats.
     floats = all(v.dtype.is_floating_point for v in step.node.outputs[:1])
     if step.node.op.formula is not None or not floats:

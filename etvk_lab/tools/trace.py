@@ -12,8 +12,8 @@ from ..base.text import counted
 from ..graph.graph import Graph
 from ..graph.origin import KnownCall
 from ..importers.export import trace as exporting
-from ..measure.comparison import END_TO_END, TOLERANCES
-from ..measure.end_to_end import has_halves, import_difference
+from ..measure.comparison import TOLERANCES
+from ..measure.end_to_end import end_to_end_limit, has_halves, import_difference
 
 
 def trace(
@@ -40,7 +40,7 @@ def _difference(graph: Graph, calls: Sequence[KnownCall]) -> str:
             if isinstance(result, torch.Tensor) and result.dtype != value.dtype:
                 return f"its output {value.name} is {value.dtype}, and should be {result.dtype}"
     # Both sides run PyTorch's own kernels, so in fp32 the limit is that for one op.
-    limit = END_TO_END[torch.float16] if has_halves(graph) else TOLERANCES[torch.float32]
+    limit = end_to_end_limit(graph, half=True) if has_halves(graph) else TOLERANCES[torch.float32]
     with torch.random.fork_rng(devices=[]):
         difference = import_difference(graph, calls, limit)
     return difference.describe(graph, "the model's", len(calls)) if difference else ""
