@@ -158,3 +158,24 @@ def test_a_sweep_that_went_through_a_spreadsheet():
 def test_a_sweep_over_none_and_numbers_keeps_every_point():
     table = pd.DataFrame({"align": [None, 4], "gpu_ms": [2.0, 3.0]})
     assert [bar.get_height() for bar in lab.plot_sweep(table).axes[0].patches] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"elementwise": "\ufeffout = x * 2.0;\r\n"},
+        {"glsl": "\ufeff// Doubles.\r\nfor (int i = 0; i < 3; i++) out_store(i, x_load(i) * 2.0);"},
+    ],
+)
+def test_a_shader_as_notepad_saves_it_and_its_export(body, home):
+    @lab.custom_op(**body)
+    def doubled(x):
+        return x * 2
+
+    x = torch.tensor([1.0, -2.0, 3.0])
+    g = lab.Graph()
+    g.output(g.op(doubled, g.input("x", x.shape)))
+    with lab.compile(g, fallback="error") as program:
+        assert program(x).tolist() == [2, -4, 6]
+    written = doubled.export("~/out", x)
+    assert sorted(written) == sorted((home / "out").iterdir())

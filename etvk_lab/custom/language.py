@@ -38,6 +38,10 @@ class Body:
     """The file or cell in which the text was found."""
     first_line: int = 1
 
+    def __post_init__(self) -> None:
+        # A file that Notepad saved starts with a byte-order mark, and `read_text` keeps that.
+        object.__setattr__(self, "text", self.text.removeprefix("\ufeff"))
+
     @classmethod
     def near(cls, text: str, function: Callable[..., Any]) -> Body:
         """Looks for the text in the function's source, as close to the function as it occurs."""
