@@ -42,6 +42,11 @@ NORMS = {
         x.renorm(2, 0, 1.0),
     ],
     "pools": lambda x: (F.lp_pool1d(x, 2, 2), F.local_response_norm(x[..., None], 2)),
+    "matrices": lambda x: [
+        torch.cdist(x, -x[:1], compute_mode="use_mm_for_euclid_dist"),
+        (x @ x.T).diagonal().sqrt(),
+        torch.stack([x[:, 0] ** 2, x[:, 1] ** 2]).cumsum(0).sqrt(),
+    ],
     "after_a_linear": lambda x: F.normalize(F.linear(x, torch.eye(2))),
     "of_halves": lambda x: x.half().norm(dim=-1),
 }
@@ -156,6 +161,37 @@ def test_a_result_that_no_graph_can_hold_is_refused(function, cause):
 
 
 # Sizes
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, S: x.sum() / (S * S),
+        lambda x, S: x[:2].long() - S * S,
+        lambda x, S: x[:2] * (S * S // 7),
+        lambda x, S: x[:2] * (S * S) ** -0.5,
+    ],
+)
+def test_a_size_beyond_32_bits_is_refused_and_not_wrapped(function):
+    def model(x):
+        return function(x, x.shape[0])
+
+    graph = lab.trace(model, torch.ones(9), ({0: lab.Dim("S", max=50_000, min=3)},))
+    with on_vulkan(graph) as program:
+        assert_close(program(torch.ones(46_340)), model(torch.ones(46_340)))
+        with pytest.raises(lab.LabError, match=r"S\*\*2 in 32 bits.*S = 50000"):
+            program(torch.ones(50_000))
+
+
+def test_a_sum_of_scalars_beyond_32_bits_is_refused_only_in_a_shader():
+    g = lab.Graph()
+    total = g.op("add", g.scalar("a"), g.scalar("b"))
+    g.output(total)
+    with on_vulkan(g) as program:
+        assert program(2**31 - 1, 5) == 2**31 + 4
+    g.output(g.op("full", [1], total, dtype=torch.int64))
+    with on_vulkan(g) as program, pytest.raises(lab.LabError, match="32 bits"):
+        program(2**31 - 1, 5)
 
 
 @pytest.mark.slow

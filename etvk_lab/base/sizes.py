@@ -213,6 +213,26 @@ def decided(condition: Condition) -> bool | None:
     return answers.pop() if len(answers) == 1 else None
 
 
+@functools.lru_cache(maxsize=8192)
+def within_32_bits(size: sympy.Basic) -> Sequence[tuple[Condition, str]]:
+    """What a call must satisfy for a shader's ints to give this size or comparison exactly.
+
+    Sums and products may wrap on the way. Only what is divided, compared or used must fit.
+    """
+    parts = [] if isinstance(size, sympy.Rel) else [size]
+    for whole in size.atoms(sympy.Function, sympy.Rel):
+        parts += whole.args
+    conditions: list[tuple[Condition, str]] = []
+    for part in sorted(parts, key=str):
+        low, high = bounds(part)
+        message = f"a shader computes {part} in 32 bits, which cannot hold it; use a tensor for it"
+        if high > INT_MAX:
+            conditions.append((part <= INT_MAX, message))
+        if low < -INT_MAX - 1:
+            conditions.append((part >= -INT_MAX - 1, message))
+    return conditions
+
+
 def symbols_in(*sizes: Size) -> set[Bounded]:
     return {s for size in sizes if isinstance(size, sympy.Basic) for s in size.free_symbols}
 

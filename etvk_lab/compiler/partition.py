@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError, suggest
 from ..base.options import Options
+from ..base.sizes import Condition, symbols_in, within_32_bits
 from ..codegen.templates import Replacements
 from ..graph.eager import is_view
 from ..graph.graph import Graph
-from ..graph.nodes import Node, Value
+from ..graph.nodes import Node, Value, leaves, with_sizes
 from ..ops.registry import Op
-from ..ops.scalars import SELECT_AS_SYMINT
+from ..ops.scalars import SELECT_AS_SYMINT, on_host
 from .expansion import expand
 from .passes import apply_rules, chosen_rules
 from .precision import beyond_half
@@ -41,6 +42,17 @@ class Partition:
     def wide(self) -> frozenset[Value]:
         """The values kept in fp32 under `precision=`. Finding them reads every weight."""
         return beyond_half(self.original, self.graph) if self.options.precision else frozenset()
+
+    @property
+    def shader_conditions(self) -> Iterator[tuple[str, Condition, str]]:
+        """By node name, what keeps the sizes that shaders compute with from overflowing."""
+        for node in self.graph.nodes:
+            if node in self.unsupported or node.op.lower is on_host:
+                continue
+            for own in node.originals:
+                for argument in leaves(with_sizes(own.arguments)):
+                    if symbols_in(argument):
+                        yield from ((own.name, *each) for each in within_32_bits(argument))
 
     @functools.cached_property
     def reasons(self) -> dict[str, str]:

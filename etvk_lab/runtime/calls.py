@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,13 @@ class Call:
 
 
 class Signature:
-    def __init__(self, original: Graph, rewritten: Graph) -> None:
+    def __init__(
+        self,
+        original: Graph,
+        rewritten: Graph,
+        more: Iterable[tuple[str, sizes.Condition, str]] = (),
+    ) -> None:
+        """`more` holds conditions besides the nodes' own, each with its node and message."""
         self.inputs = original.inputs
         mutated = rewritten.written
         self.written = [value for value in self.inputs if value in mutated]
@@ -43,6 +49,8 @@ class Signature:
         for node in original.nodes:
             for condition, message in node.conditions:
                 conditions.setdefault(condition, (node.name, message))
+        for name, condition, message in more:
+            conditions.setdefault(condition, (name, message))
         self._conditions = [
             (sizes.evaluator(c), c, *words) for c, words in conditions.items() if c is not True
         ]

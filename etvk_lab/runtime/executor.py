@@ -56,7 +56,7 @@ class Executor:
         if options.fallback == "error":
             require_vulkan(partition, advice)
         self.device, self.graph = open_device(options.device), partition.graph
-        self.signature = Signature(partition.original, partition.graph)
+        self.signature = Signature(partition.original, partition.graph, partition.shader_conditions)
         self.persistent = PersistentTensors(self.device)
         self.lock = threading.RLock()
         self.closed = False
