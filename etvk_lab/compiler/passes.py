@@ -17,6 +17,7 @@ from .rules import (
     decomposed,
     epilogues,
     exported,
+    four_bit,
     in_place,
     linears,
     residuals,
@@ -75,6 +76,8 @@ def all_rules() -> list[Rule]:
         # 3. Join ops that belong together, and move views out of the way of step 4.
         # update_cache(k), update_cache(v), custom_sdpa(q) -> sdpa_with_kv_cache(q, k, v)
         _builtin(attention.sdpa_with_kv_cache),
+        # linear(x, dequantize(4-bit w)) -> linear_q4gsw(x, packed w)
+        _builtin(four_bit.four_bit_linears),
         # linear_dq8ca_q4gsw(x, choose_qparams(x)) -> linear_q4gsw(round_rows(x))
         _builtin(exported.quantize_once),
         # quantize(relu(conv(dequantize(x), dequantize(w)))) -> int8_product(x, w)

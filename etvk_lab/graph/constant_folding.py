@@ -10,7 +10,8 @@ import torch
 
 from ..base import dtypes, sizes
 from ..ops import registry
-from ..ops.quantization import DEQUANTIZE, DEQUANTIZE_CHANNELS
+from ..ops.linear import LINEAR
+from ..ops.quantization import DEQUANTIZE, DEQUANTIZE_BLOCKS, DEQUANTIZE_CHANNELS, Affine
 from .eager import is_random, is_view, run_node
 from .graph import Graph
 from .nodes import Node, Value, leaves, map_arguments, with_sizes
@@ -26,13 +27,15 @@ def fold_constants(graph: Graph) -> Graph:
     a dequantisation, or the transpose of a weight that something else reads too.
     """
     allowances = _allowances(graph)
-    int8_weights = _int8_weights(graph)
+    weights = {node.inputs[1] for node in graph.nodes if node.op is LINEAR}
+    quantized = _int8_weights(graph)
+    quantized |= {n for n in allowances if n.outputs[0] in weights and four_bit_weights(n)}
     needed = set(graph.outputs)
     kept: list[Node] = []
     folded: set[Value] = set()
     for node in reversed(graph.nodes):
         results = [value for value in node.outputs if value in needed]
-        can_fold = node in allowances and node not in int8_weights
+        can_fold = node in allowances and node not in quantized
         if can_fold and _is_worth_folding(node, results, allowances[node]):
             folded.update(results)
         else:
@@ -66,6 +69,21 @@ def _int8_weights(graph: Graph) -> set[Node]:
     products = (node.inputs[:2] for node in graph.nodes if node.op.takes_epilogue)
     operands = (pair for pair in products if all(value in producers for value in pair))
     return {producers[w] for x, w in operands if producers[x].inputs[0].kind != "constant"}
+
+
+def four_bit_weights(node: Node) -> Affine | None:
+    """The arguments of a dequantize of a constant matrix that the 4-bit kernels could read."""
+    if node.op is not DEQUANTIZE_BLOCKS or any(v.kind != "constant" for v in node.inputs):
+        return None
+    (call,) = node.op.gather(node.arguments)
+    in_groups = len(call.block) == 2 and call.block[0] == 1 and call.block[1] % 4 == 0
+    if not in_groups or call.x.dtype != torch.int8 or not call.x.data.numel():
+        return None
+    if not {call.dtype, call.scale.dtype} <= dtypes.FLOATS:
+        return None
+    low, high = torch.aminmax(call.x.data)
+    symmetric = call.zero is None or not call.zero.data.any()
+    return call if symmetric and low >= -8 and high <= 7 else None
 
 
 def _bytes(values: Iterable[Value]) -> int:

@@ -294,4 +294,6 @@ for _name, (_parse, _cases) in _OPS.items():
     )
 QUANTIZE = REGISTRY["quantized_decomposed.quantize_per_tensor.default"]
 DEQUANTIZE = REGISTRY["quantized_decomposed.dequantize_per_tensor.default"]
+QUANTIZE_BLOCKS = REGISTRY["torchao.quantize_affine.default"]
+DEQUANTIZE_BLOCKS = REGISTRY["torchao.dequantize_affine.default"]
 DEQUANTIZE_CHANNELS = REGISTRY["quantized_decomposed.dequantize_per_channel.default"]
