@@ -146,14 +146,27 @@ class Op:
         return self.reference(*args, **kwargs)
 
 
+# A schema gives these defaults by their numbers in PyTorch's C++ enumerations.
+_ENUMERATIONS: dict[str, tuple[Any, ...]] = {
+    "ScalarType": (
+        *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+        *(torch.float16, torch.float32, torch.float64),
+        *(torch.complex32, torch.complex64, torch.complex128),
+        *(torch.bool, torch.qint8, torch.quint8, torch.qint32, torch.bfloat16),
+    ),
+    "MemoryFormat": (
+        *(torch.contiguous_format, torch.preserve_format),
+        *(torch.channels_last, torch.channels_last_3d),
+    ),
+}
+
+
 def _schema_default(argument: Any) -> Any:
     if not argument.has_default_value():
         return None if "Optional" in str(argument.type) else inspect.Parameter.empty
-    enumeration = {"MemoryFormat": torch.contiguous_format, "ScalarType": torch.int64}
-    if argument.default_value is not None:
-        for kind, value in enumeration.items():
-            if kind in str(argument.real_type):
-                return value
+    for kind, members in _ENUMERATIONS.items():
+        if kind in str(argument.real_type) and isinstance(argument.default_value, int):
+            return members[argument.default_value]
     return argument.default_value
 
 
