@@ -1,6 +1,7 @@
 """`lab.llama` reads the weights that transformers would, and ignores nothing in a config."""
 
 import json
+import pickle
 
 import pytest
 import torch
@@ -174,7 +175,7 @@ def test_fields_that_are_refused(folder, fields, named):
         (lambda data: data.to(torch.float8_e4m3fn), "float8_e4m3fn"),
         (lambda data: data.to(torch.int8), "int8"),
         (lambda data: data[1:], "the config makes it"),
-        (lambda data: data * 1e6, 'not finite as float16. Use weights="fp32"'),
+        (lambda data: data * 1e6, 'not finite as float16. Use weights="bf16"'),
         (lambda data: data * torch.nan, "faulty"),
     ],
 )
@@ -233,3 +234,10 @@ def test_generate_stops_at_any_end_token(model, folder):
     tokenizer.eos_token_id = [100, whole[1]]
     assert text(graph, tokenizer) == whole[:1]
     assert text(graph, tokenizer, eos_token_id=whole[2]) == whole[:2]
+
+    edit_json(folder / "config.json", eos_token_id=[100, whole[3]])
+    edit_json(folder / "generation_config.json", eos_token_id=[100, whole[4]])
+    build(folder).save(folder / "saved.etvk")
+    assert text(pickle.loads(pickle.dumps(lab.load(folder / "saved.etvk")))) == whole[:4]
+    (folder / "generation_config.json").unlink()
+    assert text(build(folder)) == whole[:3]

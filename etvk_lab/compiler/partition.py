@@ -100,7 +100,10 @@ def _snapshot(graph: Graph, expanded: Graph) -> Graph:
         if part.conditions and part not in nodes:
             whole = nodes[part.parts[0]]
             nodes[part.parts[0]] = replace(whole, conditions=whole.conditions + part.conditions)
-    return graph.derive(list(nodes.values()), graph.outputs)
+    snapshot = graph.derive(list(nodes.values()), graph.outputs)
+    # A constant that no node reads may still describe the model, as its end tokens do.
+    snapshot.values |= {name: v for name, v in graph.values.items() if v.kind == "constant"}
+    return snapshot
 
 
 def _check_writes(graph: Graph) -> None:
