@@ -128,7 +128,11 @@ _S = lab.Dim("S", max=3)
 @pytest.mark.parametrize(
     ("shape", "dtype", "reason"),
     [
-        ((_S, 1, 1, 1, 3), torch.int32, "input 0 (x) has dtype int32; allowed: float16, float32"),
+        (
+            (_S, 1, 1, 1, 3),
+            torch.int32,
+            "input 0 (x) has dtype int32; allowed: bfloat16, float16, float32",
+        ),
         ((_S, 1, 1, 1, 3), torch.float32, "its last dim is odd"),
         ((_S, 1, 1, 1, 2), torch.float32, "input 0 (x) has rank 5; allowed: at most 4"),
         (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-FLOATS = frozenset({torch.float32, torch.float16})
+FLOATS = frozenset({torch.float32, torch.float16, torch.bfloat16})
 HALVES = frozenset({torch.float16, torch.bfloat16})
 """The floats of two bytes. Kernels compute with them in fp32."""
 INTEGERS = frozenset({torch.int32, torch.int64, torch.int8, torch.uint8})

@@ -164,9 +164,10 @@ class _Accessors:
         kind = self.binding.type
         if self.form.is_texture:
             lane = literal(self.binding.address[self.form.packed_axis])
-            texel = f"imageLoad({self.name}_image, {self._call('texel')})"
-            return self._function(kind, "load", [f"return {kind}({texel}[{lane} & 3]);"])
-        return self._function(kind, "load", self._in_buffer(f"return {kind}({{}});", False))
+            element = f"imageLoad({self.name}_image, {self._call('texel')})[{lane} & 3]"
+            return self._function(kind, "load", [f"return {self._widened(kind, element)};"])
+        lines = self._in_buffer(f"return {self._widened(kind, '{}')};", False)
+        return self._function(kind, "load", lines)
 
     def _load4(self) -> str:
         kind, placement = self.binding.type4, self.binding.lanes
@@ -179,19 +180,29 @@ class _Accessors:
         elif placement == "same":
             lines.append(f"values = {kind}({self._call('load')});")
         elif self.form.is_texture:
-            lines.append(f"values = {kind}(imageLoad({self.name}_image, {self._call('texel')}));")
+            texel = f"imageLoad({self.name}_image, {self._call('texel')})"
+            lines.append(f"values = {self._widened(kind, texel)};")
         else:
-            lines += self._in_buffer(f"values = {kind}({{}});", True)
+            lines += self._in_buffer(f"values = {self._widened(kind, '{}')};", True)
         if self.ragged and placement != "apart":
             # Padding may hold NaN, so it is replaced, not multiplied away.
             inside = f"lessThan({self.index[-1]} + ivec4(0, 1, 2, 3), ivec4({self.width}))"
             lines.append(f"values = mix({kind}(0), values, {inside});")
         return self._function(kind, "load4", [*lines, "return values;"])
 
+    def _widened(self, kind: str, stored: str) -> str:
+        if self.form.stored == torch.bfloat16:
+            return f"uintBitsToFloat({'uint' if kind == 'float' else 'uvec4'}({stored}) << 16)"
+        return f"{kind}({stored})"
+
     def _narrowed(self, stored_type: str, value: str) -> str:
         """Image stores may truncate or saturate a half, so it is rounded beforehand."""
         half = torch.float16 in (self.form.dtype, self.form.stored)
-        if half and (self.form.is_texture or self.form.stored != torch.float16):
+        if self.form.stored == torch.bfloat16:
+            value = f"floatBitsToUint(round_bfloat({value})) >> 16"
+        elif self.form.dtype == torch.bfloat16:
+            value = f"round_bfloat({value})"
+        elif half and (self.form.is_texture or self.form.stored != torch.float16):
             value = f"round_half({value})"
         elif self.form.stored == torch.uint8 and not self.form.is_texture:
             value = f"{'uint' if stored_type == self.scalar else 'uvec4'}({value})"
@@ -203,7 +214,7 @@ class _Accessors:
 
     def _store4(self) -> str:
         if self.form.is_texture:
-            kind = "uvec4" if self.form.stored == torch.uint8 else self.binding.type4
+            kind = "uvec4" if self.texel_format.endswith("ui") else self.binding.type4
             texel = self._narrowed(kind, "values")
             lines = [f"imageStore({self.name}_image, {self._call('texel')}, {texel});"]
         else:

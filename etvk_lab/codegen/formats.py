@@ -76,6 +76,8 @@ class Format:
 
 
 def stored_dtype(dtype: torch.dtype, device: Capabilities, half: bool) -> torch.dtype:
+    if dtype == torch.bfloat16:  # never as halves, which would save nothing and lose its range
+        return dtype if device.fp16 else torch.float32
     if dtype in dtypes.FLOATS:
         return torch.float16 if device.fp16 and (half or dtype == torch.float16) else torch.float32
     if dtype.itemsize == 1:

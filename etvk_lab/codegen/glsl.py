@@ -18,12 +18,15 @@ from .views import Index
 STORED = {
     torch.float32: ("float", "vec4", "rgba32f"),
     torch.float16: ("float16_t", "f16vec4", "rgba16f"),
+    torch.bfloat16: ("uint16_t", "u16vec4", "rgba16ui"),  # the upper half of a float's bits
     torch.int32: ("int", "ivec4", "rgba32i"),
     torch.int64: ("int64_t", "i64vec4", ""),
     torch.int8: ("int8_t", "i8vec4", "rgba8i"),
     torch.uint8: ("uint8_t", "u8vec4", "rgba8ui"),
 }
 VECTORS = {"float": "vec4", "int": "ivec4", "int64_t": "i64vec4"}
+ROUNDING = {torch.float16: "round_half", torch.bfloat16: "round_bfloat"}
+"""For each narrow float, the function that rounds a float to its nearest value."""
 
 
 def value_type(dtype: torch.dtype) -> str:

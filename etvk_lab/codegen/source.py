@@ -19,6 +19,7 @@ from .templates import Replacements, without_comments
 _EXTENSIONS = {
     r"\[\[\w*unroll": "EXT_control_flow_attributes",
     r"float16_t|f16vec": "EXT_shader_explicit_arithmetic_types_float16 EXT_shader_16bit_storage",
+    r"uint16_t|u16vec": "EXT_shader_16bit_storage",
     r"int8_t|[iu]8vec": "EXT_shader_explicit_arithmetic_types_int8 EXT_shader_8bit_storage",
     r"int64_t|i64vec": "EXT_shader_explicit_arithmetic_types_int64",
     r"subgroup[A-Z]|gl_Subgroup": "KHR_shader_subgroup_arithmetic KHR_shader_subgroup_shuffle",

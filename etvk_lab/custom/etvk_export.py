@@ -72,7 +72,7 @@ def _check_signature(kernel: Kernel, tensors: Mapping[str, torch.Tensor]) -> Non
     for name, tensor in tensors.items():
         if tensor.dim() > MAX_RANK:
             problems.append(f"{name!r} has {tensor.dim()} dims, and a texture has {MAX_RANK}")
-        if tensor.dtype not in (*dtypes.FLOATS, *DTYPE_NAMES):
+        if tensor.dtype not in (torch.float32, torch.float16, *DTYPE_NAMES):
             problems.append(f"{name!r} is {dtypes.name(tensor.dtype)}")
         if "__" in f"t_{name}_sizes":
             problems.append(f"{name!r} would give GLSL a name with two underscores in a row")

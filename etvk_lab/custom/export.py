@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..base import dtypes
 from ..base.errors import LabError
@@ -93,6 +94,7 @@ def variant_files(
     for name, result in zip(kernel.outputs, reference.expected(arguments), strict=True):
         tensors[f"expected_{name}"] = result
     vectors = io.BytesIO()
+    tensors |= {name: x.float() for name, x in tensors.items() if x.dtype == torch.bfloat16}
     np.savez(vectors, **{name: tensor.numpy() for name, tensor in tensors.items()})
     files[f"{kernel.name}.npz"] = vectors.getvalue()
     return files

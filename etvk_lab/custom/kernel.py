@@ -51,11 +51,13 @@ def _search_space(tune: object) -> dict[str, list[Any]]:
     return space
 
 
-def _accepted(tensors: Iterable[torch.Tensor]) -> tuple[frozenset[torch.dtype], ...]:
+def _accepted(tensors: Iterable[torch.Tensor], code: str) -> tuple[frozenset[torch.dtype], ...]:
     """Shaders compute all floats alike. Any other dtype must be the example's."""
+    # In the raw arrays, a bfloat16 is an integer that holds its bits.
+    raw = re.search(r"\w_(data4?|words)\b", code)
+    floats = dtypes.FLOATS - {torch.bfloat16} if raw else dtypes.FLOATS
     return tuple(
-        dtypes.FLOATS if tensor.is_floating_point() else dtypes.ALL & {tensor.dtype}
-        for tensor in tensors
+        floats if tensor.is_floating_point() else dtypes.ALL & {tensor.dtype} for tensor in tensors
     )
 
 
@@ -142,8 +144,8 @@ class Kernel:
     def op(self, constants: Constants | None = None, **fields: Any) -> Op:
         reference = self.reference
         features = OpFeatures(
-            _accepted(reference.example[name] for name in reference.tensors),
-            _accepted(reference.results[: reference.returned]),
+            _accepted((reference.example[name] for name in reference.tensors), self.body.code),
+            _accepted(reference.results[: reference.returned], self.body.code),
             supports_highdim=True,
             check=self._unsupported_reason,
         )

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..base import sizes
+from ..base.dtypes import HALVES
 from ..base.errors import LabError, suggest
 from ..base.sizes import Shape
 from ..graph.arguments import as_tensor
@@ -158,7 +159,7 @@ class Reference:
     def expected(self, arguments: Arguments) -> list[torch.Tensor]:
         """The results, with halves computed in fp32 as kernels do."""
         results = self.run(arguments)
-        halves = {k: arguments[k].float() for k in self.tensors if arguments[k].dtype == torch.half}
+        halves = {k: arguments[k].float() for k in self.tensors if arguments[k].dtype in HALVES}
         wide = self.run(arguments | halves) if halves else results
         return [exact.to(result.dtype) for exact, result in zip(wide, results, strict=True)]
 

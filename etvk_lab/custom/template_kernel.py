@@ -65,7 +65,8 @@ def _stored_as(resource: Resource, view: View, build: Builder) -> torch.dtype | 
         return None
     wanted = own if own in choices else choices[0]
     # ET-VK narrows int64 to int32, and holds a half as a float where the device needs that.
-    kinds = ({torch.float16, torch.float32}, {torch.int32, torch.int64})
+    # It has no bfloat16, so that goes through a float too.
+    kinds = (*({half, torch.float32} for half in dtypes.HALVES), {torch.int32, torch.int64})
     if wanted != own and not any({wanted, own} <= kind for kind in kinds):
         return None
     return wanted if wanted != torch.float16 or build.device.fp16 else None

@@ -28,14 +28,15 @@ _PICTURE_LENGTH = 64
 def _is_poison(found: torch.Tensor) -> torch.Tensor:
     """Outputs start with every bit set. A half keeps the upper ones when it is widened."""
     if found.is_floating_point():
-        return found.float().contiguous().view(torch.int32) | 0x1FFF == -1
+        lost = 0xFFFF if found.dtype == torch.bfloat16 else 0x1FFF
+        return found.float().contiguous().view(torch.int32) | lost == -1
     return found == torch.tensor(-1).to(found.dtype)
 
 
 def _errors(found: torch.Tensor, expected: torch.Tensor, half: bool, large: bool) -> torch.Tensor:
     """Each element's error, in units of the tolerance."""
     if expected.is_floating_point():
-        half = half or expected.dtype == torch.float16
+        half = (half or expected.dtype == torch.float16) and expected.dtype != torch.bfloat16
         stored = expected.half().to(expected.dtype) if half else expected
         # Where PyTorch gives NaN, GLSL's result is undefined. An infinity from large values is an
         # overflow, which a better formula avoids; any other is meant, as in a mask.

@@ -188,8 +188,7 @@ class Commands(Owner):
         self._used.append(resource)
         word = 0xFFFFFFFF * poison
         if isinstance(resource, Image):
-            if resource.texel_format == "rgba8ui":
-                word &= 0xFF
+            word &= {"rgba8ui": 0xFF, "rgba16ui": 0xFFFF}.get(resource.texel_format, word)
             colour = ffi.new("VkClearColorValue*", {"uint32": [word] * 4})
             whole = ffi.new("VkImageSubresourceRange*", WHOLE_IMAGE)
             lib.vkCmdClearColorImage(self.handle, resource.handle, _GENERAL, colour, 1, whole)

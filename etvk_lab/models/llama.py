@@ -26,6 +26,7 @@ _GROUP_SIZE = 32
 _DTYPES = {
     "fp16": torch.float16,
     "fp32": torch.float32,
+    "bf16": torch.bfloat16,
     "int4": torch.float16,
 }
 
@@ -125,7 +126,7 @@ class _Parts:
         # A copy, so that the graph does not depend on a file that may be overwritten.
         kept = data.to(self.dtype, copy=True)
         if not all(extreme.isfinite() for extreme in torch.aminmax(kept)):
-            advice = 'Use weights="fp32".' if data.isfinite().all() else "The checkpoint is faulty."
+            advice = 'Use weights="bf16".' if data.isfinite().all() else "The checkpoint is faulty."
             raise LabError(f"{name!r} is not finite as {dtypes.name(self.dtype)}. {advice}")
         return self.graph.constant(name, kept)
 

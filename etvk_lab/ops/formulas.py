@@ -73,16 +73,19 @@ class _Argument:
     def __format__(self, request: str) -> str:
         if request == "float":
             return format(_Argument(self.value, torch.float32, torch.float32))
-        value, dtype, half = self.value, self.dtype, torch.float16
-        exact = request == "rounded" or self.result != half
+        value, dtype, rounding = self.value, self.dtype, glsl.ROUNDING
+
+        def rounds(narrow: torch.dtype) -> bool:
+            return narrow in rounding and (request == "rounded" or self.result != narrow)
+
         if not isinstance(value, Slot):
-            if dtype == half and exact and not isinstance(value, sympy.Basic):
-                value = torch.tensor(value, dtype=torch.float64).half().item()
+            if rounds(dtype) and not isinstance(value, sympy.Basic):
+                value = torch.tensor(value, dtype=torch.float64).to(dtype).item()
             return glsl.constant(value, dtype)
-        code = f"round_half({value.name})" if value.dtype == half and exact else value.name
+        code = f"{rounding[value.dtype]}({value.name})" if rounds(value.dtype) else value.name
         if value.dtype == dtype:
             return code
-        return f"round_half(float({code}))" if dtype == half else glsl.cast(code, dtype)
+        return f"{rounding[dtype]}(float({code}))" if dtype in rounding else glsl.cast(code, dtype)
 
 
 def typed(floats: str, integers: str) -> Formula:

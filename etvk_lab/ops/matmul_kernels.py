@@ -260,7 +260,8 @@ def _fit_buffers(build: Builder, out: View, x: View, w: Weights) -> bool:
     # A gathered operand, such as a convolution's patches, would have to be written out whole.
     if any(not view.strided and sizes.largest(view.numel) > 2**26 for view in (x, w.values)):
         return False
-    return 4 * largest <= build.device.max_buffer_bytes
+    # Matrices are stored as halves or floats.
+    return out.dtype != torch.bfloat16 and 4 * largest <= build.device.max_buffer_bytes
 
 
 def _workgroup_tile(build: Builder, out: View) -> tuple[tuple[int, int, int], int]:

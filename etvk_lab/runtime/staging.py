@@ -111,7 +111,8 @@ class Staging:
     def reader(self, view: View, dims: Numbers) -> Callable[[Numbers], torch.Tensor]:
         """A function that gives a copy of the view's elements, in their logical dtype."""
         window, dtype = self._window(view, dims), view.dtype
-        if window is not None and window.dtype == dtype and window.numel() < _THREADED_ELEMENTS:
+        as_stored = window is not None and window.dtype == dtype != torch.bfloat16  # NumPy lacks it
+        if window is not None and as_stored and window.numel() < _THREADED_ELEMENTS:
             array = window.numpy()
             return lambda numbers: torch.from_numpy(array.copy())
 
