@@ -72,7 +72,7 @@ def residual(self, x):
 MODELS = {
     "odd channels": lambda: (nn.Conv2d(5, 7, (3, 2), padding=(1, 2)), (2, 5, 9, 11)),
     "groups": lambda: (nn.Conv2d(6, 9, 3, (2, 1), 1, (1, 2), groups=3, bias=False), (1, 6, 13, 12)),
-    "whole words": lambda: (nn.Conv2d(32, 70, 3, 2, 1, groups=2), (1, 32, 17, 19)),
+    "whole words": lambda: (nn.Conv2d(32, 72, 3, 2, 1, groups=2), (1, 32, 17, 19)),
     "split K": lambda: (nn.Conv2d(128, 12, 3, padding=1), (1, 128, 7, 7)),
     "strided 1x1": lambda: (nn.Sequential(nn.Conv2d(16, 9, 1, 2), nn.ReLU()), (2, 16, 9, 9)),
     "depthwise": lambda: (nn.Conv2d(8, 8, 3, 2, 2, 2, groups=8), (1, 8, 13, 15)),
