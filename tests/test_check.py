@@ -148,6 +148,7 @@ def test_random_and_data_dependent_nodes_are_followed():
     with pytest.warns(lab.FallbackWarning):
         report = lab.compile(lab.trace(model, torch.randn(9))).check()
     assert report.ok and rows(report).total_error["exp"] < 1e-5
+    assert report.compared_with == "PyTorch" and "random" in report.not_compared
 
 
 def test_check_and_read_leave_state_and_inputs_alone():

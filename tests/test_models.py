@@ -30,6 +30,15 @@ def assert_matches(found, expected):
         assert relative_error(ours, theirs.detach()) < 1e-3
 
 
+def assert_checks(program, *inputs):
+    """In fp32 and in fp16. Buffers stand for both storages, as a check takes several calls."""
+    if program.options.storage == "buffer":
+        with on_vulkan(program.graph, storage="buffer", precision="fp16") as halved:
+            for report in (program.check(*inputs), halved.check(*inputs)):
+                print(f"{report}; outputs {report.output_error:.1e}")
+                assert report.ok and "the traced module" in report.compared_with, report
+
+
 def with_cache(output):
     layers = output.past_key_values.layers
     return [output.logits, *(x for layer in layers for x in (layer.keys, layer.values))]
@@ -45,7 +54,7 @@ def test_minilm(transformers, storage):
     program = on_vulkan(lab.trace(model, batch, dict.fromkeys(batch, axes)), storage=storage)
     for inputs in (batch, tokenizer("Hello", return_tensors="pt")):
         assert_matches(program(*inputs.values()), model(**inputs).to_tuple())
-    assert program.check(*batch.values()).ok
+    assert_checks(program, *batch.values())
 
 
 @pytest.fixture
@@ -91,6 +100,7 @@ def test_image_classifiers(transformers, name, storage):
     image = torch.randn(1, 3, 224, 224)
     with on_vulkan(lab.trace(model, image), storage=storage) as program:
         assert_matches(program(image), [model(image).logits])
+        assert_checks(program, image)
 
 
 @pytest.mark.large
@@ -104,6 +114,7 @@ def test_distilgpt2(transformers, storage):
     with on_vulkan(graph, storage=storage) as program:
         for ids in prompts:
             assert_matches(program(ids), with_cache(model(ids)))
+        assert_checks(program, ids)
 
 
 @pytest.mark.large
@@ -113,3 +124,4 @@ def test_whisper_encoder(transformers, storage):
     features = torch.randn(1, 80, 3000).mul(0.3)
     with on_vulkan(lab.trace(encoder, features), storage=storage) as program:
         assert_matches(program(features), encoder(features).to_tuple())
+        assert_checks(program, features)

@@ -194,6 +194,30 @@ def test_what_tracing_cannot_see_is_refused_without_a_check():
         lab.trace(lambda x: x + random.random(), torch.zeros(3))
 
 
+@pytest.mark.slow
+def test_a_model_that_only_seems_to_change_has_no_state():
+    def model(x):
+        y = torch.empty_like(x[0])
+        y[:] = norm(lstm(x)[0]).relu_()[0]
+        return y, torch.empty_like(x)
+
+    lstm, norm = nn.LSTM(3, 3).eval(), nn.BatchNorm1d(3).eval()
+    graph = lab.trace(model, torch.randn(2, 3))
+    assert not graph.states
+    assert on_vulkan(graph).check().compared_with == "PyTorch and the traced module"
+
+
+def test_an_object_among_the_arguments_is_watched_too():
+    def model(x, tally):
+        tally.count += 1
+        return x * tally.count
+
+    tally = types.SimpleNamespace(count=0)
+    with pytest.raises(lab.LabError, match="'tally.count'"):
+        lab.trace(model, (torch.ones(3), tally))
+    assert tally.count == 0
+
+
 def test_a_written_input_may_not_overlap_another():
     program = on_vulkan(lab.trace(lambda a, b: a.add_(1) + b, (torch.ones(3), torch.ones(3))))
     row, matrix = torch.zeros(4), torch.zeros(3, 2)

@@ -164,6 +164,8 @@ def _compared(
                 found.append(_results(executor, call.inputs))
     calls = calls[: len(found)]
     expected = [results_of(graph, call) for call in calls]
+    if graph.outputs and expected[0].keys().isdisjoint(graph.outputs):
+        return replace(report, not_compared=f"Not compared with {name}: the outputs are random.")
     error, difference = first_difference(found, expected, half, limit)
     over = f" over {len(calls)} calls" if len(calls) > 1 else ""
     verdict: dict[str, Any] = {

@@ -69,13 +69,14 @@ def _dense(result: Any) -> torch.Tensor:
 
 
 def _left_to_chance(graph: Graph) -> set[Value]:
-    """The values that depend on random numbers or on memory that was never written."""
+    """The values that depend on random numbers, or on integers that may never be written."""
     found: set[Value] = set()
     count = -1
     while count != len(found):  # state carries them back to earlier nodes
         count = len(found)
         for node in graph.nodes:
-            drawn = is_random(node) or is_uninitialized(node)
+            integers = any(not value.dtype.is_floating_point for value in node.outputs)
+            drawn = is_random(node) or (integers and is_uninitialized(node))
             if drawn or not found.isdisjoint(node.inputs):
                 found.update(node.outputs, node.mutated)
     return found
@@ -169,6 +170,8 @@ def _noise(trial: int) -> Adjust:
     generator, sign = torch.Generator().manual_seed(trial // 2), (-1) ** trial
 
     def shake(node: Node | None, value: Value, tensor: torch.Tensor) -> torch.Tensor:
+        if node and is_uninitialized(node) and tensor.is_floating_point():
+            return torch.full_like(tensor, torch.nan if sign > 0 else 1)  # it may hold anything
         if tensor.dtype not in (torch.float32, *HALVES) or tensor.layout != torch.strided:
             return tensor
         size = 1e-6 if tensor.dtype == torch.float32 else torch.finfo(tensor.dtype).eps

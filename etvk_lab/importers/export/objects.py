@@ -49,10 +49,9 @@ class Holder:
         if isinstance(thing, (*_SEQUENCES, tuple)):
             return dict(enumerate(thing))
         if self._keys is None:
-            return dict(thing)
-        if isinstance(thing, dict | type):
-            entries = thing if isinstance(thing, dict) else vars(thing)
-            return {key: entries[key] for key in self._keys if key in entries}
+            return dict(vars(thing) if isinstance(thing, type) else thing)
+        if isinstance(thing, dict):
+            return {key: thing[key] for key in self._keys if key in thing}
         found = {}
         for key in self._keys:
             with contextlib.suppress(AttributeError, ValueError):  # it has no value yet
@@ -138,14 +137,19 @@ def _holders(name: str, item: Any) -> Iterator[Holder]:
         code = item.__code__
         for variable, cell in zip(code.co_freevars, item.__closure__ or (), strict=True):
             yield Holder(variable, cell, "{}", ["cell_contents"])
-        if not code.co_filename.startswith(_INSTALLED) and not _is_closed(item):
-            yield Holder("", item.__globals__, "{}.{}", _global_names(code))
+        if not code.co_filename.startswith(_INSTALLED) and not _is_closed(item.__module__):
+            names = _global_names(code)
+            yield Holder("", item.__globals__, "{}.{}", names)
+            for each in names:  # as in `settings.count += 1`
+                module = item.__globals__.get(each)
+                if inspect.ismodule(module) and _is_users(module.__name__):
+                    yield Holder(each, vars(module), "{}.{}", names)
             yield Holder(name, vars(item), "{}.{}")
     elif isinstance(item, type):
-        if _is_users(item):
-            yield Holder(item.__name__, item, "{}.{}", list(vars(item)))
+        if _is_users(item.__module__):
+            yield Holder(item.__name__, item, "{}.{}")
     elif isinstance(item, torch.nn.Module | torch.Tensor | types.SimpleNamespace) or not (
-        _is_closed(type(item))
+        _is_closed(type(item).__module__)
     ):
         if isinstance(attributes := getattr(item, "__dict__", None), dict):
             yield Holder(name, attributes, "{}.{}")
@@ -174,10 +178,10 @@ def _global_names(code: types.CodeType) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _is_closed(definition: Any) -> bool:
-    return str(definition.__module__).partition(".")[0] in _CLOSED_PACKAGES
+def _is_closed(module: object) -> bool:
+    return str(module).partition(".")[0] in _CLOSED_PACKAGES
 
 
-def _is_users(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    return not _is_closed(kind) and not file.startswith(_INSTALLED)
+def _is_users(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return not _is_closed(module) and not file.startswith(_INSTALLED)

@@ -136,6 +136,7 @@ class Snapshot(Structure):
     def forget_unwritten(self) -> None:
         """From now on, `restore` leaves alone the weights that the user changes in place."""
         self._copies = {key: pair for key, pair in self._copies.items() if key in self.written}
+        self.zeroed = {}
 
     def changes(self) -> list[Change]:
         moved = [x for x, view in self._views if tensor_key(x) != tensor_key(view)]
@@ -197,10 +198,10 @@ class Watcher(TorchDispatchMode):
                         snapshot.keep(tensor)
                         snapshot.written.add(storage_key(tensor))
         result = func(*args, **kwargs)
-        if has_memory(result):
-            operands = filter(has_memory, pytree.tree_leaves((args, kwargs)))
-            if storage_key(result) not in map(storage_key, operands):
-                self._new.add(storage_key(result))
+        operands = set(map(storage_key, filter(has_memory, pytree.tree_leaves((args, kwargs)))))
+        for tensor in filter(has_memory, result if isinstance(result, tuple | list) else [result]):
+            if storage_key(tensor) not in operands:
+                self._new.add(storage_key(tensor))
             if getattr(func, "overloadpacket", None) in _ZEROS:
-                self._snapshots[0].zeroed[storage_key(result)] = result.untyped_storage()
+                self._snapshots[0].zeroed[storage_key(tensor)] = tensor.untyped_storage()
         return result

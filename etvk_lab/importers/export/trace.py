@@ -78,7 +78,7 @@ def _faithful_export(
         if settled and not rehearsal.settle():
             return None, ""
         try:
-            graph = _export(flat, dynamic, start, rehearsal.first)
+            graph = _export(flat, dynamic, start, None if rehearsal.failure else rehearsal.first)
         except LabError as error:
             if not (changed := rehearsal.names()):
                 raise
@@ -129,7 +129,7 @@ def _listed(changed: Sequence[str]) -> str:
 
 
 def _export(
-    flat: FlatModel, dynamic: DynamicShapes, start: Snapshot, changes: Sequence[Change]
+    flat: FlatModel, dynamic: DynamicShapes, start: Snapshot, changes: Sequence[Change] | None
 ) -> Graph:
     flat.prepare(changes)
     # Export really runs arithmetic that involves no fake tensor, such as `counter += 1`.

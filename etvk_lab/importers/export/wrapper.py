@@ -46,6 +46,7 @@ class FlatModel:
         self.roots = {ROOT: model}
         """All that the model can reach starts from these."""
         self._names: dict[Any, str] = {}
+        self._changing: set[str] | None = None
         self._hidden: list[tuple[Place, Any]] = []
         self.inputs: list[Any] = []
         self.input_names: list[str] = []
@@ -59,6 +60,8 @@ class FlatModel:
                     f"The example {name!r} is a {type(leaf).__name__} with tensors inside. Trace a "
                     "function that builds it from tensors, or one that captures it as state."
                 )
+            else:
+                self.roots[name] = leaf
         self.module = torch.nn.Module()
         """What export traces. As its children, the user's modules keep their weights' names."""
         self.module.forward = lambda *inputs: self._call(inputs)
@@ -87,9 +90,13 @@ class FlatModel:
         result = model(**arguments) if self._by_keyword else model(*arguments.values())
         return list(results_in(result))
 
-    def prepare(self, changes: Sequence[Change]) -> None:
-        """Arrange the user's objects for export, given a call's changes. The caller undoes it."""
-        for change in changes:
+    def prepare(self, changes: Sequence[Change] | None) -> None:
+        """Arrange the user's objects for export, given a call's changes if they are known.
+
+        The caller undoes it.
+        """
+        self._changing = None if changes is None else {change.place.name for change in changes}
+        for change in changes or ():
             if change.writes():  # a write must not reach the tensor's other names
                 change.place.put(pytree.tree_map_only(torch.Tensor, _unshared, change.old))
         tensors = list(Structure(self.roots).places(torch.Tensor))
@@ -107,7 +114,10 @@ class FlatModel:
         try:
             with recording_branches(self.branches):
                 results = self.run(inputs)
-            outputs, self.kept = reassignments_as_writes(before.changes(), results)
+            changes = before.changes()
+            if self._changing is not None:  # others are export's doing, as in an LSTM's weight list
+                changes = [change for change in changes if change.place.name in self._changing]
+            outputs, self.kept = reassignments_as_writes(changes, results)
             return outputs
         finally:
             before.restore()
