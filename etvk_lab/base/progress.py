@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import io
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
+
+from .display_hook import interactive_shell
 
 
 class _CellOutput(io.TextIOBase):
@@ -32,7 +33,6 @@ class _CellOutput(io.TextIOBase):
 
 def progress_bar(items: Iterable[Any] | None = None, **keywords: Any) -> tqdm:
     """The keywords are tqdm's."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if hasattr(shell, "kernel"):
+    if hasattr(interactive_shell(), "kernel"):
         keywords |= {"file": _CellOutput(), "ncols": 80, "position": 0}
     return tqdm(items, leave=False, **keywords)

@@ -98,7 +98,7 @@ def edited(text: str, edits: Sequence[Edit]) -> str:
     return text
 
 
-def _bracketed(code: str, opening: int) -> tuple[int, int]:
+def bracketed(code: str, opening: int) -> tuple[int, int]:
     """Where the bracket at `opening` closes, and how many items it holds."""
     depth, commas = 0, 0
     for at in range(opening, len(code)):
@@ -126,7 +126,7 @@ def _declarators(code: str) -> Iterator[tuple[re.Match[str], bool]]:
             yield name, not found[1] and "[" in found[2] + name[2]
             at = name.start(2)
             while at < len(code) and code[at] not in ",;)":
-                at = (_bracketed(code, at)[0] if code[at] in "([" else at) + 1
+                at = (bracketed(code, at)[0] if code[at] in "([" else at) + 1
             if code[at : at + 1] != ",":
                 break
             at += 1
@@ -140,7 +140,7 @@ def _guards(code: str) -> Iterator[Edit]:
     for use in re.finditer(rf"{_NAME}(\w+)\s*(?=\[)", code):
         at, array = use.end(), use[1]
         while use[1] in arrays and use.start() not in declared and code[at : at + 1] == "[":
-            end, _ = _bracketed(code, at)
+            end, _ = bracketed(code, at)
             if code[end : end + 1] != "]":
                 break
             yield at + 1, at + 1, "contained(int("
@@ -156,7 +156,7 @@ def _printing(body: Body) -> tuple[list[str], list[Edit]]:
         found = re.compile(rf"\s*{_STRING}\s*(,|(?=\)))").match(body.text, call.end())
         if not found:
             raise body.error(call.start(), 'printf takes a format first: printf("%f", value).')
-        given = _bracketed(body.code, call.end() - 1)[1] - bool(found[2])
+        given = bracketed(body.code, call.end() - 1)[1] - bool(found[2])
         try:
             lines += printf.macro(number, found[1], given)
         except ValueError as error:
@@ -219,7 +219,7 @@ def statement(
 def accesses(code: str, tensor: str) -> Iterator[tuple[int, str, int]]:
     """Each call of one of a tensor's accessors: its place, which it is, and how many indices."""
     for call in re.finditer(rf"{_NAME}{tensor}_((load|store)4?)\s*\(", code):
-        yield call.start(), call[1], _bracketed(code, call.end() - 1)[1] - (call[2] == "store")
+        yield call.start(), call[1], bracketed(code, call.end() - 1)[1] - (call[2] == "store")
 
 
 def has_main(code: str) -> bool:

@@ -6,10 +6,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from ..base.display_hook import interactive_shell
 from ..base.errors import LabError, suggest
 from ..measure.op_reports import Verification
 from .language import Body
-from .op import CustomOp, define, interactive_shell
+from .op import CustomOp, define
 
 _KEYWORDS = ("threads", "workgroup", "tune", "example", "outputs", "mutates")
 _LAUNCH = ("threads", "workgroup")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from ..base.display_hook import interactive_shell
 from ..base.errors import LabError, check_choice, suggest
 from ..base.files import user_path
 from ..base.options import OPTION_NAMES, Options
@@ -220,10 +220,6 @@ class CustomOp:
 
 def _known_or_zero(number: Any) -> Any:
     return number if number.node.has_hint() else 0
-
-
-def interactive_shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def define(function: Any, body: Body, elementwise: bool, **settings: Any) -> CustomOp:

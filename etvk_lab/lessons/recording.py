@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..custom.language import Body, _bracketed, edited
+from ..custom.language import Body, bracketed, edited
 from .puzzles import Puzzle
 
 _MAX_EVENTS = 255
@@ -110,7 +110,7 @@ def _logged_slots(code: str, sites: list[_Site]) -> str:
     for declared in re.finditer(r"\bshared\s+float\s+(\w+)\s*\[[^\]]*\]\s*;", code):
         name = declared[1]
         for use in re.compile(rf"\b{name}\s*\[").finditer(code, declared.end()):
-            end, _ = _bracketed(code, use.end() - 1)
+            end, _ = bracketed(code, use.end() - 1)
             assigned = re.match(r"\]\s*([-+*/]?)=(?!=)", code[end:])
             action = "read" if not assigned else "update" if assigned[1] else "write"
             opening = f"log_slot({len(sites)}, {name}.length(), int("
@@ -126,7 +126,7 @@ def _bounded_loops(code: str) -> str:
     code = re.sub(r"(\bfor\s*\([^;]*;)([^;]*);", bounded, code)
     edits = []
     for loop in re.finditer(r"\bwhile\s*\(", code):
-        end, _ = _bracketed(code, loop.end() - 1)
+        end, _ = bracketed(code, loop.end() - 1)
         edits += [(loop.end(), loop.end(), "log_turn() && ("), (end, end, ")")]
     return edited(code, edits)
 

@@ -12,6 +12,7 @@ from ..base.display_hook import display
 from ..base.errors import LabError
 from ..base.options import Options
 from ..base.text import counted, shortened, show_bytes, show_microseconds, show_number
+from .noise import within_noise
 from .roofline import RooflinePeaks, roofline_peaks
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ _MEANINGS = (
     "Times are warm medians on the GPU's clock, without staging."
 )
 _NOISY = 0.25
-_LEAST_NOISE = 0.05
 
 
 @dataclass(frozen=True)
@@ -193,13 +193,12 @@ class Tuning:
 
     @property
     def tied(self) -> list[Constants]:
-        """The other variants that are within the noise of the best: two spreads, or else 5%."""
+        """The other variants that are within the noise of the best."""
         best, *others = self.table[self.table["status"] == "ok"].to_dict("records")
         return [
             {name: row[name] for name in self.best}
             for row in others
-            if row["us"] - best["us"]
-            <= max(row["spread_us"] + best["spread_us"], _LEAST_NOISE * row["us"])
+            if within_noise(row["us"], best["us"], row["spread_us"] + best["spread_us"])
         ]
 
     @property

@@ -10,13 +10,12 @@ import pandas as pd
 from ...base.text import show_number
 from ...measure.check import Check
 from ...measure.memory import MemoryReport
+from ...measure.noise import within_noise
 from ...measure.profile import Profile
 from ...measure.tables import DispatchTable, allocations
 from ...program import Program
 from .setups import Setup, differing_settings, graph_names
 from .worker import Step
-
-_LEAST_NOISE = 0.05  # samples taken together agree better than runs taken seconds apart
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,12 +57,11 @@ class Difference:
 
 
 def difference(baseline: Profile, other: Profile) -> Difference:
-    """The noise is the two spreads together, and at least 5% of the longer time."""
     times = baseline.gpu_ms, other.gpu_ms
     if not min(times):
         return Difference(1.0, True)
-    noise = max(baseline.gpu_spread_ms + other.gpu_spread_ms, _LEAST_NOISE * max(times))
-    return Difference(other.gpu_ms / baseline.gpu_ms, abs(times[0] - times[1]) <= noise)
+    spreads = baseline.gpu_spread_ms + other.gpu_spread_ms
+    return Difference(other.gpu_ms / baseline.gpu_ms, within_noise(*times, spreads))
 
 
 def verdict_on_time(baseline: Run, other: Run) -> str:
