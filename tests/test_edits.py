@@ -179,3 +179,9 @@ def test_a_reshape_drops_the_padding_of_axes_that_are_gone():
     graph = edits.with_options(two_branches(), {"layouts": layouts})
     graph = edits.redeclare(graph, Declaration("input", "x", "6"))
     assert graph.options["layouts"] == {"neg": lab.Layout("texture", pad={0: 2})}
+
+
+@pytest.mark.parametrize("op", ["aten.layer_norm", "aten.rms_norm", "aten.linear"])
+def test_a_draft_fits_the_node_that_it_follows(op):
+    graph = added_as_drafted(lab.llama_block(), op)
+    assert graph.nodes[-1].inputs[1].shape[-1] == 128

@@ -204,6 +204,7 @@ def test_attention_layers_share_only_their_position(open_workbench):
         bench.expect(bench.label("Name")).to_have_value(name)
         bench.label("contents").select_option("random")
         bench.press("Replace its elements")
+        bench.expect(bench.root.get_by_role("button", name="Replace its elements")).to_be_hidden()
     bench.measured()
     assert bench.execute("print(w.graph['cos'].data.equal(w.graph['sin'].data))") == "False"
 

@@ -39,7 +39,10 @@ def with_current_ops(graph: Graph) -> Graph:
     """The graph itself, unless one of its custom ops has been defined again."""
     if all(REGISTRY.get(node.op.name, node.op) is node.op for node in graph.nodes):
         return graph
-    return Draft(graph).built()
+    try:
+        return Draft(graph).built()
+    except LabError as error:
+        raise LabError(f"A custom op was defined again, and no longer fits. {error}") from error
 
 
 def redeclare(graph: Graph, declaration: Declaration) -> Graph:

@@ -162,6 +162,8 @@ def draft_fields(
             argument = graph[names[name]]
         elif name in _POSITIONS and isinstance(argument, int):
             argument = _position(graph) or argument
+        elif name == "normalized_shape" and isinstance(arguments.get("input"), Value):
+            argument = list(arguments["input"].shape[-len(example.get(name, [1])) :])
         elif required and name not in chosen:
             is_activation = takes_tensor(op, name, argument) and (
                 name == next(iter(op.signature.parameters)) or _kind(name, argument) == "input"

@@ -165,7 +165,7 @@ def show_setting(value: object) -> str:
         parts = (value.storage, value.packing, value.pad and f"pad {show_setting(value.pad)}")
         return " ".join(str(part) for part in parts if part and part != "auto")
     if isinstance(value, Limits):
-        return show_setting({name: n for name, n in vars(value).items() if n is not None})
+        return show_setting({name: n for name, n in vars(value).items() if n})
     if isinstance(value, Mapping):
         return ", ".join(f"{key}: {show_setting(item)}" for key, item in value.items()) or "none"
     if isinstance(value, frozenset):
