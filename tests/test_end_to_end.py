@@ -106,6 +106,13 @@ def test_ordinary_rounding_in_a_deep_model_passes():
     assert report.ok and 1e-3 < report.output_error < 5e-2
 
 
+def test_a_channel_that_cancels_in_a_folded_batch_norm_passes():
+    model = nn.Sequential(nn.Conv2d(16, 256, 1), nn.BatchNorm2d(256)).eval()
+    with torch.no_grad():
+        model[1].running_mean[::8] = model[0].bias[::8] = 40 + torch.rand(32)
+    assert in_half(model, torch.randn(1, 16, 8, 8)).ok
+
+
 def test_near_ties_and_cancellation_pass_end_to_end():
     table, tied, x = torch.randn(3, 8), torch.tensor([[1.0, 1.0002, 0.5]]), torch.randn(16, 256)
     report = in_half(lambda x: table[x.argmax(-1)] * 2, tied)

@@ -157,6 +157,8 @@ class NodeCheck:
             if self._verdict(step, found)[1]:
                 error = self._verdict(step, found)[0]
                 nearer = _without_rounding(step, found, self.numbers)
+                if self._only_strays(step, nearer):
+                    nearer = _without_rounding(step, found, self.numbers, thorough=True)
                 if not self._verdict(step, nearer)[1]:
                     found = nearer
                     self.excused.add(step)
@@ -182,6 +184,12 @@ class NodeCheck:
         ]
         faults = dict.fromkeys(verdict.fault for verdict in verdicts if verdict.fault)
         return max(verdict.error for verdict in verdicts), "; ".join(faults)
+
+    def _only_strays(self, step: Step, found: Tensors) -> bool:
+        """Whether floats are right as a whole, and wrong in some elements."""
+        error, fault = self._verdict(step, found)
+        dtypes = (torch.float16 if step.rounds else value.dtype for value in found)
+        return bool(fault) and error < max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
 
     def _overflowed_input(self, step: Step) -> str:
         for member in step.ancestry() if step.rounds else ():
@@ -283,12 +291,12 @@ def unclipped(step: Step) -> dict[Value, torch.Tensor]:
 
 
 def _without_rounding(
-    step: Step, found: dict[Value, torch.Tensor], numbers: dict[str, int]
+    step: Step, found: dict[Value, torch.Tensor], numbers: dict[str, int], thorough: bool = False
 ) -> dict[Value, torch.Tensor]:
     """What was found, with the expected number wherever rounding explains the difference."""
     return {
         value: eased(found[value], step.expected[value].to(value.dtype), slack)
-        for value, slack in rounding_slack(step, numbers).items()
+        for value, slack in rounding_slack(step, numbers, thorough).items()
     }
 
 

@@ -22,6 +22,7 @@ Adjust = Callable[[Node | None, Value, torch.Tensor], torch.Tensor]
 _NOISE = {False: 1e-5, True: 1e-3}
 _BFLOAT_NOISE = 4e-3
 _NOISE_PAIRS = 3
+_THOROUGH_PAIRS, _THOROUGH_MARGIN = 8, 4
 # These read an element's bits, or use the limits of its dtype.
 _KNOWS_ITS_DTYPE = re.compile(r"view\w*\.dtype|nan_to_num|nextafter")
 
@@ -127,13 +128,14 @@ class Step:
         return list(ordered)
 
 
-def rounding_slack(step: Step, numbers: Mapping[str, int]) -> Tensors:
+def rounding_slack(step: Step, numbers: Mapping[str, int], thorough: bool = False) -> Tensors:
     """For each element of the step's results, how far rounding errors on the way could move it.
 
     This is large at a near-tie or a cancellation, where a right kernel may differ from PyTorch.
+    A few runs tell that for most elements. `thorough` gives a bound that holds for millions.
     """
     slack = {value: torch.zeros(found.shape).double() for value, found in step.found.items()}
-    for trial in range(2 * _NOISE_PAIRS):
+    for trial in range(2 * (_THOROUGH_PAIRS if thorough else _NOISE_PAIRS)):
         # Each noise is tried with both signs, so one of the two breaks a near-tie the other way.
         generator, sign = torch.Generator().manual_seed(trial // 2), (-1) ** trial
         shaken: Tensors = {}
@@ -150,7 +152,7 @@ def rounding_slack(step: Step, numbers: Mapping[str, int]) -> Tensors:
                 return slack
         for value in slack:
             slack[value] = slack[value].maximum(movement(shaken[value], step.expected[value]))
-    return slack
+    return {value: x * _THOROUGH_MARGIN for value, x in slack.items()} if thorough else slack
 
 
 def movement(moved: torch.Tensor, unmoved: torch.Tensor) -> torch.Tensor:
