@@ -187,6 +187,7 @@ def test_the_npz_beside_a_file(tmp_path, capsys):
     assert "differs from sum.npz at call 2 of 2" in capsys.readouterr().out
     bench = lab.Workbench(lab.load(path))
     assert bench.check.first_bad == "twice"
+    assert "Differs from PyTorch and sum.npz" in bench._repr_mimebundle_()[0]["text/html"]
     bench.close()
 
 

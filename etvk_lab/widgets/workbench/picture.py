@@ -19,7 +19,8 @@ def picture(drawing: str, settings: str, results: dict[str, Any], curves: dict[s
     if not results:
         return graph
     time, peak, verdict = results["time"], results["peak"], results["verdict"]
-    outcome = f"{verdict['value']} {'' if verdict['ok'] else 'from '}PyTorch: {verdict['note']}"
+    verb = "Matches" if verdict["ok"] else "Differs from"
+    outcome = f"{verb} {verdict['against']}: {verdict['note']}"
     body = [
         _section(results["latency_title"], results["latency_note"], results["latency"]),
         _section("Memory per tensor", results["memory_note"], results["memory"]),

@@ -27,18 +27,20 @@ def _time(milliseconds: float) -> str:
 
 def _verdict(run: Run) -> dict[str, Any]:
     check = run.check
+    against = check.compared_with
     if check.ok:
         note = f"worst error {run.error:.1e}" if run.error else "exactly"
-        return {"ok": True, "value": "Matches", "note": note}
-    first = check.table[~check.table["ok"].astype(bool)].iloc[0]
-    problem = f"{first['node']} is the first node that differs from PyTorch: {first['note']}."
-    note = f"first at {first['node']}"
+        note = f"{note}. {check.not_compared}" if check.not_compared else note
+        return {"ok": True, "value": "Matches", "against": against, "note": note}
+    wrong = check.table[~check.table["ok"].astype(bool)]["node"]
+    node = check.first_bad if check.first_bad in set(wrong) else next(iter(wrong), check.first_bad)
     return {
         "ok": False,
         "value": "Differs",
-        "note": note,
-        "node": first["node"],
-        "problem": problem,
+        "against": against,
+        "note": f"first at {node}",
+        "node": node,
+        "problem": f"{check.problem}.",
     }
 
 

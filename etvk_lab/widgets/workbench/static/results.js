@@ -9,7 +9,7 @@ export function share(amount, most) {
 
 function tile(label, tone, { value, note: remark, change, tooltip } = {}, onclick) {
   return h(`.wb-tile.${tone}`, { title: tooltip, onclick },
-    h("span.etvk-label", {}, label), h("b", {}, value ?? "–"),
+    h("span.etvk-label.wb-name", { title: label }, label), h("b", {}, value ?? "–"),
     h("span.etvk-faint.wb-name", { title: remark }, remark ?? " "),
     h("span.wb-change.wb-name", { title: change && `Against the run before this one: ${change}` }, change || " "));
 }
@@ -19,7 +19,7 @@ export function headline(bench) {
   bench.watch(["results"], region(element, ({ time, peak, verdict, cpu_note, device }) => [
     tile("GPU time", "time", time),
     tile("Peak memory", "peak", peak),
-    tile("Against PyTorch", verdict ? (verdict.ok ? "good" : "bad") : "",
+    tile(`Against ${verdict?.against ?? "PyTorch"}`, verdict ? (verdict.ok ? "good" : "bad") : "",
       verdict && { ...verdict, value: `${verdict.ok ? "✓" : "✗"} ${verdict.value}`, change: cpu_note },
       () => verdict?.node && bench.select(verdict.node)),
     h(".wb-device.etvk-faint", {}, device ? `On ${device}` : " "),
