@@ -136,6 +136,15 @@ def test_unique_along_the_last_dim(name):
     assert_traces(lambda x: getattr(x, name)(dim=-1, return_counts=True), x, fallback="cpu")
 
 
+def test_a_half_that_overflows_only_in_pytorch_is_traced():
+    x, y = torch.tensor([5.0, 1.0]).half(), torch.tensor([-4.0, 1.0]).half()
+    assert F.soft_margin_loss(x, y).isinf()
+    with pytest.warns(UserWarning, match="could not be compared.*overflows float16"):
+        graph = lab.trace(F.soft_margin_loss, (x, y))
+    with on_vulkan(graph) as program:
+        assert_close(program(x, y), F.soft_margin_loss(x.float(), y.float()).half())
+
+
 def test_adaptive_max_pool3d():
     assert_traces(lambda x: F.adaptive_max_pool3d(x, (2, 3, None), True), noise(3, 4, 4, 6))
 

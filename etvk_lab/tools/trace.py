@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from ..base.errors import LabError
 from ..base.text import counted
 from ..graph.graph import Graph
 from ..graph.origin import KnownCall
 from ..importers.export import trace as exporting
 from ..measure.comparison import TOLERANCES
-from ..measure.end_to_end import end_to_end_limit, has_halves, import_difference
+from ..measure.end_to_end import end_to_end_limit, has_halves, import_difference, results_of
 
 
 def trace(
@@ -43,4 +44,10 @@ def _difference(graph: Graph, calls: Sequence[KnownCall]) -> str:
     limit = end_to_end_limit(graph, half=True) if has_halves(graph) else TOLERANCES[torch.float32]
     with torch.random.fork_rng(devices=[]):
         difference = import_difference(graph, calls, limit)
-    return difference.describe(graph, "the model's", len(calls)) if difference else ""
+    if difference is None:
+        return ""
+    # Some of PyTorch's CPU kernels overflow a half inside, and their decompositions do not.
+    expected = results_of(graph, calls[difference.call])[difference.value]
+    if expected.dtype == torch.float16 and (expected.isnan() | expected.isposinf()).any():
+        raise LabError(f"the model's own {difference.value.name} overflows float16.")
+    return difference.describe(graph, "the model's", len(calls))
