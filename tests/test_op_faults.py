@@ -145,6 +145,18 @@ def test_a_half_that_overflows_only_in_pytorch_is_traced():
         assert_close(program(x, y), F.soft_margin_loss(x.float(), y.float()).half())
 
 
+def test_elements_that_a_model_never_writes_do_not_fail_its_trace():
+    def model(x):
+        torch.full((2, 64), 7.0)  # the allocator is likely to hand this memory out again
+        out = torch.empty(2, 64)
+        out[0] = x
+        return out, torch.empty_strided((5, 5), (2, 1), dtype=torch.int32)
+
+    x = noise(64)
+    with on_vulkan(lab.trace(model, x)) as program:
+        assert torch.equal(program(x)[0][0], x)
+
+
 def test_adaptive_max_pool3d():
     assert_traces(lambda x: F.adaptive_max_pool3d(x, (2, 3, None), True), noise(3, 4, 4, 6))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from .objects import MISSING, Holder, Place, is_plain, walk
 
 # Smaller tensors are copied at once, since not every write shows: batch norm's do not.
 _SMALL_BYTES = 1 << 16
+_EMPTY = re.compile("aten::(new_)?empty")
 _ZEROS = (torch.ops.aten.zeros, torch.ops.aten.zeros_like, torch.ops.aten.new_zeros)
 
 
@@ -202,6 +204,9 @@ class Watcher(TorchDispatchMode):
         for tensor in filter(has_memory, result if isinstance(result, tuple | list) else [result]):
             if storage_key(tensor) not in operands:
                 self._new.add(storage_key(tensor))
+                # In a graph `empty` gives zeros, and constant folding hides where they came from.
+                if schema is not None and _EMPTY.match(schema.name):
+                    as_bytes(tensor.untyped_storage()).zero_()
             if getattr(func, "overloadpacket", None) in _ZEROS:
                 self._snapshots[0].zeroed[storage_key(tensor)] = tensor.untyped_storage()
         return result
