@@ -63,7 +63,7 @@ def profile_summary(profile: Profile) -> str:
 
 
 def profile_html(profile: Profile) -> str:
-    detail = counted(len(profile.table), "dispatch")
+    detail = counted(profile.dispatch_count, "dispatch")
     if profile.sizes:
         detail += " at " + ", ".join(f"{name} = {size}" for name, size in profile.sizes.items())
     bars = bars_html(latency_bars(profile, _MAX_ROWS))

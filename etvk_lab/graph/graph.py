@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -27,6 +28,15 @@ class Graph(BaseGraph):
     def save(self, path: str | os.PathLike[str], /, **options: Any) -> None:
         """Write an `.etvk` file, weights included. `options` are `compile`'s, and go with it."""
         saving.save(self, path, options)
+
+    def to_pte(self, path: str | os.PathLike[str], /, **options: Any) -> None:
+        """Lower the graph through ExecuTorch's Vulkan partitioner, and write a `.pte` file.
+
+        `options` are `compile`'s, and `partitioner=` takes a dict of the partitioner's own. It
+        warns of whatever did not take effect.
+        """
+        # The exporter is built on graphs, so it is found by name, and only when it is needed.
+        importlib.import_module("etvk_lab.etvk.export").to_pte(self, path, options)
 
     def to_python(self, **options: Any) -> str:
         """A script that builds this graph and compiles it. Large weights get random stand-ins."""

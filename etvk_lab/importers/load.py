@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from ..base.errors import LabError
-from ..base.files import user_path
+from ..base.files import Location, user_path
 from ..graph.graph import Graph
 from ..graph.serialize.saving import load_into
 from .recording import with_recording
@@ -15,7 +16,7 @@ _KINDS = ".pte (ExecuTorch), .pt2 (torch.export) and .etvk (Graph.save)"
 
 def load(
     path: str | os.PathLike[str],
-    data: str | os.PathLike[str] | None = None,
+    data: Location | Sequence[Location] | None = None,
     method: str = "forward",
     delegate: int | None = None,
 ) -> Graph:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,20 +11,37 @@ import torch
 from ..base import sizes
 from ..base.errors import LabError, suggest
 from ..graph.arguments import Input
+from ..graph.graph import Graph
 from ..graph.nodes import Value
 from ..graph.scalars import scalar_inputs
+from ..runtime.calls import Signature
 from ..runtime.executor import Executor
 
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
 
+IntegerRange = Callable[[Value, Mapping[str, int]], tuple[int, int]]
+"""For an input and a call's sizes, a range that its readers accept. Its upper end is left out."""
+
+
 def seeded_inputs(executor: Executor, given: Mapping[str, int] | None = None) -> list[Input]:
-    """Inputs at the `given` dims and scalars. Other dims are as at the last call.
+    """Inputs at the `given` dims and scalars. Other dims are as at the last call."""
+    integers = functools.partial(_integer_range, executor)
+    return draw_inputs(executor.graph, executor.signature, executor.dims, given or {}, integers)
+
+
+def draw_inputs(
+    graph: Graph,
+    signature: Signature,
+    dims: Mapping[str, int],
+    given: Mapping[str, int],
+    integers: IntegerRange = lambda value, numbers: (0, 2),
+) -> list[Input]:
+    """Inputs at the `given` dims and scalars, and otherwise at `dims`.
 
     Few values are valid for indices, positions and masks, so an input that has an example is that
     example, repeated or cut to size.
     """
-    given, graph = dict(given or {}), executor.graph
     scalars = scalar_inputs(graph)
     known = [*graph.dims, *scalars]
     for name, number in given.items():
@@ -32,15 +50,15 @@ def seeded_inputs(executor: Executor, given: Mapping[str, int] | None = None) ->
         low, high = sizes.bounds(graph.symbols.get(name, sizes.Bounded(name)))
         if not isinstance(number, int) or not low <= number <= high:
             raise LabError(f"{name} must be an int from {low} to {high}; got {number!r}.")
-    numbers = {**executor.dims, **given}
+    numbers = {**dims, **given}
     while True:
         generator = torch.Generator().manual_seed(0)
         inputs = [
-            _draw(executor, value, scalars.get(value.name), numbers, generator)
+            _draw(integers, value, scalars.get(value.name), numbers, generator)
             for value in graph.inputs
         ]
         try:
-            executor.signature.bind(inputs)
+            signature.bind(inputs)
             return inputs
         except LabError:
             # Largest dims may not go together, as when S could pass the length of a cache.
@@ -58,7 +76,7 @@ def _example(value: Value) -> Any:
 
 
 def _draw(
-    executor: Executor,
+    integers: IntegerRange,
     value: Value,
     scalar: sizes.Bounded | None,
     numbers: Mapping[str, int],
@@ -82,12 +100,11 @@ def _draw(
         return torch.randn(shape, generator=generator).to(value.dtype)
     if scalar is not None:
         return torch.full(shape, max(scalar.min, 0), dtype=value.dtype)
-    low, high = _integer_range(executor, value, numbers)
+    low, high = integers(value, numbers)
     return torch.randint(low, high, shape, generator=generator).to(value.dtype)
 
 
 def _integer_range(executor: Executor, value: Value, numbers: Mapping[str, int]) -> tuple[int, int]:
-    """A range that every reader is likely to accept. Its upper end is left out."""
     nodes = executor.partition.original.nodes
     if any(node.op.short_name in _DIVISIONS and value in node.inputs[1:] for node in nodes):
         return 1, 2 if value.dtype == torch.bool else 8

@@ -55,6 +55,10 @@ class Profile:
     shaders: tuple[str, ...] = ()
     """For each row of `table`, its kernel's name without its op's."""
 
+    @property
+    def dispatch_count(self) -> int:
+        return len(self.table)
+
     def by_shader(self) -> pd.DataFrame:
         """`table`, with each dispatch's `shader`."""
         known = len(self.shaders) == len(self.table)
@@ -69,7 +73,7 @@ class Profile:
     def __repr__(self) -> str:
         return (
             f"{self.gpu_ms:.4g} ms on the GPU (spread {self.gpu_spread_ms:.2g}) and "
-            f"{self.wall_ms:.4g} ms a call, in {len(self.table)} dispatches, on {self.device}"
+            f"{self.wall_ms:.4g} ms a call, in {self.dispatch_count} dispatches, on {self.device}"
         )
 
     def to_trace(self, path: str | os.PathLike[str]) -> None:

@@ -10,8 +10,13 @@ from typing import Any
 
 import pandas as pd
 
-from ..base.errors import LabError
-from ..etvk.partitioner import Refusal, Verdict, ask_about_nodes, ask_about_program
+from ..etvk.partitioner import (
+    Refusal,
+    Verdict,
+    ask_about_nodes,
+    ask_about_program,
+    check_partitioner_options,
+)
 from ..graph.graph import Graph
 from ..graph.nodes import Node
 from ..measure.tables import support_table
@@ -68,11 +73,7 @@ def explain(
     `partitioner` holds the options of ExecuTorch's `VulkanPartitioner`, and `options` are
     `compile`'s. A graph from a `.pte` shows what the file has, unless `partitioner` is given.
     """
-    if not isinstance(partitioner, Mapping | None):
-        raise LabError(
-            "partitioner= takes VulkanPartitioner's options as a dict, such as "
-            f"{{'require_dynamic_shapes': True}}; got {partitioner!r}."
-        )
+    check_partitioner_options(partitioner)
     table = support_table(partition_for_device(graph, graph_options(graph, options)))
     verdict, origins = _verdict(graph, partitioner)
     reasons = _reasons(graph.nodes, origins, verdict.refusals)

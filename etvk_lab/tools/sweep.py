@@ -23,6 +23,8 @@ import torch
 from ..base.errors import LabError, suggest
 from ..base.options import OPTION_NAMES
 from ..base.progress import progress_bar
+from ..etvk.native import NativeProgram, native
+from ..etvk.runners import Runner, open_runner
 from ..gpu.device import open_device
 from ..graph.graph import Graph
 from ..graph.scalars import scalar_inputs
@@ -31,6 +33,9 @@ from ..program import Program, compile
 
 Point = dict[str, Any]
 Row = dict[str, Any]
+
+_NATIVE = ("runner", "adb")
+_SETTINGS = (*OPTION_NAMES, *_NATIVE)
 
 
 @dataclass(frozen=True)
@@ -81,19 +86,32 @@ class _Bench(threading.local):
     """Keeps a thread's last program, for the next point that differs only in its sizes."""
 
     key: Any = None
-    program: Program | None = None
+    program: Program | NativeProgram | None = None
+    runners: dict[tuple[Any, Any], Runner] | None = None
+    """While a sweep runs in this thread, its programs share these, so a phone gets each once."""
 
     def clear(self) -> None:
         program, self.key, self.program = self.program, None, None
         if program:
             program.close()
 
-    def measure(self, job: _Job, group: int, point: Point, row: Row) -> None:
+    def _open(self, job: _Job, point: Point, row: Row) -> Program | NativeProgram:
         options = {name: value for name, value in point.items() if name in OPTION_NAMES}
-        row["device"] = open_device(options.get("device")).adapter.label
+        place = {name: point[name] for name in _NATIVE if name in point.keys() - job.arguments}
+        runner, adb = place.get("runner"), place.get("adb")
+        if runner is None:
+            row["device"] = open_device(options.get("device")).adapter.label
+            return compile(job.graph(point), **options)
+        if self.runners is not None:
+            if (runner, adb) not in self.runners:
+                self.runners[runner, adb] = open_runner(runner, adb)
+            runner = self.runners[runner, adb]
+        return native(job.graph(point), runner, adb, **options)
+
+    def measure(self, job: _Job, group: int, point: Point, row: Row) -> None:
         if self.program is None or self.key != (job.token, group):
             self.clear()
-            self.program, self.key = compile(job.graph(point), **options), (job.token, group)
+            self.program, self.key = self._open(job, point, row), (job.token, group)
         program = self.program
         row["device"] = program.device
         _check_sizes(job.sizes, program.graph)
@@ -105,8 +123,11 @@ class _Bench(threading.local):
             raise LabError(repr(check))
         profile = program.profile(*inputs)
         row |= {name: getattr(profile, name) for name in SWEEP_TIMES}
-        row["peak_bytes"], row["dispatches"] = program.memory.peak_bytes, len(profile.table)
-        row["cpu_nodes"] = int((program.support["runs_on"] == "cpu").sum())
+        row["dispatches"] = profile.dispatch_count
+        if isinstance(program, Program):  # ExecuTorch's runtime does not report its memory
+            row["peak_bytes"] = program.memory.peak_bytes
+        places = program.support if isinstance(program, Program) else check.table
+        row["cpu_nodes"] = int((places["runs_on"] == "cpu").sum())
 
 
 _bench = _Bench()
@@ -133,7 +154,7 @@ def _check_sizes(names: Iterable[str], graph: Graph, others: Iterable[str] = ())
         if name not in known:
             raise LabError(
                 f"The axis {name!r} is not an argument of the builder, a compile option, or a Dim "
-                f"or scalar of the graph.{suggest(name, [*others, *known, *OPTION_NAMES])}"
+                f"or scalar of the graph.{suggest(name, [*others, *known, *_SETTINGS])}"
             )
 
 
@@ -164,8 +185,8 @@ def _plan(build: Any, axes: dict[str, list[Any]]) -> _Job:
         if name not in axes and parameter.default is parameter.empty:
             given = ", ".join(axes) or "none"
             raise LabError(f"The builder needs {name!r}; give it as an axis. The axes are {given}.")
-    arguments = tuple(n for n in axes if n in named or (takes_any and n not in OPTION_NAMES))
-    job = _Job(build, arguments, tuple(n for n in axes if n not in (*arguments, *OPTION_NAMES)))
+    arguments = tuple(n for n in axes if n in named or (takes_any and n not in _SETTINGS))
+    job = _Job(build, arguments, tuple(n for n in axes if n not in (*arguments, *_SETTINGS)))
     if job.sizes:
         try:
             first = job.graph({name: values[0] for name, values in axes.items()})
@@ -181,12 +202,16 @@ def _outcome(future: Future[Row]) -> Row:
 
 
 def _run_here(tasks: dict[int, tuple[Any, ...]], rows: dict[int, Row]) -> Generator[None]:
+    runners = _bench.runners = {}
     try:
         for index, task in tasks.items():
             rows[index] = _measure(*task)
             yield
     finally:
         _bench.clear()
+        _bench.runners = None
+        for runner in runners.values():
+            runner.close()
 
 
 def _run_on(
@@ -220,6 +245,8 @@ def sweep(
     An axis is an argument of `build`, an option of `compile`, or a Dim or scalar of the graph. The
     last kind is the quickest, since its points share a program. A point that fails has its reason
     in `error`, and no times. An interrupt ends the sweep, and returns the rows so far.
+
+    `runner` and `adb` are axes too, as for `native`. A `runner` of None is the lab's own.
     """
     if not isinstance(executor, Executor | None):
         raise LabError(

@@ -1,0 +1,112 @@
+"""ETDumps that ExecuTorch's own Vulkan runtime recorded."""
+
+import json
+import random
+
+import pytest
+import torch
+
+import etvk_lab as lab
+
+
+def dump(name):
+    return lab.data_file(f"native/{name}.etdp")
+
+
+def model(name):
+    return lab.data_file(f"{'native' if name == 'mixed' else 'pte'}/{name}.pte")
+
+
+@pytest.mark.parametrize(
+    ("name", "shaders", "microseconds"), [("cpu_fallback", 8, 2082.5), ("convnet", 12, 1790.8)]
+)
+def test_the_times_are_the_dumps_without_the_warm_up(name, shaders, microseconds):
+    graph = lab.load(model(name))
+    profile = lab.read_etdump(dump(name), graph)
+    runs = profile.events.groupby("run")["us"]
+    assert list(runs.count()) == [shaders] * 3
+    assert runs.sum()[2] == pytest.approx(microseconds, abs=0.05)
+    assert 1000 * profile.gpu_ms == pytest.approx(runs.sum()[1:].mean())
+    assert profile.wall_ms > profile.gpu_ms and f"{name}.etdp" in profile.device
+    for row in profile.events.itertuples():
+        assert (row.node is None) == ("nchw" in row.kernel)
+        assert row.node is None or row.node in {node.name for node in graph.nodes}
+
+
+def test_each_delegate_has_its_own_nodes_and_the_cpu_shows(tmp_path):
+    profile = lab.read_etdump(dump("cpu_fallback"), model("cpu_fallback"), device="a phone")
+    work = profile.table.query("kind in ('shader', 'cpu')")
+    assert list(work["node"]) == ["linear", "relu", "cumsum", "linear_1", "tanh"]
+    assert list(profile.table["kind"]).count("copy") == 4
+    assert "8 dispatches, on a phone" in repr(profile) and "cumsum" in profile._repr_html_()
+    assert profile.plot().axes
+    profile.to_trace(tmp_path / "trace.json")
+    assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) == 13
+
+
+def test_the_first_run_at_each_shape_is_a_warm_up():
+    profile = lab.read_etdump(dump("llama_kv"), model("llama_kv"))
+    assert list(profile.events.groupby("run")["warm_up"].first()) == [True, True, False, False]
+    assert profile.gpu_ms < 20  # the step that compiled the decoding shaders took 329 ms
+    assert profile.table.query("node == 'sdpa_with_kv_cache'").shape[0] == 5
+
+
+def test_a_mixed_file_is_read_whole_or_by_delegate():
+    whole = lab.read_etdump(dump("mixed"), model("mixed")).table
+    work = whole.query("kind in ('shader', 'cpu')")
+    assert list(work["node"]) == ["linear", "XnnpackBackend", "linear_1"]
+    part = lab.read_etdump(dump("mixed"), lab.load(model("mixed"), delegate=1)).table
+    assert list(part["us"]) == list(whole["us"][-5:])
+
+
+@pytest.mark.slow
+def test_a_hand_built_graph_gets_its_own_names():
+    """It exports to the calls of cpu_fallback.pte."""
+    loaded, graph = lab.load(model("cpu_fallback")), lab.Graph()
+    x = graph.op("linear", graph.input("x", (3, 12)), torch.ones(16, 12), torch.ones(16), name="a")
+    x = graph.op("cumsum", graph.op("relu", x, name="b"), 1, name="c")
+    x = graph.op("linear", x, *(v.data for v in loaded.nodes[3].inputs[1:]), name="d")
+    graph.output(graph.op("tanh", x, name="e"))
+    table = lab.read_etdump(dump("cpu_fallback"), graph).table
+    assert list(table.query("kind in ('shader', 'cpu')")["node"]) == list("abcde")
+
+
+@pytest.mark.parametrize(
+    ("recorded", "given"),
+    [("convnet", "cpu_fallback"), ("cpu_fallback", "mixed"), ("convnet", "mlp_texture")],
+)
+def test_a_dump_of_another_model_is_refused(recorded, given):
+    with pytest.raises(lab.LabError, match="another model"):
+        lab.read_etdump(dump(recorded), model(given))
+
+
+def test_a_damaged_dump_is_refused(tmp_path):
+    content, graph = dump("cpu_fallback").read_bytes(), lab.load(model("cpu_fallback"))
+    path = tmp_path / "damaged.etdp"
+    for length in (*range(16), *range(16, len(content), 997), len(content) - 1):
+        path.write_bytes(content[:length])
+        with pytest.raises(lab.LabError, match=r"damaged\.etdp is .*cut"):
+            lab.read_etdump(path, graph)
+    path.write_bytes(content.replace(b'{"', b'("'))
+    with pytest.raises(lab.LabError, match="no shader events"):
+        lab.read_etdump(path, graph)
+    with pytest.raises(lab.LabError, match="not an ETDump"):
+        lab.read_etdump(model("convnet"), graph)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*no run after the warm-up")
+def test_a_corrupted_dump_is_read_or_refused(tmp_path):
+    """A changed time is still sound, so not all are refused."""
+    content, graph = dump("cpu_fallback").read_bytes(), lab.load(model("cpu_fallback"))
+    generator, path, refused = random.Random(0), tmp_path / "damaged.etdp", 0
+    for _ in range(150):
+        damaged = bytearray(content)
+        for _ in range(3):
+            damaged[generator.randrange(len(content))] ^= generator.choice([1, 2, 16, 255])
+        path.write_bytes(damaged)
+        try:
+            lab.read_etdump(path, graph)
+        except lab.LabError:
+            refused += 1
+    assert 30 < refused < 150
