@@ -11,7 +11,7 @@ from browser import open_jupyterlab  # noqa: E402
 
 with (
     tempfile.TemporaryDirectory() as home,
-    open_jupyterlab(Path(home), height=935, scale=1.5) as jupyterlab,
+    open_jupyterlab(Path(home), width=1366, height=1000, scale=1.5) as jupyterlab,
 ):
     page = jupyterlab.run(
         "bench = lab.Workbench(lab.llama_block())\n"
