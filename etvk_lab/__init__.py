@@ -31,7 +31,7 @@ _LAZY = {
     "read_etdump": "etvk.etdump",
     "fits": "etvk.fits",
     "llama": "models.llama",
-    "trace_decoder": "models.traced",
+    "trace_decoder": "tools.trace_decoder",
     "generate": "tools.generate",
     "custom_op": "custom",
     "sweep": "tools.sweep",

@@ -135,7 +135,7 @@ def test_4_bit_embeddings_need_4_bit_weights():
 @pytest.mark.parametrize(
     ("model_type", "fields", "storage"),
     [
-        ("gpt2", {}, "buffer"),
+        pytest.param("gpt2", {}, "buffer", marks=pytest.mark.large),
         ("gemma2", {**WINDOW, "head_dim": 16}, "buffer"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "texture"),
     ],

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from ..base.errors import LabError
 from ..base.sizes import Dim
 from ..graph.graph import Graph
-from ..importers.export.trace import trace
-from .decoder import check_context, declare_end_tokens
+from ..models.decoder import check_context, declare_end_tokens
+from .trace import trace
 
 
 def trace_decoder(model: Any, context: int = 2048, max_prompt: int = 512) -> Graph:
