@@ -150,7 +150,8 @@ def draft_fields(
     Tensors are the `chosen` ones, or else `sources` in turn, or else new ones that suit those.
     """
     graph, names = _with_new_values(graph, chosen)
-    example, arguments, spare = _example(op), {}, list(sources)
+    example, spare = _example(op), list(sources)
+    arguments: dict[str, Any] = {}
     for name, parameter in op.signature.parameters.items():
         required = parameter.default is inspect.Parameter.empty
         argument = example.get(name, None if required else parameter.default)
