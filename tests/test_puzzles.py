@@ -20,6 +20,7 @@ MISTAKES = {
         ("x_load(i)", "x_load(0)", r"out\[1\] is .*, where x\[1\] = "),
         ("int i = THREAD;", ALONE, "values are right, but thread 0 makes 8 stores"),
         ("int i", "i", r"does not compile.\nline 2 .*line 3 of the cell.*'i' : undeclared"),
+        ("THREAD;", "THREAD", "^Not yet: the shader does not compile.\n.*end in a semicolon"),
         ("out_store", "out_stor", "Did you mean 'out_store'"),
     ],
     "guard": [

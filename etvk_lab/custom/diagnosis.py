@@ -28,7 +28,9 @@ _WORKGROUP = 4
 
 
 def _advice(message: str, body: Body) -> str:
-    """What was probably meant by a name that the compiler does not know, or cannot call so."""
+    """The likely slip behind one of the compiler's messages."""
+    if re.search(r"expecting .*SEMICOLON", message):
+        return ". Does the statement before this end in a semicolon?"
     unknown = re.match(r"'(\w+)' : (undeclared identifier|no matching overloaded)", message)
     if not unknown:
         return ""

@@ -79,7 +79,8 @@ def try_puzzle(name: str, glsl: str) -> Attempt:
                 return Attempt(name, fault, recording)
             fault, wrong = _wrong_values(puzzle, program(*puzzle.inputs.values()))
     except LabError as error:
-        return Attempt(name, str(error)[:1].lower() + str(error)[1:])
+        message = str(error).removeprefix(f"{puzzle.function.__name__}: ")
+        return Attempt(name, message[:1].lower() + message[1:])
     if not fault and (miss := next(faults.beside_the_point(puzzle, recording, _goal(name)), "")):
         fault = f"the values are right, but {miss}"
     return Attempt(name, fault, recording, wrong)
