@@ -89,7 +89,7 @@ def lowered(model, **options):
     from executorch.exir import to_edge_transform_and_lower
 
     program = torch.export.export(model, model.inputs(9), dynamic_shapes=model.dynamic)
-    partitioner = VulkanPartitioner({"alias_buffer_mutations": True, **options})
+    partitioner = VulkanPartitioner(options)
     return to_edge_transform_and_lower(program, partitioner=[partitioner]).to_executorch().buffer
 
 
