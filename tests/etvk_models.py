@@ -62,6 +62,8 @@ class Cached(torch.nn.Module):
 
     def forward(self, k, cos, sin, position):
         pos = position[0].item()
+        torch._check(cos.shape[0] == k.shape[0])
+        torch._check(sin.shape[0] == k.shape[0])
         torch._check(pos >= 0)
         torch._check(pos + k.shape[0] <= 20)
         self.op(k, cos, sin, self.cache, pos)
@@ -86,11 +88,14 @@ MODELS = {"gate": Gated, "add_norm": Normed, "rope_cache": Cached}
 
 def lowered(model, **options):
     from executorch.backends.vulkan import VulkanPartitioner
-    from executorch.exir import to_edge_transform_and_lower
+    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
     program = torch.export.export(model, model.inputs(9), dynamic_shapes=model.dynamic)
     partitioner = VulkanPartitioner(options)
-    return to_edge_transform_and_lower(program, partitioner=[partitioner]).to_executorch().buffer
+    # The check cannot follow a slice at a run-time position, so language models go without it.
+    config = EdgeCompileConfig(_check_ir_validity=False)
+    edge = to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config)
+    return edge.to_executorch().buffer
 
 
 if __name__ == "__main__":

@@ -5,12 +5,13 @@ import torch
 import torch.nn.functional as F
 
 import etvk_lab as lab
+from etvk_lab.custom import autotune_cache
 from etvk_lab.custom import op as custom_ops
 
 
 @pytest.fixture(autouse=True)
 def forget_ops(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(autotune_cache, "cache_folder", lambda: tmp_path / "cache")
     before = set(custom_ops._DEFINED)
     yield
     for name in custom_ops._DEFINED.keys() - before:

@@ -307,3 +307,19 @@ def test_two_hundred_toggles_leak_nothing(bench):
     assert later_resident - resident < 8 * 2**20
     bench.close()
     assert live_objects["Memory"] < objects["Memory"]
+
+
+def test_a_copy_of_a_shader_is_edited_and_measured(bench, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bench.graph = small_graph()
+    bench.wait()
+    file = tmp_path / ask(bench, "edit_shader", index=0)["result"]
+    assert file.name == "pointwise.glsl" and bench.check.ok
+    edited = file.read_text().replace("column, results)", "column, -results)")
+    file.write_text(edited)
+    ask(bench, "refresh")
+    assert "-results" in ask(bench, "shader", index=0)["result"] and not bench.check.ok
+    ask(bench, "edit_shader", index=0)
+    assert file.read_text() == edited
+    bench.save("bench.etvk")
+    assert lab.load("bench.etvk").options["shaders"] == "edited_shaders"

@@ -33,6 +33,8 @@ def test_flipping_storage_changes_the_plots(open_workbench):
     bench.box("sdpa").click()
     bench.root.get_by_role("button", name="Shader").first.click()
     bench.shows(".wb-code", "void main")
+    bench.press("Edit a copy")
+    bench.expect(bench.root.get_by_text("now compiles edited_shaders/")).to_be_visible()
 
 
 def test_rope_and_attention_are_built_by_clicking(open_workbench):

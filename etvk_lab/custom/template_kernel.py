@@ -109,7 +109,7 @@ class TemplateKernel(Kernel):
         return Template.read(self.path), self.variant, self.packing, *self.bind, *self.bind.values()
 
     def op(self, constants: Constants | None = None, **fields: Any) -> Op:
-        op = super().op(constants, **fields)
+        op = super().op(constants, files=(self.path,), **fields)
         tuned = op.tuned
         assert tuned
         op.tuned = lambda device: {**tuned(device), _FILES: Template.read(self.path)}
@@ -266,7 +266,7 @@ class TemplateKernel(Kernel):
             )
         if _lies_as(view, copy):
             return view
-        if name not in self.outputs and dtype == view.dtype:
+        if name not in self.outputs and stored == view.format.stored:
             return build.converted(view, layout)  # which does a weight's only once
         if name in self.reference.tensors:
             build.convert(copy.view(), view)

@@ -108,7 +108,7 @@ class Op:
     example: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """For a custom op, which has no `cases`: tensors and numbers that suit it, by name."""
     files: Sequence[Path] = ()
-    """The files or folders that `lower` reads. When one changes, a Workbench compiles again."""
+    """The files that its shader comes from. When one changes, a Workbench compiles again."""
 
     @property
     def short_name(self) -> str:

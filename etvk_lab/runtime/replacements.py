@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 import warnings
 from pathlib import Path
 
 from ..base.errors import LabError, suggest
+from ..base.files import user_path, writing
 from ..codegen.templates import SHADERS, Replacements
 
 
@@ -13,6 +16,20 @@ def _shaders_in(folder: Path) -> dict[str, Path]:
     files = (*folder.glob("*.glsl"), *folder.glob("include/*.glsl"))
     visible = (file for file in sorted(files) if not file.name.startswith("."))
     return {file.relative_to(folder).as_posix(): file for file in visible}
+
+
+def editable_copy(source: str, folder: str) -> Path:
+    """The file in `folder` that replaces the body of a whole shader. A missing one is copied."""
+    bodies = re.findall(r'^#line \d+ "(\w+\.glsl)"', source, re.MULTILINE)
+    if not bodies:
+        raise LabError("This is a custom op's shader. Edit it where the op is defined.")
+    file = user_path(folder) / bodies[-1]
+    if not file.exists():
+        with contextlib.suppress(OSError):  # writing the file then says what is wrong
+            file.parent.mkdir(parents=True)
+        with writing(file, ".glsl") as temporary:
+            temporary.write_bytes((SHADERS / file.name).read_bytes())
+    return file
 
 
 def read_replacements(folder: str) -> Replacements:

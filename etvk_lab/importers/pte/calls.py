@@ -73,7 +73,8 @@ def _find(name: str) -> Op:
         raise LabError(
             f"it calls {name}, which the lab does not know. If a library defines that op for "
             "PyTorch, import it first, and the op will run on the CPU. ET-VK's own are in "
-            "executorch.backends.vulkan.custom_ops_lib."
+            "executorch.backends.vulkan.custom_ops_lib. For an op that the lab exported, run its "
+            "lab.custom_op first."
         ) from None
 
 

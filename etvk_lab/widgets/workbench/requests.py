@@ -17,6 +17,7 @@ from ...graph.graph import Graph
 from ...graph.serialize.description import find_op
 from ...importers.load import load
 from ...models.presets import PRESETS
+from ...runtime.replacements import editable_copy
 from . import edits, palette
 from .draft import Arguments, Declaration
 from .experiment import Experiment
@@ -28,6 +29,7 @@ from .worker import Step
 
 _MODEL_SUFFIXES = (".etvk", ".pte", ".pt2", ".ptd")
 _MAX_LISTED = 200
+_SHADER_FOLDER = "edited_shaders"
 _EXPERIMENT_METHODS = ("start", "cancel", "release", "undo", "redo", "to_python")
 """Requests that the experiment answers by itself."""
 
@@ -190,6 +192,13 @@ class Requests:
 
     def shader(self, index: int) -> str:
         return self._run.dispatches.source(index)
+
+    def edit_shader(self, index: int) -> str:
+        """Gives the path of the copy that is compiled from now on."""
+        folder = self._graph.options.get("shaders") or _SHADER_FOLDER
+        file = editable_copy(self.shader(index), folder)
+        self.option("shaders", folder)
+        return str(file)
 
     def values(self, name: str) -> Future[dict[str, Any]]:
         bench, setup = self._bench, self._bench._setup

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import LabError
+from ...base.files import user_path
 from ...base.options import Options
 from ...gpu.device import open_device
 from ...graph.graph import Graph
@@ -37,10 +38,7 @@ class Setup:
 
 
 def fingerprint(graph: Graph) -> Fingerprint:
-    """A program is out of date once this differs from what it was when it was compiled.
-
-    To be watched, an op lists `files`. An option's value is a path, or has `files` too.
-    """
+    """A program is out of date once this differs from what it was when it was compiled."""
     named = graph.options.get("fuse")
     rules = named if isinstance(named, frozenset) else ()
     ops = [REGISTRY.get(node.op.name, node.op) for node in graph.nodes]
@@ -52,10 +50,8 @@ def fingerprint(graph: Graph) -> Fingerprint:
     }
     for op in dict.fromkeys(ops):
         found[op.name] = (op.lower, _tuned(op, graph), _stamps(op.files))
-    for name, option in graph.options.items():
-        files = [option] if isinstance(option, os.PathLike) else getattr(option, "files", ())
-        if files:
-            found[f"files of {name}"] = _stamps(files)
+    if folder := graph.options.get("shaders"):
+        found["edited shaders"] = _stamps([user_path(folder)])
     return found
 
 

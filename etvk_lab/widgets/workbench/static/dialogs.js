@@ -31,7 +31,7 @@ function openSheet(bench, title, size, actions, ...body) {
   return close;
 }
 
-export function showCode(bench, title, code, copyAtOnce = false) {
+export function showCode(bench, title, code, copyAtOnce = false, actions = {}) {
   const listing = h("pre.wb-code.etvk-mono", { tabindex: 0 }, highlighted(code));
   const outcome = h("span.etvk-faint", { role: "status" });
   async function copy() {
@@ -43,7 +43,9 @@ export function showCode(bench, title, code, copyAtOnce = false) {
       fill(outcome, "The browser withholds the clipboard. Press Ctrl+C.");
     }
   }
-  openSheet(bench, title, "large", [outcome, button("Copy", copy)], listing);
+  // An action gives true when the sheet has served its purpose.
+  const own = Object.entries(actions).map(([label, act]) => button(label, async () => (await act(outcome)) && close()));
+  const close = openSheet(bench, title, "large", [outcome, ...own, button("Copy", copy)], listing);
   // A shader starts with generated declarations. What its author wrote is near `main`.
   const main = code.indexOf("\nvoid main");
   const lines = (text) => text.split("\n").length;

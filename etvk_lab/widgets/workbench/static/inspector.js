@@ -93,7 +93,12 @@ function valuesView(bench, { name }) {
 function dispatchList(bench, { dispatches, partners }) {
   async function showShader({ index, kernel }) {
     const { result } = await bench.ask("shader", { index });
-    if (result) showCode(bench, `${kernel}, as compiled`, result);
+    async function edit(message) {
+      const { result: file } = await bench.ask("edit_shader", { index }, message);
+      if (file) bench.say("good", `The Workbench now compiles ${file}. Edit and save it, then come back here.`);
+      return Boolean(file);
+    }
+    if (result) showCode(bench, `${kernel}, as compiled`, result, false, { "Edit a copy": edit });
   }
   return [
     heading("Dispatches", partners.length ? `fused with ${partners.join(", ")}` : !dispatches.length && "none"),

@@ -1,0 +1,185 @@
+"""`export(format="etvk")`, as far as the ExecuTorch wheel can follow it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import etvk_models
+import pytest
+import torch
+from prototypes import define_add_norm, define_gate, define_rope_cache, forget_ops  # noqa: F401
+from torch.testing import assert_close
+
+import etvk_lab as lab
+
+GLSL = "backends/vulkan/runtime/graph/ops/glsl"
+DEFINITIONS = {"gate": define_gate, "add_norm": define_add_norm, "rope_cache": define_rope_cache}
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported")
+    for define in DEFINITIONS.values():
+        op = define()
+        op.export(folder, format="etvk")
+        op.remove()
+    return folder
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
+@pytest.fixture(scope="module")
+def lowered(exported):
+    python(etvk_models.__file__, exported)
+    return exported
+
+
+def test_the_files_are_laid_out_as_in_executorch(tmp_path):
+    files = define_add_norm().export(tmp_path, format="etvk")
+    assert {file.relative_to(tmp_path).as_posix() for file in files} == {
+        f"{GLSL}/custom_add_norm.glsl",
+        f"{GLSL}/custom_add_norm.yaml",
+        "backends/vulkan/runtime/graph/ops/impl/CustomAddNorm.cpp",
+        "backends/vulkan/test/test_custom_add_norm.py",
+        "backends/vulkan/test/test_custom_add_norm.npz",
+        "add_norm_etvk.py",
+        "README_add_norm.md",
+    }
+    assert set(files) == {file for file in tmp_path.rglob("*") if file.is_file()}
+    assert not any(b"etvk_lab" in file.read_bytes() for file in files)
+
+
+@pytest.mark.slow
+def test_executorchs_generator_compiles_every_variant(exported, tmp_path):
+    import executorch
+
+    generator = Path(executorch.__path__[0], "backends/vulkan/runtime/gen_vulkan_spv.py")
+    places = "--glsl-paths", exported / GLSL, "--output-path", tmp_path, "-t", tmp_path / "cache"
+    python(generator, *places, "--glslc-path", "glslc", "--nthreads", 1)
+    assert {file.stem for file in tmp_path.glob("*.spv")} == {
+        f"custom_{name}_{storage}_{dtype}"
+        for name in DEFINITIONS
+        for storage in ("buffer", "texture3d")
+        for dtype in ("float", "half")
+    }
+    assert not any(
+        "subgroup" in f.read_text().replace("any subgroup", "") for f in tmp_path.glob("*.glsl")
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", ["buffer", "texture"])
+def test_an_exported_template_runs_at_other_shapes(exported, storage):
+    sizes = {f"{name}_sizes": name for name in ("x", "update", "weight", "total", "normed")}
+    original = define_add_norm()
+    op = lab.custom_op(
+        template=exported / GLSL / "custom_add_norm.glsl",
+        bind=sizes | {f"t_{name}": name for name in sizes.values()} | {"eps": "eps"},
+        **original.settings | {"tune": None, "threads": lambda x: 16 * x.rows},
+    )(original)
+    g, shape = lab.Graph(), (lab.Dim("S", max=70), 131)
+    weight = torch.randn(131)
+    g.output(g.op(op, g.input("x", shape), g.input("update", shape), weight, 0.5))
+    program = lab.compile(g, storage=storage, fallback="error")
+    for length in (70, 3):
+        x, update = 30 * torch.randn(2, length, 131)
+        assert_close(program(x, update), original(x, update, weight, 0.5), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", ["called", "plain"])
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_a_lowered_model_runs_in_the_lab(lowered, name, spelling):
+    with pytest.raises(lab.LabError, match="custom_op"):
+        lab.load(lowered / f"{name}_{spelling}.pte")
+    op, model = DEFINITIONS[name](), etvk_models.MODELS[name]()
+    graph = lab.load(lowered / f"{name}_{spelling}.pte")
+    (node,) = (node for node in graph.nodes if node.op is op.definition)
+    assert graph.delegates[node.name] == 0
+    program = lab.compile(graph, storage="exported", fallback="error")
+    storages = set(program.tensors.query("role == 'activation'")["storage"])
+    assert storages == {"texture" if spelling == "called" else "buffer"}
+    for step, length in enumerate((7, 2)):
+        inputs = model.inputs(length, step)
+        assert_close(program(*inputs), model(*inputs), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_ops_that_only_look_like_the_function_are_left_alone(lowered):
+    assert b"custom_add_norm" not in (lowered / "nearly.pte").read_bytes()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_the_exported_test_passes(exported, name):
+    assert "OK" in python(exported / f"backends/vulkan/test/test_custom_{name}.py").stderr
+
+
+@pytest.mark.slow
+def test_single_elements_are_stored_to_buffers(tmp_path):
+    @lab.custom_op(
+        glsl="""
+        int row = GROUP.x;
+        float top = -INFINITY;
+        for (int i = THREAD; i < x_columns; i += THREADS) top = max(top, x_load(row, i));
+        top = team_max(top);
+        if (THREAD == 0) out_store(row, top * cos + mask_load(row));
+        """,
+        threads=lambda x, THREADS: x.rows * THREADS,
+        workgroup=32,
+        example=(torch.randn(6, 20), torch.rand(6) > 0.5),
+    )
+    def peak(x, mask, cos=2.0):
+        return x.amax(-1) * cos + mask
+
+    peak.export(tmp_path, format="etvk")
+    assert '"t_out", DTYPE, "buffer"' in (tmp_path / GLSL / "custom_peak.glsl").read_text()
+    assert "outputs_storage=utils.CONTIGUOUS_BUFFER" in (tmp_path / "peak_etvk.py").read_text()
+
+
+def doubled(x):
+    return 2 * x
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("float kept[x_columns];", "at run time.*\nline 2 of the GLSL.*array size"),
+        ("float total = subgroupAdd(1.0);", "line 2 of the GLSL.*any subgroup size"),
+        ('printf("%d", i);', "line 2 of the GLSL.*only in the lab"),
+        ("// costs $3", "line 2 of the GLSL.*generator"),
+        ("if (i == 7) return;", "Nothing was written.*never written"),
+    ],
+)
+def test_a_body_that_cannot_be_exported_is_refused(tmp_path, line, reason):
+    glsl = f"int i = GLOBAL.x;\n{line}\nif (i < x_numel) out_store(i, 2 * x_load(i));"
+    with pytest.raises(lab.LabError, match=reason):
+        lab.custom_op(glsl=glsl)(doubled).export(tmp_path / "out", format="etvk")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_function_that_cannot_be_exported_is_refused(tmp_path):
+    factor = torch.tensor(2.0)
+
+    @lab.custom_op(elementwise="out = 2 * x;")
+    def closed(x):
+        return factor * x
+
+    @lab.custom_op(elementwise="out = 2 * x;")
+    def sample(x):
+        return doubled(x)
+
+    glsl = "for (int i = GLOBAL.x; i < x_numel; i += THREADS) out_store(i, 2 * x_load(i));"
+    branching = lab.custom_op(glsl=glsl, threads=lambda x: min(x.numel(), 256))(doubled)
+    reasons = {closed: "'factor', a Tensor", sample: "own for 'sample'", branching: "threads must"}
+    for op, reason in reasons.items():
+        with pytest.raises(lab.LabError, match=reason):
+            op.export(tmp_path, format="etvk")
+    with pytest.raises(lab.LabError, match="Did you mean 'etvk'"):
+        closed.export(tmp_path, format="et-vk")
