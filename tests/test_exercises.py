@@ -102,6 +102,12 @@ MISTAKES = {
         ("* kv_heads", "* 2", "every KV head"),
         ("* context", "* tokens", "NameError"),
     ],
+    "11": [
+        ('events[~events["warm_up"]]', "events", "only in the warm-up"),
+        (".sum()", ".max()", "may have several"),
+        (".sum()", ".mean()", "may have several"),
+        (".idxmax()", ".max()", "name of a node"),
+    ],
 }
 
 

@@ -27,7 +27,9 @@ def unary(shape, op="tanh", dtype=torch.float32):
 @slow
 def test_a_block_keeps_its_dim_and_its_caches(tmp_path):
     graph = lab.llama_block(lab.Dim("S", max=5), dim=16, heads=2, kv_heads=1, hidden=8, context=9)
-    loaded = written(graph, tmp_path / "block.pte")
+    limits = lab.Limits(max_texture_extent=8)  # too small for the caches
+    loaded = written(graph, tmp_path / "block.pte", limits=limits)
+    assert lab.fits(loaded, limits).empty
     assert set(loaded.delegates.values()) == {0} and len(loaded.states) == 2
     ours, theirs = on_vulkan(graph), on_vulkan(loaded)
     for position, length in ((0, 5), (5, 1), (6, 3)):
@@ -119,7 +121,7 @@ def test_a_file_is_judged_on_each_axis_without_executorch():
 
 def test_a_cache_counts_though_the_file_gives_it_no_layout():
     table = lab.fits(lab.data_file("pte/llama_kv.pte"), lab.Limits(max_texture_extent=31))
-    assert ("k_cache", "max_texture_extent", 32, 31) in rows(table)
+    assert {(f"{x}_cache", "max_texture_extent", 32, 31) for x in "kv"} <= rows(table)
 
 
 def test_a_mixed_file_is_judged_whole():

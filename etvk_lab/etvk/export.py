@@ -29,16 +29,21 @@ from .tensors import excesses, gpu_tensors
 
 Model = Graph | Location
 # Options of `compile` that concern only the lab's own kernels.
-_LAB_ONLY = ("align", "pad", "attention", "fuse")
+LAB_ONLY_OPTIONS = ("align", "pad", "attention", "fuse")
 _MAX_LISTED = 5
 
 
 def to_pte(graph: Graph, path: Location, options: Mapping[str, Any]) -> None:
+    warn_of(write_pte(graph, path, options), stacklevel=3)
+
+
+def write_pte(graph: Graph, path: Location, options: Mapping[str, Any]) -> list[Warning]:
+    """Write the file, and tell what did not take effect."""
     settings = settings_for(graph, options)
     with writing(path, ".pte") as file:
         method, notes = _export(graph, settings)
         file.write_bytes(method.reader.files[0].bytes)
-    warn_of(notes, stacklevel=3)
+    return notes
 
 
 def settings_for(graph: Graph, options: Mapping[str, Any]) -> Settings:
@@ -146,7 +151,7 @@ def _missed_options(method: Method, settings: Settings) -> Iterator[str]:
         yield "precision='fp16': it applies to Vulkan delegates, and the file has none"
     if over := list(excesses(tensors, options.limits)):
         yield f"limits: {_listed([row.name for row in over])} would not fit; see lab.fits"
-    for name in _LAB_ONLY:
+    for name in LAB_ONLY_OPTIONS:
         if getattr(options, name) != getattr(defaults, name):
             yield f"{name}=: ExecuTorch has no such option"
     if padded := [name for name, layout in options.layouts.items() if layout.pad]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -174,7 +175,15 @@ def _preferring_layouts(graph: Graph, settings: Settings) -> Iterator[None]:
     from executorch.backends.vulkan.serialization.vulkan_graph_schema import VkMemoryLayout
 
     constrain = TagMemoryMetaPass.constrain_op_repsets
-    first_results = {node.name: node.outputs[0].name for node in graph.nodes if node.outputs}
+    wanted = {
+        node.name: settings.layout(graph, node.outputs[0].name)
+        for node in graph.nodes
+        if node.outputs
+    }
+    # A cache is stored as its attention's q is, and the exporter does not see that it is too long.
+    extent = settings.options.limits.max_texture_extent or math.inf
+    too_long = {cache for cache in kv_caches(graph) if cache.shape[1] > extent}
+    wanted |= {node.name: Layout("buffer") for node in graph.nodes if too_long & set(node.inputs)}
 
     def wishes(layout: Layout) -> Iterator[Any]:
         every = set(VkMemoryLayout)
@@ -187,7 +196,7 @@ def _preferring_layouts(graph: Graph, settings: Settings) -> Iterator[None]:
 
     def prefer(self: Any, choices: Any) -> None:
         node = choices.op_node
-        for wish in wishes(settings.layout(graph, first_results.get(origin_of(node), ""))):
+        for wish in wishes(wanted.get(origin_of(node)) or settings.layout(graph, "")):
             choices.try_constrain_with_out_repset(wish)
             for index, argument in enumerate(node.args):
                 if self.is_non_constant_tensor_node(argument):

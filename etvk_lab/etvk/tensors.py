@@ -94,7 +94,7 @@ def gpu_tensors(method: Method) -> Iterator[GpuTensor]:
 
 
 def _name(node: Node, stored: Stored, is_result: bool) -> str:
-    for value in node.outputs if is_result else node.inputs:
+    for value in (*node.outputs, *node.inputs) if is_result else node.inputs:
         if value.is_tensor and tuple(map(sizes.largest, value.shape)) == stored.shape:
             return value.name
     return node.name
@@ -103,8 +103,11 @@ def _name(node: Node, stored: Stored, is_result: bool) -> str:
 def _attention_tensors(operands: list[GpuTensor], node: Node | None) -> Iterator[GpuTensor]:
     """The file tags neither the caches nor the scores. The runtime stores them as it does q."""
     q, _, _, *caches = operands
-    for cache in caches:
-        yield cache._replace(layout=q.layout, staged=None)
+    states = [value.name for value in node.mutated] if node else []
+    for cache, name in zip(
+        caches, states if len(states) == 2 else ["k_cache", "v_cache"], strict=True
+    ):
+        yield cache._replace(name=name, layout=q.layout, staged=None)
     if q.layout and q.layout.storage == "texture":  # a buffer of scores is made to fit
         rows, columns = (4 * -(-length // 4) for length in (q.shape[1], caches[0].shape[1]))
         name = f"{node.name if node else q.name} (scores)"
@@ -137,7 +140,7 @@ def _texture_excesses(tensor: GpuTensor, limits: Limits) -> Iterator[Excess]:
         return
     cure = f"export with limits= (ExecuTorch's texture_limits={(allowed,) * 3})"
     if "sdpa_with_kv_cache" in tensor.op or tensor.name.endswith("(scores)"):
-        cure = "export with storage='buffer' (ExecuTorch's texture_limits=(1, 1, 1))"
+        cure = "export with limits= or storage='buffer' (ExecuTorch's texture_limits=(1, 1, 1))"
     for axis, needed in zip(_AXES, tensor.extents, strict=True):
         if needed > allowed:
             yield Excess(

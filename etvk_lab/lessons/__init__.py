@@ -12,6 +12,7 @@ from .exercises import (
     check_locate,
     check_most_rows,
     check_order,
+    check_slowest_node,
     check_tour,
 )
 
@@ -24,6 +25,7 @@ __all__ = [
     "check_locate",
     "check_most_rows",
     "check_order",
+    "check_slowest_node",
     "check_tour",
     "try_puzzle",
 ]

@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
 
 from ..base.capabilities import Limits
 from ..base.errors import FallbackWarning
 from ..base.sizes import show_shape
-from ..base.text import counted, show_bytes
+from ..base.text import counted, shortened, show_bytes
 from ..custom import CustomOp
 from ..graph.graph import Graph
 from ..models.llama import llama
@@ -260,3 +261,26 @@ def check_cache_bytes(cache_bytes: Callable[..., Any]) -> str:
             raise NotYet(f"cache_bytes{sizes} is {answer!r}, and the device holds {held}. {hint}")
     size = cache_bytes(16, 8, 64, 131072) / 2**30
     return f"at 131,072 tokens, Llama 3.2 1B's caches take {size:.0f} GiB."
+
+
+@exercise
+def check_slowest_node(slowest_node: Callable[..., Any]) -> str:
+    # Each shader's node, and its time in the warm-up and in the two runs after it.
+    shaders = [(None, 9, 80), ("norm", 900, 5), ("linear", 9, 50), *[("attention", 9, 20)] * 3]
+    events = pd.DataFrame(
+        [
+            (run, node, "shader", float(warm if run else cold), run == 0)
+            for run in range(3)
+            for node, cold, warm in shaders
+        ],
+        columns=["run", "node", "kernel", "us", "warm_up"],
+    )
+    hints = {
+        "norm": "It is slow only in the warm-up, while its shader is compiled.",
+        "linear": "It has the slowest shader, but a node may have several.",
+    }
+    answer = filled_in(slowest_node(events), "slowest_node")
+    if not isinstance(answer, str) or answer != "attention":
+        hint = hints.get(str(answer), "Give the name of a node. Staging shaders belong to none.")
+        raise NotYet(f"in the check's table, it is not {shortened(answer, 40)!r}. {hint}")
+    return "it adds up each node's shaders, and leaves out the warm-up."
