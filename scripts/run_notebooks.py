@@ -41,10 +41,10 @@ def tidy(notebook):
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         kept = []
         for output in cell.outputs:
-            data = output.get("data", {})
+            output.get("data", {}).pop(WIDGET, None)
             if output.get("name") == "stderr":
                 print(f"Left out a warning:\n{output.text}", file=sys.stderr)
-            elif not data.pop(WIDGET, None) or data.keys() - {"text/plain"}:  # not a progress bar
+            elif output.get("data") != {}:  # as a widget is now, or a progress bar that has ended
                 kept.append(output)
         cell.outputs = kept
 
