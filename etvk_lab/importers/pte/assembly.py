@@ -11,6 +11,7 @@ import torch
 
 from ...base import sizes
 from ...base.errors import LabError
+from ...base.sizes import Size
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value, leaves, map_arguments
 from ...graph.scalars import input_element
@@ -23,6 +24,20 @@ from .mapping import File, MappedConstant
 
 CallId = tuple[int, int | None]
 """An instruction of a method and, if that is a Vulkan delegate, the `node_id` of a call in it."""
+
+
+def _alike_in_example(op: Op, args: Sequence[Any]) -> list[list[Size]]:
+    """The lengths that are equal in a custom op's example.
+
+    A fused op ties many dims at once, and a search for those ties would take minutes.
+    """
+    groups: dict[object, list[Size]] = {}
+    for like, given in zip((op.example or {}).values(), args, strict=False):
+        if isinstance(like, torch.Tensor) and isinstance(given, Value):
+            for axis in range(-len(given.shape), 0):
+                key = like.shape[axis] if -axis <= like.dim() else (like.shape, axis)
+                groups.setdefault(key, []).append(given.shape[axis])
+    return list(groups.values())
 
 
 class Assembly:
@@ -110,6 +125,7 @@ class Assembly:
         except LabError:
             values = [a for a in leaves([args, kwargs]) if isinstance(a, Value)]
             numbers = [size for value in values for size in (*value.shape, value.size)]
+            self.dims.unite(_alike_in_example(op, args))
             self.dims.repair(numbers, functools.partial(self._works, op, args, kwargs))
             raise
         node = self.graph.nodes[-1]

@@ -8,7 +8,7 @@ is revised and the graph is built again. Revisions come at the first few ops, so
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import sympy
 
@@ -105,6 +105,15 @@ class DynamicDims:
             smaller = range(dim.max - 1, 0, -1)[:_MAX_SIZES]
             if not any(sizes.evaluate(condition, largest | {dim.name: n}) for n in smaller):
                 self._revise({dim: dim.max})
+
+    def unite(self, groups: Iterable[Sequence[Size]]) -> None:
+        """The lengths in a group are probably one length, if they are equal at their largest."""
+        for group in groups:
+            dims = [size for size in dict.fromkeys(group) if size in self.dims]
+            for kept in sorted(group, key=lambda size: not isinstance(size, int)):
+                others = [dim for dim in dims if dim != kept and sizes.largest(dim) == sizes.largest(kept)]
+                if others and (isinstance(kept, int) or kept in dims):
+                    self._revise(dict.fromkeys(others, kept))
 
     def repair(self, numbers: Iterable[Size], works: Callable[[Revision], bool]) -> None:
         """An op refused these sizes: look for the least revision under which it `works`."""
