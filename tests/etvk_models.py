@@ -86,11 +86,12 @@ class NearlyNormed(Normed):
 MODELS = {"gate": Gated, "add_norm": Normed, "rope_cache": Cached}
 
 
-def lowered(model, **options):
+def lowered(model, dynamic=True, **options):
     from executorch.backends.vulkan import VulkanPartitioner
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
-    program = torch.export.export(model, model.inputs(9), dynamic_shapes=model.dynamic)
+    shapes = model.dynamic if dynamic else None
+    program = torch.export.export(model, model.inputs(9), dynamic_shapes=shapes)
     partitioner = VulkanPartitioner(options)
     # The check cannot follow a slice at a run-time position, so language models go without it.
     config = EdgeCompileConfig(_check_ir_validity=False)
@@ -102,8 +103,11 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     sys.modules["etvk_lab"] = None  # so that importing it fails
     sys.path.append(str(folder))
+    # Many nodes with dynamic dims are slow to lower, so the models in plain ops are static.
     for name, model in MODELS.items():
         op = getattr(importlib.import_module(f"{name}_etvk"), name)
         (folder / f"{name}_called.pte").write_bytes(lowered(model(op)))
-        (folder / f"{name}_plain.pte").write_bytes(lowered(model(), texture_limits=(0, 0, 0)))
-    (folder / "nearly.pte").write_bytes(lowered(NearlyNormed()))
+        (folder / f"{name}_plain.pte").write_bytes(
+            lowered(model(), False, texture_limits=(0, 0, 0))
+        )
+    (folder / "nearly.pte").write_bytes(lowered(NearlyNormed(), False))

@@ -105,7 +105,7 @@ def test_a_lowered_model_runs_in_the_lab(lowered, name, spelling):
     program = lab.compile(graph, storage="exported", fallback="error")
     storages = set(program.tensors.query("role == 'activation'")["storage"])
     assert storages == {"texture" if spelling == "called" else "buffer"}
-    for step, length in enumerate((7, 2)):
+    for step, length in enumerate((7, 2) if spelling == "called" else (9, 9)):
         inputs = model.inputs(length, step)
         assert_close(program(*inputs), model(*inputs), rtol=1e-4, atol=1e-5)
 

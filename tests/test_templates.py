@@ -160,7 +160,7 @@ def test_files_from_windows_work(folder):
         ({"bind": SCALE | {"shift": 0.5}}, "declares it as int"),
         ({"bind": SCALE | {"shift": lambda x: x.rows}}, "changes from call to call"),
         ({"variant": "scale_flaot"}, "Did you mean 'scale_float'"),
-        ({"threads": 2**30}, "workgroups along one axis"),
+        ({"threads": (1, 2**30)}, "workgroups along one axis"),
     ],
 )
 def test_a_bad_binding_is_explained(settings, message):

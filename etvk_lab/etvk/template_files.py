@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import re
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,10 +54,13 @@ def _read(path: Path) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _variants(yaml: Path, text: str) -> tuple[Variant, ...]:
-    """`text` is there to make an edit miss the cache."""
     parser = _generator().SPVGenerator([], {}, None)
     try:
-        parser.parseTemplateYaml(str(yaml))
+        with (
+            tempfile.TemporaryDirectory() as folder
+        ):  # it takes only a file, in the locale's encoding
+            Path(folder, yaml.name).write_text(text, errors="replace")
+            parser.parseTemplateYaml(str(Path(folder, yaml.name)))
     except Exception as error:  # the generator reports a bad file in many ways
         reason = f"{type(error).__name__}: {error}".removesuffix(": ")
         raise LabError(f"{yaml.name} does not list variants as ET-VK's do. {reason}") from None

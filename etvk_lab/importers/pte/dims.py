@@ -111,7 +111,9 @@ class DynamicDims:
         for group in groups:
             dims = [size for size in dict.fromkeys(group) if size in self.dims]
             for kept in sorted(group, key=lambda size: not isinstance(size, int)):
-                others = [dim for dim in dims if dim != kept and sizes.largest(dim) == sizes.largest(kept)]
+                others = [
+                    dim for dim in dims if dim != kept and sizes.largest(dim) == sizes.largest(kept)
+                ]
                 if others and (isinstance(kept, int) or kept in dims):
                     self._revise(dict.fromkeys(others, kept))
 
