@@ -65,8 +65,10 @@ void main() {
   bool inside = token < B * S && d < D;
 {% if epsilons %}
   vec4 own = vec4(0.0);
-  if (inside && head < {{ heads[0][1] }}) own = q_load4(b, s, head, d);
+  if (inside && head < {{ heads[0][1] }}) own = {{ heads[0][0] }}_load4(b, s, head, d);
+{% if heads | length > 1 %}
   else if (inside && head < {{ heads[0][1] + heads[1][1] }}) own = k_load4(b, s, head - {{ heads[0][1] }}, d);
+{% endif %}
   float mean_square = cluster_sum(dot(own, own)) / float(D);
 {% endif %}
   if (!inside) return;

@@ -15,11 +15,12 @@ import pytest
 from support import LAYOUTS
 
 import etvk_lab as lab
-from etvk_lab.base.capabilities import FEATURES, Capabilities, Limits
+from etvk_lab.base.capabilities import Capabilities, Limits
 from etvk_lab.base.options import Options
 from etvk_lab.codegen import prelude, source, templates
 from etvk_lab.compiler.lowering import lower
 from etvk_lab.compiler.partition import partition
+from etvk_lab.custom.diagnosis import shared_bytes
 from etvk_lab.gpu.shaderc import ShaderError, compile_glsl
 from etvk_lab.graph.examples import example_graph
 from etvk_lab.ops.registry import REGISTRY
@@ -43,14 +44,20 @@ DESKTOP = Capabilities(
     keeps_nan=True,
     integer_dot_product=True,
 )
+ANDROID = DESKTOP.within(Limits.named("android-2022"))
 DEVICES = {
     "matrix2": DESKTOP,
-    "wave64": replace(DESKTOP, subgroup_size=64, cooperative_matrix2=False),
+    "wave64": replace(
+        DESKTOP,
+        subgroup_size=64,
+        subgroup_sizes=(32, 64),
+        pins_subgroups=True,
+        cooperative_matrix2=False,
+    ),
+    # Vulkan's minimums, which are Android 2022's but for smaller textures.
     "bare": replace(
-        DESKTOP.within(Limits(2**27, 256, 65535, without=set(FEATURES))),
-        max_threads=128,
-        max_workgroup_size=(128, 128, 64),
-        max_shared_bytes=16384,
+        ANDROID,
+        max_texture_extent=256,
         subgroup_size=4,
         keeps_nan=False,
     ),
@@ -83,10 +90,18 @@ def dispatches(op, case, device, **options):
         yield from lower(split, {}, {}).dispatches
 
 
+def lint_launch(dispatch, device):
+    assert math.prod(dispatch.threads) <= device.max_threads
+    assert dispatch.shader.descriptors.count("buffer") <= device.max_buffer_bindings
+    assert dispatch.shader.descriptors.count("image") <= device.max_image_bindings
+    if re.search(r"^shared ", dispatch.shader.source, re.MULTILINE):
+        assert shared_bytes(to_spirv(dispatch.shader.source, (1, 3))) <= device.max_shared_bytes
+
+
 def lint(dispatch, device):
     text = dispatch.shader.source
     assert not DEBUG_CODE.search(text)
-    assert math.prod(dispatch.threads) <= device.max_threads
+    lint_launch(dispatch, device)
     for feature, extension in EXTENSIONS.items():
         assert getattr(device, feature) or not re.search(f"#extension .*{extension}", text)
     assert to_spirv(text, (1, 3)).startswith(b"\x03\x02\x23\x07")  # SPIR-V's magic number
@@ -150,6 +165,14 @@ def test_every_shader_compiles_in_every_setting(setting):
     device, place = divmod(SETTINGS.index(setting), 12)
     turn = CASES[(place + 5 * device) % 12 :: 12]
     lint_cases([*first_case_of_each_shader().values(), *turn], setting)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", ["buffer", "texture"])
+def test_every_case_plans_within_android_2022(storage):
+    for op, case in CASES:
+        for dispatch in dispatches(op, case, ANDROID, storage=storage):
+            lint_launch(dispatch, ANDROID)
 
 
 @pytest.mark.large

@@ -122,11 +122,12 @@ class Capabilities:
     max_buffer_bindings: int
     max_image_bindings: int
     subgroup_size: int
+    """The usual one, and the one that a shader gets if it requires any."""
     fp16: bool
     int8: bool
     int64: bool
     subgroups: bool
-    """Subgroup arithmetic and shuffles, in full subgroups of `subgroup_size`."""
+    """Subgroup arithmetic and shuffles, in full subgroups."""
     cooperative_matrix: tuple[int, int, int] | None
     """M, N and K of a subgroup's fp16 matrix product with fp32 sums."""
     cooperative_matrix2: bool
@@ -134,6 +135,19 @@ class Capabilities:
     """Shaders can forbid the driver to assume that floats are finite."""
     integer_dot_product: bool
     """One instruction multiplies four pairs of bytes and adds the products."""
+    subgroup_sizes: tuple[int, int] | None = None
+    """The least and the most, where the driver picks a size for each shader."""
+    pins_subgroups: bool = False
+    """Whether a shader can then require a size."""
+
+    @property
+    def subgroup_range(self) -> tuple[int, int]:
+        return self.subgroup_sizes or (self.subgroup_size, self.subgroup_size)
+
+    @property
+    def bindings(self) -> int:
+        """The tensors that one shader can bind, however they are stored."""
+        return min(self.max_buffer_bindings, self.max_image_bindings)
 
     @property
     def narrow_subgroups(self) -> bool:

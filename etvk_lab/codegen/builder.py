@@ -13,7 +13,7 @@ from ..base.capabilities import Capabilities
 from ..base.errors import LabError
 from ..base.options import Layout, Options
 from ..base.sizes import Condition, Size
-from . import source
+from . import source, surplus
 from .accessors import Binding
 from .dispatch import CONVERSION, Dispatch, ElementRange, Validator, holds
 from .formats import choose_format, padding_multiples, stored_dtype
@@ -232,7 +232,13 @@ class Builder:
         if any(view.format.is_texture for view in views.values()):
             for name in source.unserved_bindings(shader_key()):
                 views[name] = self._through_buffer(views[name], name in writes, twins)
-        final = shader_key()
+        final, moved = shader_key(), set[str]()
+        while crowded := surplus.crowding(source.assemble(final).descriptors, self.device):
+            unmoved = (binding for binding in final.bindings if binding.name not in moved)
+            name = surplus.operand_to_move(crowded, unmoved, source.render_body(final))
+            moved.add(name)
+            views[name] = self._in_other_storage(views[name])
+            final = shader_key()
         if shader_name is None:
             shader_name = kernel or shader
             kernel = kernel or (shader if self.op in shader else None)
@@ -273,6 +279,12 @@ class Builder:
             if not written or view.numel != sizes.product(form.shape):
                 self.convert(twins[tensor].view(), tensor.view())
         return view.moved_to(twins[tensor])
+
+    def _in_other_storage(self, view: View) -> View:
+        if view.format.is_texture:
+            return view.moved_to(self.converted(view.tensor.view(), Layout("buffer")).tensor)
+        whole = surplus.folded(view, self.device.max_texture_extent)
+        return surplus.unfolded(view, self.converted(whole, Layout("texture")))
 
     def pointwise(
         self, out: View, statement: str, operands: Mapping[str, View], **how: Any

@@ -59,6 +59,8 @@ class Shader:
     """Whether it binds the buffer for faults, which also takes the lines that it prints."""
     formats: tuple[str, ...] = ()
     """Those of its `printf` calls."""
+    pinned: bool = False
+    """Whether it must run at the device's usual subgroup size. Otherwise the driver picks one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,11 +124,16 @@ def assemble(key: ShaderKey) -> Shader:
     }
     formats = printf.formats(body)
     can_fault = bool(formats or re.search(r"\bfault\(", code + without_comments(helpers)))
+    uses_subgroups = bool(re.search(r"subgroup[A-Z]|gl_Subgroup", code))
+    # A required size can cost a kernel its registers. The library's reductions suit any size.
+    counts_on_size = key.body is not None or bool(re.search(r"\bSUBGROUP_SIZE\b|coopmat", code))
+    pinned = key.device.pins_subgroups and uses_subgroups and counts_on_size
     frame = dict(
         device=key.device,
         threads=key.threads,
         THREADS=math.prod(key.threads),
-        uses_subgroups=bool(re.search(r"subgroup[A-Z]|gl_Subgroup", code)),
+        uses_subgroups=uses_subgroups,
+        pinned=pinned,
         slots=slots,
         can_fault=can_fault,
         printf=printf if formats else None,
@@ -147,4 +154,4 @@ def assemble(key: ShaderKey) -> Shader:
     if can_fault:
         descriptors.append("buffer")
     text = f"#version 450\n{extensions}{text}"
-    return Shader(text, tuple(descriptors), bool(slots), can_fault, formats)
+    return Shader(text, tuple(descriptors), bool(slots), can_fault, formats, pinned)

@@ -84,6 +84,7 @@ def partition(graph: Graph, options: Options, device: Capabilities) -> Partition
         chosen_rules(options.fuse),
         pinned(graph, options),
         lambda node: verdict(node) is None,
+        device,
     )
     unsupported = {
         node: decomposition_reasons.get(node.name, reason)

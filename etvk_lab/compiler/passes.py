@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..base.capabilities import Capabilities
 from ..base.errors import LabError, suggest
 from ..graph.graph import Graph
 from ..graph.nodes import Node
@@ -125,10 +126,14 @@ def chosen_rules(fuse: bool | Collection[str]) -> list[Rule]:
 
 
 def apply_rules(
-    graph: Graph, rules: Sequence[Rule], keep: Collection[str], supported: Callable[[Node], bool]
+    graph: Graph,
+    rules: Sequence[Rule],
+    keep: Collection[str],
+    supported: Callable[[Node], bool],
+    device: Capabilities,
 ) -> tuple[Graph, dict[str, int]]:
     """The rewritten graph, and how often each rule applied."""
-    rewriter = Rewriter(graph.pruned(), keep, supported)
+    rewriter = Rewriter(graph.pruned(), keep, supported, device)
     counts: dict[str, int] = {}
     for rule in rules:
         for node in _visit(rewriter, rule.backwards):

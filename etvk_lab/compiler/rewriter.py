@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..base.capabilities import Capabilities
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value, map_arguments
 from ..ops.registry import Op
@@ -16,9 +17,13 @@ class Rewriter:
     """A graph that knows each value's producer and users, so that edits are cheap."""
 
     def __init__(
-        self, graph: Graph, keep: Collection[str], supported: Callable[[Node], bool]
+        self,
+        graph: Graph,
+        keep: Collection[str],
+        supported: Callable[[Node], bool],
+        device: Capabilities,
     ) -> None:
-        self._graph, self.supported = graph, supported
+        self._graph, self.supported, self.device = graph, supported, device
         self.outputs = list(graph.outputs)
         self.mutable = graph.written
         self.keep = keep

@@ -114,9 +114,10 @@ class Adapter:
         first, second = parts[:2]
         self.driver = f"{text(second.driverName)} {text(second.driverInfo)}"
         self.max_allocation_bytes = first.maxMemoryAllocationSize
-        # Some GPUs vary the subgroup size by shader; the lab's kernels need it to be known.
+        # Some GPUs vary the subgroup size by shader, and not all of those let a shader require one.
         varies = len(parts) == 3 and parts[2].minSubgroupSize != parts[2].maxSubgroupSize
-        self.pins_subgroups = bool(
+        subgroup_sizes = (parts[2].minSubgroupSize, parts[2].maxSubgroupSize) if varies else None
+        pins_subgroups = bool(
             varies
             and {"subgroupSizeControl", "computeFullSubgroups"} <= self.features
             and parts[2].requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
@@ -125,12 +126,14 @@ class Adapter:
         subgroups = bool(
             first.subgroupSupportedOperations & operations == operations
             and first.subgroupSupportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
-            and (self.pins_subgroups or not varies)
             and self.version >= (1, 3)  # before SPIR-V 1.6, a driver may leave subgroups part full
         )
         fp16 = {"shaderFloat16", "storageBuffer16BitAccess"} <= self.features
         matrices = (
-            fp16 and subgroups and {"cooperativeMatrix", "vulkanMemoryModel"} <= self.features
+            fp16
+            and subgroups
+            and (pins_subgroups or not varies)
+            and {"cooperativeMatrix", "vulkanMemoryModel"} <= self.features
         )
         limits = self.limits
         self.capabilities = Capabilities(
@@ -151,6 +154,8 @@ class Adapter:
             cooperative_matrix2=matrices and all(self._matrix2.features),
             keeps_nan=bool(second.shaderSignedZeroInfNanPreserveFloat32),
             integer_dot_product="shaderIntegerDotProduct" in self.features,
+            subgroup_sizes=subgroup_sizes,
+            pins_subgroups=pins_subgroups,
         )
 
     def free_bytes(self, heap: int) -> int:

@@ -20,7 +20,7 @@ _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 
 
 class Interface(NamedTuple):
-    """What a shader that the lab did not generate may declare otherwise than the lab's own."""
+    """What a shader may declare otherwise than most of the lab's own do."""
 
     slots: tuple[int, ...] = ()
     """The number of each binding. By default they count from 0."""
@@ -29,6 +29,8 @@ class Interface(NamedTuple):
     push_bytes: int = 4
     vulkan: tuple[int, int] | None = None
     """The version to compile for. By default, the device's."""
+    pinned: bool = False
+    """Whether to require the device's usual subgroup size."""
 
 
 GENERATED = Interface()
@@ -106,7 +108,7 @@ class Pipeline(Owner):
             if interface.constants
             else NULL,
         )
-        if adapter.pins_subgroups:
+        if interface.pinned:
             size = struct(
                 "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo",
                 requiredSubgroupSize=adapter.capabilities.subgroup_size,

@@ -190,7 +190,7 @@ def _flash(build: Builder, out: View, attention: Attention) -> None:
             for name, width in (("partial", depth), ("totals", 2))
         )
         writes = {"out": None, "partial": partial, "totals": totals}
-    cluster_size = min(32 if decoding else 16, tile_keys)
+    cluster_size = min(32 if decoding else 16, tile_keys, build.device.max_threads // tile_rows)
     build.dispatch(
         "attention_flash",
         {"q": attention.q, "k": attention.k, "v": attention.v, "mask": attention.mask},

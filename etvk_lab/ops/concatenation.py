@@ -18,7 +18,7 @@ from .registry import ANY_TENSOR, REGISTRY, Need, Operand, Spec, register
 from .shapes import need_shape
 from .views import from_end, select_shape, slice_ends, slice_shape
 
-_MAX_PIECES = 6  # with the output, within the 8 storage images that small devices can bind
+_MAX_PIECES = 6
 _X = tensor(2, 3, 5, 7)
 
 
@@ -46,10 +46,10 @@ def assemble(build: Builder, out: View, pieces: Sequence[Piece], fill: Any = 0) 
 
 def _cat(build: Builder, out: View, tensors: Sequence[View], dim: int) -> None:
     parts = [part for part in tensors if part.numel != 0]
-    done = 0
-    for first in range(0, len(parts), _MAX_PIECES):
+    done, most = 0, min(_MAX_PIECES, build.device.bindings - 1)
+    for first in range(0, len(parts), most):
         pieces, length = [], 0
-        for part in parts[first : first + _MAX_PIECES]:
+        for part in parts[first : first + most]:
             pieces.append(Piece(part, {dim: length}))
             length += part.shape[dim]
         assemble(build, out.narrow(dim, done, length), pieces)

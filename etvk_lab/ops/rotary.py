@@ -145,8 +145,20 @@ def rotate(
 ) -> None:
     """One dispatch for all the (source, target) pairs [..., S, H, D]. "v" is only copied.
 
+    A device that cannot bind them all gets one for each.
+
     `norms` has the weight and epsilon of an RMS norm to apply first to a tensor's heads.
     """
+    norms = norms or {}
+    bound = 2 * len(tensors) + len(norms) + 2
+    if (
+        bound > max(build.device.max_buffer_bindings, build.device.max_image_bindings)
+        and len(tensors) > 1
+    ):
+        for name, pair in tensors.items():
+            own = {name: norms[name]} if name in norms else {}
+            rotate(build, {name: pair}, cos, sin, pairing, positions, own)
+        return
     *batch, length, _, depth = next(iter(tensors.values()))[0].shape
     batches = sizes.product(batch)
 
@@ -157,7 +169,6 @@ def rotate(
     sources = {name: by_batch(source, 3) for name, (source, _) in tensors.items()}
     targets = {f"{name}_out": by_batch(target, 3) for name, (_, target) in tensors.items()}
     heads = tuple(view.shape[2] for view in sources.values())
-    norms = norms or {}
     cluster_size = power_of_two(sizes.divide_up(depth, 4), 1, MAX_NORMED_DEPTH) if norms else None
     texels = batches * length * sum(heads) * (cluster_size or sizes.divide_up(depth, 4))
     weights = {f"{name}_weight": weight for name, (weight, _) in norms.items()}

@@ -19,10 +19,8 @@ def power_of_two(size: Size, low: int, high: int) -> int:
 def _cluster_shape(build: Builder, rows: Size, length: Size, texture: bool) -> tuple[int, int, int]:
     """The threads for each row, how many clusters interleave theirs, and a workgroup's threads."""
     device = build.device
-    interleaves = (
-        texture and device.subgroups and device.subgroup_size >= 8 and sizes.largest(rows) >= 4
-    )
-    interleave = 4 if interleaves else 1
+    wide = device.subgroups and device.subgroup_size >= 8 and device.subgroup_range[0] >= 4
+    interleave = 4 if texture and wide and sizes.largest(rows) >= 4 else 1
     most = min(MAX_CLUSTER_SIZE * min(interleave, 2), device.max_threads)
     # Each thread takes about two texels. With enough rows to occupy the GPU, one subgroup per row
     # needs no barrier.

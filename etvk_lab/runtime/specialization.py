@@ -16,7 +16,7 @@ from ..compiler.schedule import Phase, Schedule
 from ..gpu.commands import EVERYTHING, Commands
 from ..gpu.device import Device
 from ..gpu.memory import Buffer, BufferRange, HostBuffer, Image, Memory, Resource
-from ..gpu.pipelines import GENERATED, Interface, Pipeline, pipeline
+from ..gpu.pipelines import Interface, Pipeline, pipeline
 from .messages import Messages
 from .persistent import PersistentTensors
 from .staging import Numbers, Staging
@@ -104,10 +104,10 @@ class Specialization:
 
     def pipeline(self, dispatch: Dispatch) -> Pipeline:
         if dispatch not in self._pipelines:
-            shader, interface = dispatch.shader, GENERATED
+            shader, interface = dispatch.shader, Interface(pinned=dispatch.shader.pinned)
             if isinstance(shader, ForeignShader):
                 interface = Interface(
-                    shader.slots, shader.constants, shader.push.length, shader.vulkan
+                    shader.slots, shader.constants, shader.push.length, shader.vulkan, shader.pinned
                 )
             try:
                 self._pipelines[dispatch] = pipeline(

@@ -7,9 +7,13 @@ layout(local_size_x = {{ threads[0] }}, local_size_y = {{ threads[1] }}, local_s
 
 #define INFINITY uintBitsToFloat(0x7f800000u)
 #define NAN uintBitsToFloat(0x7fc00000u)
+{% if uses_subgroups and not pinned and device.subgroup_sizes %}
+#define SUBGROUP_SIZE int(gl_SubgroupSize)
+{% else %}
 #define SUBGROUP_SIZE {{ device.subgroup_size }}
+{% endif %}
 #define THREADS {{ THREADS }}
-{% if uses_subgroups and THREADS % device.subgroup_size == 0 %}
+{% if uses_subgroups and THREADS % (device.subgroup_size if pinned else device.subgroup_range[1]) == 0 %}
 #define THREAD int(gl_SubgroupID * SUBGROUP_SIZE + gl_SubgroupInvocationID)
 {% else %}
 #define THREAD int(gl_LocalInvocationIndex)

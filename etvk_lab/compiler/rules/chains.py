@@ -10,7 +10,7 @@ from ...ops.formulas import CHAIN, Slot, Step
 from ..rewriter import Rewriter
 
 _MAX_STEPS = 32
-_MAX_OPERANDS = 6  # with the output, within the 8 storage images that small devices can bind
+_MAX_OPERANDS = 6
 
 
 def pointwise_nodes(graph: Rewriter, node: Node | None) -> Sequence[Node]:
@@ -50,6 +50,7 @@ def chain_steps(
 def elementwise_chains(graph: Rewriter, node: Node) -> bool:
     """Pointwise nodes whose results only feed each other run as one shader."""
     nodes = pointwise_nodes(graph, node)
+    most_operands = min(_MAX_OPERANDS, graph.device.bindings - 1)
     for value in node.inputs if nodes else ():
         producer = graph.absorbable(value, node)
         earlier = pointwise_nodes(graph, producer)
@@ -57,7 +58,7 @@ def elementwise_chains(graph: Rewriter, node: Node) -> bool:
         if producer is None or not earlier or value.shape != node.outputs[0].shape:
             continue
         steps, operands = chain_steps([*earlier, *nodes])
-        if len(steps) <= _MAX_STEPS and len(operands) <= _MAX_OPERANDS:
+        if len(steps) <= _MAX_STEPS and len(operands) <= most_operands:
             chain = graph.fuse([producer, node], CHAIN, [steps, operands], node.outputs)
             chain.parts = (*earlier, *nodes)
             elementwise_chains(graph, chain)

@@ -12,7 +12,8 @@ from ..rewriter import Rewriter
 from .chains import chain_steps, pointwise_nodes
 from .linears import as_linear, stacked, stacking_key
 
-_MAX_OPERANDS = 4  # with a convolution's own, within the 8 storage images of small devices
+_MAX_OPERANDS = 4
+_OWN_BINDINGS = 6  # x, the weight, its scales, a bias, a norm's weight or int8 sums, and the result
 
 
 def _products(graph: Rewriter, node: Node, linears: bool) -> list[Node]:
@@ -39,6 +40,10 @@ def _fuse(graph: Rewriter, products: Sequence[Node], node: Node) -> Node | None:
     op, arguments = products[0].op, products[0].arguments
     fused = LINEAR_WITH_EPILOGUE if op in (LINEAR, LINEAR_Q4) else WITH_EPILOGUE
     if fused is WITH_EPILOGUE and len(operands) > _MAX_OPERANDS:
+        return None
+    # Stacked linears have a bias each. What one kind of binding cannot take, the other does.
+    bound = _OWN_BINDINGS + len(products) - 1 + len(operands)
+    if bound > graph.device.max_buffer_bindings + graph.device.max_image_bindings:
         return None
     if len(products) > 1:
         op, arguments = FUSED_LINEAR, stacked(graph, products)._asdict()
