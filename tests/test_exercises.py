@@ -102,6 +102,12 @@ MISTAKES = {
         ("* kv_heads", "* 2", "every KV head"),
         ("* context", "* tokens", "NameError"),
     ],
+    "10": [
+        ("total = 0.0;", "kept[x_columns], total = 0.0;", "cannot be exported"),
+        ("total = 0.0;", "kept[2048], total = kept[x_columns - 1] = 0.0;", "its own arrays"),
+        ("total / x_columns", "total", "is wrong at"),
+        ("x - x.mean(-1, keepdim=True)", "x + 0", "change the GLSL"),
+    ],
     "11": [
         ('events[~events["warm_up"]]', "events", "only in the warm-up"),
         (".sum()", ".max()", "may have several"),
@@ -129,14 +135,16 @@ def earlier_cells(number):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", MISTAKES)
-def test_only_the_solution_is_right(number, capsys):
+def test_only_the_solution_is_right(number, capsys, tmp_path):
     cells, names = cells_of(number), earlier_cells(number)
     (check,) = (cell.source for cell in cells if "check" in cell.metadata.get("tags", ()))
     (solution,) = SOLUTION.findall("\n".join(cell.source for cell in cells))
 
     def verdict(answer):
         capsys.readouterr()
-        exec(f"{answer}\n{check}", names)
+        file = tmp_path / f"answer{hash(answer):x}.py"  # an export needs the function's source
+        file.write_text(f"{answer}\n{check}", encoding="utf-8")
+        exec(compile(file.read_bytes(), file, "exec"), names)
         for op in list(op_module._DEFINED.values()):
             op.remove()
         return capsys.readouterr().out

@@ -5,6 +5,7 @@ from typing import Any
 from .attempts import try_puzzle
 from .exercises import (
     check_cache_bytes,
+    check_centred,
     check_fade,
     check_feed,
     check_first_too_large,
@@ -18,6 +19,7 @@ from .exercises import (
 
 __all__ = [
     "check_cache_bytes",
+    "check_centred",
     "check_fade",
     "check_feed",
     "check_first_too_large",

@@ -7,6 +7,7 @@ mistake changes at least one answer; tests/test_exercises.py lists those mistake
 from __future__ import annotations
 
 import functools
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -227,14 +228,19 @@ def check_first_too_large(first_too_large: Callable[..., Any]) -> str:
     return "it finds every overflow, and no other."
 
 
+def _unchanged_op(op: object, inputs: list[torch.Tensor], expected: torch.Tensor) -> CustomOp:
+    if not isinstance(op, CustomOp):
+        raise NotYet("the function has no shader. Keep @lab.custom_op above it.")
+    if not _same(op(*inputs), expected):
+        raise NotYet("the Python function says what is right, so put it back and change the GLSL.")
+    return op
+
+
 @exercise
 def check_gated_norm(gated_norm: object) -> str:
-    if not isinstance(gated_norm, CustomOp):
-        raise NotYet("gated_norm has no shader. Keep @lab.custom_op above the function.")
     x, gate = _normal((3, 10), (3, 10))
-    if not _same(gated_norm(x, gate), F.rms_norm(x * F.silu(gate), (10,), None, 1e-6)):
-        raise NotYet("the Python function says what is right, so put it back and change the GLSL.")
-    report = gated_norm.verify()
+    expected = F.rms_norm(x * F.silu(gate), (10,), None, 1e-6)
+    report = _unchanged_op(gated_norm, [x, gate], expected).verify()
     if not report.ok:
         finding = report.findings[0]
         hint = "Both loops need x * silu(gate), and silu(g) is g * sigmoid(g)."
@@ -261,6 +267,16 @@ def check_cache_bytes(cache_bytes: Callable[..., Any]) -> str:
             raise NotYet(f"cache_bytes{sizes} is {answer!r}, and the device holds {held}. {hint}")
     size = cache_bytes(16, 8, 64, 131072) / 2**30
     return f"at 131,072 tokens, Llama 3.2 1B's caches take {size:.0f} GiB."
+
+
+@exercise
+def check_centred(centred: object) -> str:
+    (x,) = _normal((2, 20_000))  # longer than an array of any likely length
+    op = _unchanged_op(centred, [x], x - x.mean(-1, keepdim=True))
+    if findings := op.verify(x).findings:
+        raise NotYet(f"{findings[0].message} Case: {findings[0].case}.")
+    with tempfile.TemporaryDirectory() as folder:
+        return f"it exports as {counted(len(op.export(folder, format='etvk')), 'file')}."
 
 
 @exercise
