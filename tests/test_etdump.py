@@ -110,3 +110,23 @@ def test_a_corrupted_dump_is_read_or_refused(tmp_path):
         except lab.LabError:
             refused += 1
     assert 30 < refused < 150
+
+
+@pytest.mark.slow
+def test_the_workbench_shows_a_dump_and_compares_two(tmp_path):
+    bench = lab.Workbench(lab.load(model("cpu_fallback")))
+    own, drawn = bench.run, bench._canvas["svg"]
+    for name in ("before.etdp", "after.etdp"):
+        (tmp_path / name).write_bytes(dump("cpu_fallback").read_bytes())
+        run = bench.show_etdump(tmp_path / name)
+        bench.wait()
+        assert bench.pin() is run and name in bench._results["device"]
+    assert bench._failure is None and bench._canvas["svg"] != drawn
+    assert list(run.on_cpu) == ["cumsum"] and bench._results["verdict"] is None
+    assert list(bench.compare()["against_first"]) == ["", "within the noise"]
+    assert "on the GPU" in bench._still_html()
+    with pytest.raises(lab.LabError, match="another model"):
+        bench.show_etdump(dump("convnet"))
+    bench.start()
+    assert bench.run.profile.device == own.profile.device and bench.check.ok
+    bench.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -33,6 +33,10 @@ class Trace:
         if not found or is_random(node):
             return math.nan, ""
         error, fault = self._judged(step, found)
+        if fault and node.op.short_name == "gelu":  # ET-VK has only the tanh approximation
+            approximate = replace(node, arguments=node.arguments | {"approximate": "tanh"})
+            other = replace(step, expected=reference(approximate, step.operands(), self.numbers))
+            fault = self._judged(other, found)[1] and fault
         if fault:  # a near-tie or a cancellation may explain it
             step.found, before = found, step.found
             slack = rounding_slack(step, self.numbers)

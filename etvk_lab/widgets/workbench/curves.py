@@ -56,6 +56,8 @@ def _setups(pins: Sequence[Setup], current: Setup, name: str) -> dict[str, Setup
     """Without the swept size, and so without those that differ in nothing else."""
     found: dict[str, Setup] = {}
     for label, setup in (*((f"Pin {n}", pin) for n, pin in enumerate(pins, 1)), ("Now", current)):
+        if setup.is_native:  # a curve is measured on the lab's own runtime
+            continue
         sizes = {other: size for other, size in setup.sizes.items() if other != name}
         bare = Setup(setup.graph, sizes, source=setup.source, fingerprint=setup.fingerprint)
         if not any(map(bare.is_same, found.values())):

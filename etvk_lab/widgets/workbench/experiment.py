@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import warnings
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -13,8 +15,9 @@ from typing import Any
 import pandas as pd
 
 from ...base.errors import LabError, suggest
-from ...base.files import user_path
+from ...base.files import Location, user_path
 from ...base.options import OPTION_NAMES
+from ...etvk.export import warn_of
 from ...graph.graph import Graph
 from ...graph.serialize.python_source import to_python
 from ...importers.load import load
@@ -22,6 +25,7 @@ from ...measure.check import Check
 from ...measure.profile import Profile
 from . import edits
 from .curves import Curves, measure_curves, swept_values
+from .native_runs import NativeRun, measure_natively, read_dump, save_pte
 from .programs import ProgramCache
 from .ranges import adjustable, checked_sizes, settled_sizes
 from .runs import Run, comparison, measure_run
@@ -124,12 +128,14 @@ class Experiment(Worker):
         sizes = settled_sizes(graph, setup.sizes, {})
         self._setup = Setup(graph, sizes, source=setup.source, fingerprint=fingerprint(graph))
         self._failure = None
-        if pinned := [pin for pin in self.pins if pin.is_same(self._setup)]:
+        if pinned := [pin for pin in self.pins if pin.is_same(self._setup) and not pin.is_native]:
             self._run, self._previous = pinned[-1], None
         if (self._run and self._run.graph.nodes != graph.nodes) or not self._is_runnable:
             self._run = self._previous = None  # its figures belong on other nodes
         if not self._is_runnable:
             self.release()
+        if isinstance(setup, NativeRun):  # a run of the lab's would take its place
+            self._run, self._previous, may_run = setup, None, False
         if self.automatic and self._is_runnable and may_run:
             self._start()
         else:
@@ -161,12 +167,15 @@ class Experiment(Worker):
         self._adopt(load(path, data), user_path(path).name)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write the graph, its options and its sizes to an `.etvk` file."""
+        """Write the graph, its options and its sizes to an `.etvk` file, or export a `.pte`."""
         file = user_path(path)
-        if file.suffix != ".etvk":
-            raise LabError(f"A saved graph's name ends in .etvk; got {file.name!r}.")
+        if file.suffix not in (".etvk", ".pte"):
+            raise LabError(f"A saved graph's name ends in .etvk or .pte; got {file.name!r}.")
         if os.path.lexists(file) and not overwrite:
             raise LabError(f"{path} exists. Choose another name, or pass overwrite=True.")
+        if file.suffix == ".pte":
+            warn_of(save_pte(self.graph, file), stacklevel=2)
+            return
         twin = edits.with_options(self.graph, self.options)
         twin.saved_sizes = self.sizes
         twin.save(file)
@@ -237,7 +246,47 @@ class Experiment(Worker):
 
     @property
     def check(self) -> Check:
-        return self.run.check
+        if (check := self.run.check) is None:
+            raise LabError("An ETDump holds no results to check. start() runs the graph here.")
+        return check
+
+    def run_native(self, runner: Location | None = None, adb: bool | str | None = None) -> Run:
+        """Check and time the graph on ExecuTorch's runtime, as `lab.native` does.
+
+        The lab's own run is pinned, so that the two stand side by side.
+        """
+        self.wait()
+        self._start_native(runner, adb).result()
+        return self.run
+
+    def show_etdump(self, path: Location) -> Run:
+        """Show the run that an ETDump of this graph holds. `pin` keeps it."""
+        self._start_dump(path).result()
+        return self.run
+
+    def _start_native(self, runner: Location | None, adb: bool | str | None) -> Future[None]:
+        measure = functools.partial(measure_natively, runner=runner, adb=adb)
+        return self._start_other("Starting the runner", measure, pins_own=True)
+
+    def _start_dump(self, path: Location) -> Future[None]:
+        return self._start_other("Reading the dump", lambda setup, step: read_dump(setup, path))
+
+    def _start_other(
+        self, label: str, measure: Callable[..., Run], pins_own: bool = False
+    ) -> Future[None]:
+        def work(step: Step) -> None:
+            run = measure(setup, step=step)
+            with self._lock:
+                step("Drawing", 1)
+                own = self._run if self._is_current else None
+                if pins_own and own and not own.is_native and own not in self.pins:
+                    self.pins.append(own)
+                self._previous, self._run, self._failure = own, run, None
+
+        with self._lock:
+            self._refresh()
+            setup = self._setup
+            return self._submit(label, work)
 
     def _read(self, setup: Setup, name: str) -> tuple[Any, list[str]]:
         """A value's elements for a run's inputs, and any warnings about where they came from."""

@@ -57,7 +57,7 @@ def _value(graph: Graph, value: Value, run: Run | None) -> dict[str, Any]:
     layout = graph.options.get("layouts", {}).get(value.name, Layout())
     multiples = padding_multiples(value.shape, layout.pad)
     stored = ""
-    if run and value.is_tensor:
+    if run and run.memory and value.is_tensor:
         rows = run.tensors[run.tensors["name"] == value.name]
         stored = "Has no memory of its own: it is fused away, a view, repacked or unused."
         for row in rows.head(1).itertuples():
@@ -85,8 +85,10 @@ def _measured(node: Node, run: Run) -> dict[str, Any]:
     partners = {name: None for host in hosts for name in run.members[host] if name != node.name}
     notes = []
     if reason := run.on_cpu.get(node.name):
-        notes.append({"tone": "warning", "text": f"Runs in PyTorch on the CPU: {reason}."})
-    for row in run.check.table[run.check.table["node"] == node.name].itertuples():
+        where = "on the CPU" if run.is_native else "in PyTorch on the CPU"
+        notes.append({"tone": "warning", "text": f"Runs {where}: {reason}."})
+    verdicts = run.check.table.itertuples() if run.check else ()
+    for row in (row for row in verdicts if row.node == node.name):
         if not row.ok:
             notes.append({"tone": "bad", "text": f"Differs from PyTorch: {row.note}."})
         elif not math.isnan(row.own_error):
@@ -97,9 +99,10 @@ def _measured(node: Node, run: Run) -> dict[str, Any]:
     table = run.profile.by_shader()
     dispatches = [
         {
-            "index": index,
+            "index": None if run.is_native else index,  # only the lab's shaders can be shown
             "kernel": row["shader"],
-            "note": row["note"] or f"{show_number(row['gb_per_s'])} GB/s",
+            "note": row["note"]
+            or ("" if run.is_native else f"{show_number(row['gb_per_s'])} GB/s"),
             "time": show_microseconds(row["us"]),
         }
         for index, row in table[table["node"].isin(hosts)].iterrows()

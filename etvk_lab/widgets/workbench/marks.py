@@ -41,7 +41,7 @@ class Marker:
         self.conversions = table[table["shader"] == CONVERSION]["node"].value_counts().to_dict()
         self.microseconds = table.groupby("node")["us"].sum().to_dict()
         self.bytes = run.tensors.groupby("owner")["allocated_bytes"].sum().to_dict()
-        self.verdicts = {row.node: row for row in run.check.table.itertuples()}
+        self.verdicts = {row.node: row for row in run.check.table.itertuples()} if run.check else {}
 
     def __call__(self, box: Box) -> Mark:
         hosts = {host for name in box.members for host in self.hosts.get(name, [name])}
@@ -85,11 +85,12 @@ class Marker:
 
     @property
     def legend(self) -> list[dict[str, str]]:
+        runtime = "ExecuTorch" if self.run.is_native else "PyTorch"
         keys = {
             "latency": [(ORANGE, "more time")],
             "memory": [(BLUE, "more bytes")],
             "error": [(ORANGE, "more error"), (RED, "differs from PyTorch")],
-            "runs on": [(GREEN, "Vulkan"), (RED, "PyTorch on the CPU")],
+            "runs on": [(GREEN, "Vulkan"), (RED, f"{runtime} on the CPU")],
         }
         legend = [{"colour": colour, "text": text} for colour, text in keys.get(self.colouring, ())]
         if fused_groups(self.run):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...display.cards import card_html
-from ...display.style import GREEN, RED, escape, image_html
+from ...display.style import BLUE, GREEN, RED, escape, image_html
 
 
 def _section(title: str, note: str, html: str) -> str:
@@ -19,12 +19,15 @@ def picture(drawing: str, settings: str, results: dict[str, Any], curves: dict[s
     if not results:
         return graph
     time, peak, verdict = results["time"], results["peak"], results["verdict"]
-    verb = "Matches" if verdict["ok"] else "Differs from"
-    outcome = f"{verb} {verdict['against']}: {verdict['note']}"
-    body = [
-        _section(results["latency_title"], results["latency_note"], results["latency"]),
-        _section("Memory per tensor", results["memory_note"], results["memory"]),
-    ]
+    outcome, colour = "", BLUE  # a run from an ETDump has no verdict
+    if verdict:
+        verb, colour = ("Matches", GREEN) if verdict["ok"] else ("Differs from", RED)
+        outcome = f"{verb} {verdict['against']}: {verdict['note']}"
+    title = f"{time['value']} on the GPU"
+    body = [_section(results["latency_title"], results["latency_note"], results["latency"])]
+    if "memory" in results:
+        title += f", {peak['value']} at peak"
+        body.append(_section("Memory per tensor", results["memory_note"], results["memory"]))
     if curves.get("current"):
         keys = (
             f'<div><span style="color:{key["colour"]}">■</span> {escape(key["text"])}</div>'
@@ -33,10 +36,10 @@ def picture(drawing: str, settings: str, results: dict[str, Any], curves: dict[s
         charts = (image_html(svg.encode(), "svg+xml", "A curve") for svg in curves["charts"])
         body.insert(0, _section("Curves", "", "".join((*keys, *charts))))
     panel = card_html(
-        f"{time['value']} on the GPU, {peak['value']} at peak",
+        title,
         " · ".join(filter(None, (outcome, results["cpu_note"], settings, results["device"]))),
         "".join(body),
-        GREEN if verdict["ok"] else RED,
+        colour,
     )
     column = "display:inline-block;vertical-align:top;max-height:760px;overflow:auto;width:"
     return (

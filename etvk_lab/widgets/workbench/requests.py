@@ -23,11 +23,12 @@ from .draft import Arguments, Declaration
 from .experiment import Experiment
 from .inspector import preview, selection
 from .marks import COLOURINGS
+from .native_runs import save_pte
 from .ranges import adjustable
 from .runs import Run
 from .worker import Step
 
-_MODEL_SUFFIXES = (".etvk", ".pte", ".pt2", ".ptd")
+_MODEL_SUFFIXES = (".etvk", ".pte", ".pt2", ".ptd", ".etdp", ".etdump")
 _MAX_LISTED = 200
 _SHADER_FOLDER = "edited_shaders"
 _EXPERIMENT_METHODS = ("start", "cancel", "release", "undo", "redo", "to_python")
@@ -104,6 +105,9 @@ class Requests:
     def pin(self) -> None:
         if self._run not in self._bench.pins:
             self._bench.pins.append(self._run)
+
+    def run_native(self, runner: str | None, adb: bool | str) -> Future[None]:
+        return self._bench._start_native(runner, adb)
 
     def unpin(self, index: int) -> None:
         del self._bench.pins[index]
@@ -226,16 +230,23 @@ class Requests:
         """As Save adds a suffix, so this may leave it out."""
         files = (user_path(path + suffix) for suffix in ("", *_MODEL_SUFFIXES))
         file = next(filter(os.path.isfile, files), user_path(path))
+        if file.suffix in (".etdp", ".etdump"):
+            return self._bench._start_dump(file)
         return self._replace("Opening the file", file.name, lambda: load(file, data or None))
 
-    def save(self, path: str, overwrite: bool = False) -> dict[str, Any]:
+    def save(self, path: str, overwrite: bool = False) -> dict[str, Any] | Future[dict[str, Any]]:
         if not Path(path).name:
             raise LabError("Give the file a name.")
         path = path if Path(path).suffix in _MODEL_SUFFIXES else f"{path}.etvk"
-        if path.endswith(".etvk") and os.path.exists(user_path(path)) and not overwrite:
+        if path.endswith((".etvk", ".pte")) and os.path.exists(user_path(path)) and not overwrite:
             return {"path": path, "exists": True}
+        saved, graph = {"path": path, "exists": False}, self._graph
+        if path.endswith(".pte"):  # an export takes seconds, so it runs in the background
+            return self._bench._submit(
+                "Exporting", lambda _: saved | {"notes": [*map(str, save_pte(graph, path))]}
+            )
         self._bench.save(path, overwrite)
-        return {"path": path, "exists": False}
+        return saved
 
     def files(self, folder: str) -> list[dict[str, Any]]:
         """The folders and model files in a folder of the kernel's."""

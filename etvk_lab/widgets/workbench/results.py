@@ -13,7 +13,7 @@ from ...base.options import Layout
 from ...base.text import counted, show_bytes, show_microseconds, show_number
 from ...display.bars import Bar, bars_html, latency_bars, latency_note, layer_pattern, summed
 from ...display.style import GREY, KIND_COLOURS
-from ...measure.memory import kind_of
+from ...measure.memory import MemoryReport, kind_of
 from .runs import Run, verdict_on_time
 from .setups import differing_settings, graph_names
 
@@ -25,8 +25,10 @@ def _time(milliseconds: float) -> str:
     return show_microseconds(1000 * milliseconds)
 
 
-def _verdict(run: Run) -> dict[str, Any]:
+def _verdict(run: Run) -> dict[str, Any] | None:
     check = run.check
+    if check is None:
+        return None
     against = check.compared_with
     if check.ok:
         note = f"worst error {run.error:.1e}" if run.error else "exactly"
@@ -103,14 +105,17 @@ def _memory_bars(run: Run) -> list[Bar]:
     return bars
 
 
-def _memory_note(run: Run) -> str:
-    total, saved = run.tensors["allocated_bytes"].sum(), run.memory.saved_bytes
+def _memory_note(run: Run, memory: MemoryReport) -> str:
+    total, saved = run.tensors["allocated_bytes"].sum(), memory.saved_bytes
     reuse = f" Reuse saves {show_bytes(saved)}."
     return f"Tensors, before reuse: {show_bytes(total)} in all.{reuse if saved else ''}"
 
 
 def _slowest(run: Run) -> dict[str, str] | None:
-    times = run.profile.table.groupby("node")["us"].sum()
+    table = run.profile.table
+    if run.is_native:  # staging and copies belong to no node
+        table = table[table["node"].isin(run.members.keys())]
+    times = table.groupby("node")["us"].sum()
     if len(times) < 2:
         return None
     host = times.idxmax()
@@ -125,29 +130,18 @@ def _change(before: int, after: int) -> str:
     )
 
 
-def summary(run: Run, previous: Run | None) -> dict[str, Any]:
-    profile, memory = run.profile, run.memory
+def _memory_summary(run: Run, previous: Run | None) -> dict[str, Any]:
+    memory = run.memory
+    if memory is None:
+        return {"peak": {"value": "–", "note": "ExecuTorch does not say"}, "kinds": []}
     dims = ", ".join(f"{name} ≤ {dim.max}" for name, dim in run.graph.dims.items())
+    before = previous.peak_bytes if previous else None
     return {
-        "device": profile.device,
-        "time": {
-            "value": _time(profile.gpu_ms),
-            "note": f"spread {_time(profile.gpu_spread_ms)}",
-            "change": verdict_on_time(previous, run) if previous else "",
-            "tooltip": f"Warm median, without staging. A whole call: {_time(profile.wall_ms)}",
-        },
         "peak": {
             "value": show_bytes(memory.peak_bytes),
             "note": f"planned for {dims}" if dims else "after reuse",
-            "change": _change(previous.memory.peak_bytes, memory.peak_bytes) if previous else "",
+            "change": _change(before, memory.peak_bytes) if before is not None else "",
         },
-        "verdict": _verdict(run),
-        "on_cpu": [{"node": node, "reason": reason} for node, reason in run.on_cpu.items()][:50],
-        "cpu_note": f"{counted(len(run.on_cpu), 'node')} on the CPU" if run.on_cpu else "",
-        "latency_title": "Latency per dispatch",
-        "latency_note": latency_note(profile),
-        "slowest": _slowest(run),
-        "latency": bars_html(_latency_bars(run)),
         "kinds": [
             {
                 "colour": KIND_COLOURS[kind],
@@ -157,9 +151,38 @@ def summary(run: Run, previous: Run | None) -> dict[str, Any]:
             for kind, size in memory.by_kind.items()
             if size
         ],
-        "memory_note": _memory_note(run),
+        "memory_note": _memory_note(run, memory),
         "memory": bars_html(_memory_bars(run)),
     }
+
+
+def summary(run: Run, previous: Run | None) -> dict[str, Any]:
+    profile = run.profile
+    staging = "with its staging shaders" if run.is_native else "without staging"
+    native_note = "ExecuTorch's shaders, and its ops and copies on the CPU. Warm-up is left out."
+    return {
+        "device": profile.device,
+        "time": {
+            "value": _time(profile.gpu_ms),
+            "note": f"spread {_time(profile.gpu_spread_ms)}",
+            "change": verdict_on_time(previous, run) if previous else "",
+            "tooltip": f"Warm median, {staging}. A whole call: {_time(profile.wall_ms)}",
+        },
+        "verdict": _verdict(run),
+        "on_cpu": [{"node": node, "reason": reason} for node, reason in run.on_cpu.items()][:50],
+        "cpu_note": f"{counted(len(run.on_cpu), 'node')} on the CPU" if run.on_cpu else "",
+        "latency_title": "Latency per dispatch",
+        "latency_note": native_note if run.is_native else latency_note(profile),
+        "slowest": _slowest(run),
+        "latency": bars_html(_latency_bars(run)),
+        **_memory_summary(run, previous),
+    }
+
+
+def _worst_error(run: Run) -> str:
+    if run.check is None:
+        return "–"
+    return f"{run.error:.1e}" if run.check.ok else f"{run.error:.1e} ✗"
 
 
 def show_setting(value: object) -> str:
@@ -187,7 +210,7 @@ def comparison(pins: Sequence[Run], current: Run | None) -> dict[str, Any]:
     def row(label: str, texts: Any, amounts: Any = None) -> dict[str, Any]:
         return {"label": label, "texts": list(texts), "amounts": amounts and list(amounts)}
 
-    times, peaks = [r.profile.gpu_ms for r in runs], [r.memory.peak_bytes for r in runs]
+    times, peaks = [r.profile.gpu_ms for r in runs], [r.peak_bytes or 0 for r in runs]
     changes = (verdict_on_time(runs[0], run) for run in runs[1:])
     measured = [
         row("GPU time", map(_time, times), times),
@@ -195,9 +218,9 @@ def comparison(pins: Sequence[Run], current: Run | None) -> dict[str, Any]:
         row("against pin 1", ["baseline", *changes]),
         row("CPU nodes", (f"{len(r.on_cpu):,} of {len(r.graph.nodes):,}" for r in runs)),
         row("whole call", (_time(run.profile.wall_ms) for run in runs)),
-        row("peak memory", map(show_bytes, peaks), peaks),
+        row("peak memory", (show_bytes(peak) if peak else "–" for peak in peaks), peaks),
         row("dispatches", (show_number(len(run.dispatches)) for run in runs)),
-        row("worst error", (f"{run.error:.1e}{'' if run.check.ok else ' ✗'}" for run in runs)),
+        row("worst error", map(_worst_error, runs)),
     ]
     devices = [run.profile.device for run in runs]
     if len(set(devices)) > 1:
@@ -217,11 +240,14 @@ def comparison(pins: Sequence[Run], current: Run | None) -> dict[str, Any]:
         for name in settings[0]
         if name not in ("graph", "device")
     ]
+    sources = [row("graph", graph_names(runs))]
+    if any(run.is_native for run in runs):
+        sources.append(row("runtime", ("ExecuTorch" if r.is_native else "the lab" for r in runs)))
     return {
         "columns": [n if n < len(pins) else None for n in range(len(runs))],
         "pinned": current in pins,
         "sections": [
-            {"title": "", "rows": [row("graph", graph_names(runs))]},
+            {"title": "", "rows": sources},
             {"title": "What differs", "rows": differing},
             {"title": "Measured", "rows": measured},
             {"title": "Time by kernel, each dispatch alone", "rows": kernels, "one_scale": True},

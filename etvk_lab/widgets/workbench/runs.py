@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,23 +24,31 @@ class Run(Setup):
     """It holds no device memory, and so outlives its program."""
 
     profile: Profile
-    check: Check
-    memory: MemoryReport
+    check: Check | None
+    """None for a run from an ETDump."""
+    memory: MemoryReport | None
+    """None for a run on ExecuTorch's runtime."""
     tensors: pd.DataFrame
     """`program.tensors`, with each one's `owner`: a compiled node, an input or a state."""
     dispatches: DispatchTable
     members: dict[str, tuple[str, ...]]
     """For each compiled node, the graph's own nodes that it stands for."""
     on_cpu: dict[str, str]
-    """The reason for each node that runs in PyTorch."""
+    """The reason for each node that runs on the CPU."""
+
+    @property
+    def peak_bytes(self) -> int | None:
+        return self.memory.peak_bytes if self.memory else None
 
     @property
     def error(self) -> float:
         """The largest of the nodes' own errors."""
+        if self.check is None:
+            return math.nan
         return float(max(self.check.table["own_error"].dropna(), default=0))
 
     def __repr__(self) -> str:
-        return f"{self.profile!r}\n{self.memory!r}\n{self.check!r}"
+        return "\n".join(repr(part) for part in (self.profile, self.memory, self.check) if part)
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ def comparison(runs: Sequence[Run]) -> pd.DataFrame:
             "gpu_spread_ms": run.profile.gpu_spread_ms,
             "against_first": "" if run is runs[0] else verdict_on_time(runs[0], run),
             "dispatches": len(run.dispatches),
-            "peak_bytes": run.memory.peak_bytes,
+            "peak_bytes": run.peak_bytes,
             "error": run.error,
             "device": run.profile.device,
             "source": name,

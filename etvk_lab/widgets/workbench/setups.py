@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ...base.errors import LabError
 from ...base.files import user_path
@@ -29,6 +29,8 @@ class Setup:
     source: str = field(kw_only=True)
     """The file or preset that the graph came from."""
     fingerprint: Fingerprint = field(kw_only=True)
+    is_native: ClassVar[bool] = False
+    """Whether it is for ExecuTorch's runtime."""
 
     def has_program_of(self, other: Setup) -> bool:
         return self.graph is other.graph and self.fingerprint == other.fingerprint

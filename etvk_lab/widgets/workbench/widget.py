@@ -36,7 +36,7 @@ from .setups import Setup, effective_options
 
 _STATIC = Path(__file__).with_name("static")
 _MODULES = (
-    "dom keyboard fields dialogs toolbar controls viewport canvas results inspector palette "
+    "dom keyboard fields dialogs device toolbar controls viewport canvas results inspector palette "
     "compare curve main"
 )
 _TOGGLES = ("storage", "packing", "precision", "attention", "align")

@@ -14,7 +14,7 @@ function highlighted(code) {
   return code.split(TOKENS).map((text, n) => (text && n % 4 ? h(`span.${kinds[n % 4]}`, {}, text) : text));
 }
 
-function openSheet(bench, title, size, actions, ...body) {
+export function openSheet(bench, title, size, actions, ...body) {
   const opener = document.activeElement;
   const close = () => {
     cover.remove();
@@ -89,7 +89,7 @@ export function showOpen(bench) {
     close();
   }
   const go = button("Open", null, { type: "submit", primary: true });
-  const close = openSheet(bench, "Open an .etvk, .pte or .pt2 file", "small", [],
+  const close = openSheet(bench, "Open an .etvk, .pte or .pt2 file, or an ETDump of this graph", "small", [],
     form(submit, h(".wb-inline", {}, path, go), data, message, list));
 }
 
@@ -102,6 +102,9 @@ export function showSave(bench) {
     if (result?.exists) {
       const replace = button("Replace it", () => submit(result.path, true));
       fill(message, note("warning", `${result.path} exists. `, replace));
+    } else if (result?.notes) {
+      bench.say(result.notes.length ? "warning" : "good", [`Exported ${result.path}.`, ...result.notes].join("\n"));
+      close();
     } else if (result) {
       bench.path = result.path;
       bench.say("good", `Saved ${result.path}, with its weights and options.`);
@@ -109,6 +112,8 @@ export function showSave(bench) {
     }
   }
   const go = button("Save", null, { type: "submit", primary: true });
+  const asPte = () => submit(path.value.replace(/(\.etvk|\.pte)?$/, ".pte"), false);
+  const exportIt = button("Save as .pte", asPte, { title: "Export it for ExecuTorch, with these options" });
   const close = openSheet(bench, "Save the graph and its options", "small", [],
-    form(() => submit(path.value, false), h(".wb-inline", {}, path, go), message, list));
+    form(() => submit(path.value, false), h(".wb-inline", {}, path, go, exportIt), message, list));
 }

@@ -106,7 +106,7 @@ function dispatchList(bench, { dispatches, partners }) {
       h("span.wb-kernel", {}, dispatch.kernel),
       h("span.wb-grow.wb-name.etvk-faint", { title: dispatch.note }, dispatch.note),
       h("span.wb-figure", {}, dispatch.time),
-      button("Shader", () => showShader(dispatch)))),
+      dispatch.index !== null && button("Shader", () => showShader(dispatch)))),
   ];
 }
 

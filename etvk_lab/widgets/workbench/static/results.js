@@ -20,7 +20,7 @@ export function headline(bench) {
     tile("GPU time", "time", time),
     tile("Peak memory", "peak", peak),
     tile(`Against ${verdict?.against ?? "PyTorch"}`, verdict ? (verdict.ok ? "good" : "bad") : "",
-      verdict && { ...verdict, value: `${verdict.ok ? "✓" : "✗"} ${verdict.value}`, change: cpu_note },
+      verdict ? { ...verdict, value: `${verdict.ok ? "✓" : "✗"} ${verdict.value}`, change: cpu_note } : { change: cpu_note },
       () => verdict?.node && bench.select(verdict.node)),
     h(".wb-device.etvk-faint", {}, device ? `On ${device}` : " "),
   ]));
@@ -41,7 +41,7 @@ function plots(bench, results) {
   const link = (name) => button(name, () => bench.select(name), { class: "wb-link" });
   const total = results.kinds.reduce((sum, kind) => sum + kind.amount, 0);
   return [
-    !results.verdict.ok && note("bad", results.verdict.problem),
+    results.verdict?.ok === false && note("bad", results.verdict.problem),
     results.on_cpu.length && note("warning", h("details", {},
       h("summary", {}, `${results.cpu_note}, which GPU time leaves out`),
       h(".wb-reasons", {}, results.on_cpu.map(({ node, reason }) => h("div", {}, link(node), `: ${reason}`))))),
@@ -50,7 +50,7 @@ function plots(bench, results) {
         results.slowest && ["slowest node:", link(results.slowest.node), results.slowest.time]),
       h(".wb-remark.etvk-faint", {}, results.latency_note),
       bars(bench, "Latency", results.latency)),
-    h("section.wb-plot.memory", {},
+    results.memory_note && h("section.wb-plot.memory", {},
       heading("Memory", "the peak by kind, then each tensor; padding is fainter"),
       h(".wb-stacked", {}, results.kinds.map(({ colour, amount }) =>
         h(".wb-bar", { style: `${share(amount, total)}; background: ${colour}` }))),

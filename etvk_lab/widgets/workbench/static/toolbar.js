@@ -2,6 +2,7 @@
 
 import { button, fill, h, menu } from "./dom.js";
 import { showCode, showOpen, showSave } from "./dialogs.js";
+import { showDevice } from "./device.js";
 
 export function toolbar(bench) {
   const presets = menu("Presets", [["", "Presets"], ...bench.get("catalogue").presets], "", (name) => {
@@ -19,6 +20,7 @@ export function toolbar(bench) {
   const undo = button("Undo", () => bench.ask("undo"), { title: "Ctrl+Z" });
   const redo = button("Redo", () => bench.ask("redo"), { title: "Ctrl+Shift+Z" });
   const pinButton = button("Pin run", pin, { title: "Keep this run, to compare others with" });
+  const device = button("On device…", () => showDevice(bench), { title: "Run on ExecuTorch's runtime, here or on a phone" });
   const run = button("Run", () => bench.ask("start"), { primary: true, title: "Measure again" });
   const automatic = h("input", {
     type: "checkbox",
@@ -28,14 +30,14 @@ export function toolbar(bench) {
     undo.disabled = !status.can_undo;
     redo.disabled = !status.can_redo;
     pinButton.disabled = !status.current;
-    run.disabled = !status.runnable;
+    run.disabled = device.disabled = !status.runnable;
     automatic.checked = status.automatic;
   });
   return h(".wb-toolbar.etvk-row", {},
     h("b.wb-title", {}, "Workbench"), presets,
     button("Open…", () => showOpen(bench)), button("Save…", () => showSave(bench)),
     button("Copy as Python", copyPython), h(".wb-rule"), undo, redo, progress(bench),
-    h("label.wb-check", { title: "Run after every change" }, automatic, "Auto-run"), pinButton, run);
+    h("label.wb-check", { title: "Run after every change" }, automatic, "Auto-run"), pinButton, device, run);
 }
 
 function progress(bench) {
