@@ -137,6 +137,19 @@ def test_an_edit_is_picked_up_at_the_next_compile(folder):
     assert "steps[3]" in ramp.source() and "value * (start" in ramp.source()
 
 
+def test_a_tuned_constant_replaces_a_parameter_of_the_yaml(folder):
+    edit(folder / "scale.glsl", "+ shift)", "+ shift * ${GAIN})")
+    edit(folder / "scale.yaml", "    DTYPE: float\n", "    DTYPE: float\n    GAIN: 5\n")
+    scale = define_scale(folder, tune={"GAIN": [2, 1]})
+    assert "shift * 2" in scale.source() and "shift * 1" in scale.source(GAIN=1)
+
+
+def test_a_tensor_is_cast_to_the_variants_float():
+    scale, x = define_scale(variant="scale_float"), torch.randn(5, 7)
+    program = lab.compile(one_call(scale, 5, 7), precision="fp16")
+    assert_close(program(x), scale(x), rtol=2e-3, atol=2e-3)
+
+
 def test_files_from_windows_work(folder):
     for file in folder.iterdir():
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))

@@ -111,11 +111,15 @@ class CustomOp:
 
     def _exported_op(self) -> Any:
         """The op that `NAME_etvk.py` defines, if that is imported. ExecuTorch can lower it."""
-        packet = getattr(torch.ops.et_vk, etvk_name(self.name), None)
-        declared = (
-            [argument.name for argument in packet.default._schema.arguments] if packet else []
-        )
-        return packet.default if packet and declared == list(self._reference.example) else None
+        reference, packet = self._reference, getattr(torch.ops.et_vk, etvk_name(self.name), None)
+        if packet is None:
+            return None
+        # The op may have been defined again since it was exported.
+        schema = packet.default._schema
+        ours = [(name, name in reference.mutates) for name in reference.example]
+        theirs = [(each.name, each.alias_info is not None) for each in schema.arguments]
+        fits = ours == theirs and len(schema.returns) == max(reference.returned, 1)
+        return packet.default if fits else None
 
     def _torch_op(self) -> Any:
         """A PyTorch op of the same name as the lab's, which torch.export keeps whole."""

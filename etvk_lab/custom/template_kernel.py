@@ -25,21 +25,17 @@ from ..codegen.source import ForeignShader
 from ..codegen.views import Tensor, View
 from ..etvk.template_files import Expansion, Template
 from ..etvk.template_metadata import describe
-from ..gpu.spirv import Member, Reflection, Resource
+from ..gpu.spirv import Member, Resource
 from ..measure.op_reports import Constants
 from ..ops.registry import Op
 from . import diagnosis, launch
 from .kernel import Kernel
 from .language import Body
 from .reference import Reference
+from .template_variants import check_names, choose, storage_of, stored_as
 
 _FILES = "template"
 """The key under which the files reach the lowering, beside the tuned constants."""
-_SAMPLED = {
-    "float": (torch.float32, torch.float16),
-    "int": (torch.int32, torch.int8),
-    "uint": (torch.uint8,),
-}
 _NOT_GLSL = Body("")
 
 
@@ -52,38 +48,6 @@ def find_template(given: object, reference: Reference) -> Path:
             return file.absolute()
     near = (file.name for file in path.parent.glob("*.glsl"))
     raise LabError(f"There is no template at {path}.{suggest(path.name, near)}")
-
-
-def _stored_as(resource: Resource, view: View, build: Builder) -> torch.dtype | None:
-    """The dtype in which the binding would hold the tensor, if it can hold it."""
-    own = view.format.stored
-    if resource.kind == "sampler":
-        choices: Sequence[torch.dtype] = _SAMPLED[resource.element]
-    else:
-        choices = [dtype for dtype in dtypes.ALL if dtypes.name(dtype) == resource.element]
-    if resource.kind == "other" or not choices:
-        return None
-    wanted = own if own in choices else choices[0]
-    # ET-VK narrows int64 to int32, and holds a half as a float where the device needs that.
-    # It has no bfloat16, so that goes through a float too.
-    kinds = (*({half, torch.float32} for half in dtypes.HALVES), {torch.int32, torch.int64})
-    if wanted != own and not any({wanted, own} <= kind for kind in kinds):
-        return None
-    return wanted if wanted != torch.float16 or build.device.fp16 else None
-
-
-def _storage(resource: Resource) -> str:
-    return "buffer" if resource.kind == "buffer" else "texture"
-
-
-def _names(reflection: Reflection) -> dict[str, list[str]]:
-    uniforms = [member for block in reflection.uniforms.values() for member in block]
-    return {
-        "tensors": [resource.name for resource in reflection.resources],
-        "uniforms": [member.name for member in uniforms],
-        "push constants": [member.name for member in reflection.pushed],
-        "specialization constants": [member.name for member in reflection.constants],
-    }
 
 
 class TemplateKernel(Kernel):
@@ -124,7 +88,11 @@ class TemplateKernel(Kernel):
     ) -> None:
         shapes = self._shapes(views)
         views = {name: view.reshape(*shapes[name]) for name, view in views.items()}
-        variant = self._choose(build, constants.pop(_FILES), views, constants)
+        template: Template = constants.pop(_FILES)
+        places = template.candidates(self.variant, constants)
+        variants = [template.expand(place, constants) for place in places]
+        check_names(template.name, variants, self.bind, views, self.outputs)
+        variant = choose(variants, self.bind, views, build.device)
         reflection = variant.reflection
         known = launch.known(shapes, scalars, constants)
         workgroup = self._workgroup_of(variant, build, known, constants)
@@ -141,9 +109,9 @@ class TemplateKernel(Kernel):
         bindings, tensors = [], []
         for resource in reflection.resources:
             name = self.bind[resource.name]
-            if (name, _storage(resource)) not in held:
-                held[name, _storage(resource)] = self._hold(build, resource, name, views[name])
-            view = held[name, _storage(resource)]
+            if (name, storage_of(resource)) not in held:
+                held[name, storage_of(resource)] = self._hold(build, resource, name, views[name])
+            view = held[name, storage_of(resource)]
             bindings.append(Binding.of(name, view, name in self.outputs and resource.writable))
             tensors.append(view.tensor)
         forms = {name: view.format for name, view in views.items()}
@@ -175,62 +143,6 @@ class TemplateKernel(Kernel):
             if view.tensor in written and view is not views[name]:
                 build.convert(views[name], view)
 
-    # Variants
-
-    def _choose(
-        self, build: Builder, template: Template, views: Mapping[str, View], constants: Constants
-    ) -> Expansion:
-        """The variant that needs the fewest casts, and then the fewest changes of storage."""
-        places = template.candidates(self.variant, constants)
-        variants = [template.expand(place, constants) for place in places]
-        self._check_names(template, variants, views)
-
-        def cost(variant: Expansion) -> tuple[int, ...]:
-            pairs = [(own, views[self.bind[own.name]]) for own in variant.reflection.resources]
-            stored = [(_stored_as(own, view, build), view.format.stored) for own, view in pairs]
-            return (
-                sum(wanted is None for wanted, _ in stored),
-                sum(
-                    wanted is not None and wanted.itemsize < own.itemsize for wanted, own in stored
-                ),
-                sum(wanted != own for wanted, own in stored),
-                sum(_storage(own) != view.format.storage for own, view in pairs),
-            )
-
-        return min(variants, key=cost)
-
-    def _check_names(
-        self, template: Template, variants: Sequence[Expansion], views: Mapping[str, View]
-    ) -> None:
-        needs: dict[str, dict[str, None]] = {}
-        for variant in variants:
-            for kind, names in _names(variant.reflection).items():
-                needs.setdefault(kind, {}).update(dict.fromkeys(names))
-        declared = [name for names in needs.values() for name in names]
-        missing = [name for name in declared if name not in self.bind]
-        unknown = [name for name in self.bind if name not in declared]
-        if missing or unknown:
-            problems = [f"bind= gives nothing for {', '.join(missing)}."] if missing else []
-            problems += [f"bind= names {name!r}, which the shader lacks." for name in unknown]
-            listing = [f"  {kind}: {', '.join(names)}" for kind, names in needs.items() if names]
-            raise LabError("\n".join([" ".join([*problems, f"{template.name} needs:"]), *listing]))
-        resources = [own for variant in variants for own in variant.reflection.resources]
-        for resource in resources:
-            name = self.bind[resource.name]
-            if not isinstance(name, str) or name not in views:
-                raise LabError(
-                    f"bind= must give {resource.name} the name of a tensor; got {name!r}."
-                    f"{suggest(name, views)}"
-                )
-            if not resource.readable and name not in self.outputs:
-                raise LabError(
-                    f"The shader writes {resource.name}, and bind= gives it the input {name!r}. "
-                    f"The op writes to {', '.join(self.outputs)}."
-                )
-        for name in self.outputs:
-            if not any(own.writable and self.bind[own.name] == name for own in resources):
-                raise LabError(f"bind= gives {name!r} to no tensor that the shader can write.")
-
     def _workgroup_of(
         self, variant: Expansion, build: Builder, known: dict[str, Any], constants: Constants
     ) -> Shape:
@@ -248,7 +160,7 @@ class TemplateKernel(Kernel):
 
     def _hold(self, build: Builder, resource: Resource, name: str, view: View) -> View:
         """The view, or a copy of it, as the whole and unpadded tensor that ET-VK would bind."""
-        stored = _stored_as(resource, view, build)
+        stored = stored_as(resource, view, build.device)
         if stored is None:
             kind = "no buffer or 3-D texture" if resource.kind == "other" else resource.element
             raise LabError(
@@ -256,7 +168,7 @@ class TemplateKernel(Kernel):
                 f"{name!r} is {dtypes.name(view.format.stored)}. No variant suits it."
             )
         dtype = view.dtype if stored == view.format.stored else stored
-        layout = Layout(_storage(resource), self.packing)
+        layout = Layout(storage_of(resource), self.packing)
         copy = build.tensor(
             f"{build.node}.{name}", view.shape, dtype, "scratch", layout, stored == torch.float32
         )
