@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import etvk_lab as lab
-from etvk_lab.cli.bench.resnet import resnet_case
+from etvk_lab.cli.bench.networks import ResNet, network_case
 from etvk_lab.etvk.quantizer import convert_to_int8
 
 FILES = Path(__file__).parent / "data" / "static_int8"
@@ -276,7 +276,7 @@ def test_every_layout(name, layout):
 @pytest.mark.parametrize("storage", STORAGES)
 def test_resnet(storage):
     """A level that differs spreads through the later layers, so each node is checked alone."""
-    graph, x, _ = resnet_case(int8=True)
+    graph, x, _ = network_case(ResNet, (1, 3, 224, 224), int8=True)
     with on_vulkan(graph, storage=storage) as program:
         assert program.check(x).ok
         assert int8_kernels(program) == [True] * 54

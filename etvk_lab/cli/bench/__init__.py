@@ -15,15 +15,15 @@ from ...base.files import write_csv
 from ...gpu.device import open_device
 from ...measure.roofline import RooflinePeaks, roofline_peaks
 from .models import model_rows
+from .networks import network_rows
 from .ops import op_rows
-from .resnet import resnet_rows
 from .timing import Measurement, Row
 
 __all__ = ["main"]
 
-_HEADING = f"\n{'case':38}storage          lab   spread unit           torch time/torch  ceiling"
+_HEADING = f"\n{'case':46}storage          lab   spread unit           torch time/torch  ceiling"
 _LINE = (
-    "{case:38}{storage:9}{lab:11,.1f}{spread:9,.1f} {unit:9}{torch:11,.1f}"
+    "{case:46}{storage:9}{lab:11,.1f}{spread:9,.1f} {unit:9}{torch:11,.1f}"
     "{time_vs_torch:11.2f}{share_of_ceiling:9.0%}"
 )
 
@@ -47,7 +47,9 @@ def _report(row: Row, found: Measurement, limits: RooflinePeaks) -> dict[str, An
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("etvk-lab bench", description="Time the lab beside PyTorch.")
-    parser.add_argument("only", nargs="*", help="run the rows whose names contain one of these")
+    parser.add_argument(
+        "only", nargs="*", help="run the rows whose names contain one of these; $ marks the end"
+    )
     parser.add_argument(
         "--storage", nargs="+", default=["auto"], choices=["auto", "buffer", "texture"]
     )
@@ -61,8 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     peer = "cuda" if torch.cuda.is_available() and adapter.kind != "CPU" else "cpu"
     rows = [
         row
-        for row in (*op_rows(small), *model_rows(small), *resnet_rows(small))
-        if any(word.lower() in row.name.lower() for word in arguments.only or [""])
+        for row in (*op_rows(small), *model_rows(small), *network_rows(small))
+        if any(word.lower() in f"{row.name.lower()}$" for word in arguments.only or [""])
     ]
     if not rows:
         parser.error(f"no row's name contains any of {arguments.only}")
@@ -80,9 +82,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         for storage in arguments.storage:
             line = {"case": row.name, "storage": storage}
             try:
-                found = row.measure({"storage": storage, "device": choice}, peer)
+                found = row.measure({"storage": storage, "device": choice, **row.options}, peer)
             except LabError as error:
-                print(f"{row.name:38}{storage:9}failed: {error}", flush=True)
+                print(f"{row.name:46}{storage:9}failed: {error}", flush=True)
                 failed = True
                 continue
             line |= _report(row, found, limits) | {"device": limits.device, "peer": peer_name}

@@ -13,8 +13,18 @@ from torch.nn import functional
 from ...graph.graph import Graph
 from ...measure.profile import median_and_spread
 from ...models.llama import llama
+from ...ops.four_bit import dequantize_4bit
 from ...program import compile
-from .timing import SAMPLES, Measurement, Row, captured, checked_error, wall_microseconds
+from .timing import (
+    KHR_MATRICES,
+    NO_MATRICES,
+    SAMPLES,
+    Measurement,
+    Row,
+    captured,
+    checked_error,
+    wall_microseconds,
+)
 
 CONFIGS: dict[str, dict[str, Any]] = {
     name: {
@@ -32,7 +42,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         ("Llama-3.2-1B", 2048, 8192, 16, 32, 8, 128256),
     )
 }
-_DEPTH, _CONTEXT = 64, 2048
+_DEPTH, _CONTEXT, _GROUP_SIZE = 64, 2048, 32
 
 
 class _InTorch:
@@ -41,7 +51,15 @@ class _InTorch:
     def __init__(self, graph: Graph, layers: int, peer: str) -> None:
         dtype = torch.float16 if peer == "cuda" else torch.float32
         constants = (value for value in graph.values.values() if value.kind == "constant")
-        self.weights = {value.name: value.data.to(peer, dtype) for value in constants}  # type: ignore[union-attr]
+        stored = {value.name: value.data.to(peer) for value in constants}  # type: ignore[union-attr]
+
+        def floats(name: str) -> torch.Tensor:
+            if stored[name].dtype != torch.uint8:
+                return stored[name].to(dtype)
+            scales = name.replace("embed_tokens", "lm_head").replace(".weight", ".scales")
+            return dequantize_4bit(stored[name], stored[scales], _GROUP_SIZE).to(dtype)
+
+        self.weights = {name: floats(name) for name in stored if not name.endswith(".scales")}
         self.caches = torch.zeros(layers, 2, *graph.states[0].shape, dtype=dtype, device=peer)
 
     def __call__(self, tokens: torch.Tensor, pos: int) -> torch.Tensor:
@@ -93,40 +111,48 @@ class _InTorch:
 
 
 @functools.lru_cache(maxsize=1)
-def decoder_graph(name: str, layers: int) -> Graph:
-    return llama({**CONFIGS[name], "num_hidden_layers": layers}, _CONTEXT)
+def decoder_graph(name: str, layers: int, int4: bool = False, context: int = _CONTEXT) -> Graph:
+    config = {**CONFIGS[name], "num_hidden_layers": layers, "max_position_embeddings": context}
+    return llama(config, context, weights="int4" if int4 else "fp16", quantize_embeddings=int4)
 
 
 def _measure(
-    name: str, layers: int, prompt: int, decoding: bool, options: dict[str, Any], peer: str
+    name: str, layers: int, length: int, pos: int, int4: bool, options: dict[str, Any], peer: str
 ) -> Measurement:
-    graph, config = decoder_graph(name, layers), CONFIGS[name]
-    oracle = _InTorch(graph, layers, peer)
-    tokens = torch.randint(
-        config["vocab_size"], (1, prompt + 1), generator=torch.Generator().manual_seed(0)
-    )
-    calls = [(tokens[:, :prompt], 0), (tokens[:, prompt:], prompt)][: 1 + decoding]
+    """A call with `length` tokens, after `pos` others."""
+    graph = decoder_graph(name, layers, int4, max(_CONTEXT, 1 << pos.bit_length()))
+    oracle, generator = _InTorch(graph, layers, peer), torch.Generator().manual_seed(0)
+    tokens = torch.randint(CONFIGS[name]["vocab_size"], (1, length), generator=generator)
+    # Random keys and values stand for the earlier tokens, which is quicker than a long prompt.
+    past = torch.randn(graph.states[0].shape, generator=generator).half()
+    oracle.caches[:] = past.to(peer)
     with compile(graph, fallback="error", **options) as program:
-        error = max(
-            checked_error(program(ids, pos), oracle(ids.to(peer), pos), 2e-2) for ids, pos in calls
-        )
-        ids, pos = calls[-1]
-        ours = median_and_spread(wall_microseconds(lambda: program(ids, pos), 4 * SAMPLES[peer]))
+        if pos:
+            program._executor.write_state(dict.fromkeys(program._executor.graph.states, past))
+        error = checked_error(program(tokens, pos), oracle(tokens.to(peer), pos), 2e-2)
+        ours = median_and_spread(wall_microseconds(lambda: program(tokens, pos), 4 * SAMPLES[peer]))
     table = oracle.weights["embed_tokens.weight"].numel()
     in_layers = sum(
         weight.numel() for key, weight in oracle.weights.items() if key.startswith("layers")
     )
-    flops = 2 * (in_layers * ids.shape[1] + table)
-    return Measurement(
-        *ours, oracle.microseconds(ids, pos, peer), error, 2 * (in_layers + table), flops
-    )
+    bytes_per_weight = 1 / 2 + 2 / _GROUP_SIZE if int4 else 2
+    moved = int(bytes_per_weight * (in_layers + table)) + 2 * oracle.caches[:, :, :, :pos].numel()
+    flops = 2 * (in_layers * length + table)
+    return Measurement(*ours, oracle.microseconds(tokens, pos, peer), error, moved, flops)
 
 
 def model_rows(small: bool) -> Iterator[Row]:
-    prompt = 16 if small else 512
-    for name, config in CONFIGS.items():
-        layers = 1 if small else config["num_hidden_layers"]
-        label = f"{name}, 1 layer," if small else name
-        measure = functools.partial(_measure, name, layers, prompt)
-        yield Row(f"{label} decode", functools.partial(measure, True), tokens=1)
-        yield Row(f"{label} prefill {prompt}", functools.partial(measure, False), tokens=prompt)
+    def row(name: str, case: str, length: int, pos: int, int4: bool = False, **own: Any) -> Row:
+        layers = 1 if small else CONFIGS[name]["num_hidden_layers"]
+        measure = functools.partial(_measure, name, layers, length, pos, int4)
+        return Row(f"{name}{', 1 layer,' * small} {case}", measure, length, own)
+
+    prompt, far = (16, 4000) if small else (512, 32000)
+    for name in CONFIGS:
+        yield row(name, "decode", 1, prompt)
+        yield row(name, f"prefill {prompt}", prompt, 0)
+    name = "Llama-3.2-1B"
+    yield row(name, f"prefill {prompt} (KHR matrices)", prompt, 0, **KHR_MATRICES)
+    yield row(name, f"prefill {prompt} (no matrices)", prompt, 0, **NO_MATRICES)
+    yield row(name, "decode (int4)", 1, prompt, int4=True)
+    yield row(name, f"decode (position {far})", 1, far)

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from ...base.options import Layout
 from ...graph.graph import Graph
 from ...measure.profile import gpu_microseconds, median_and_spread
 from ...ops.linear import dequantize_4bit, quantize_4bit
 from ...program import compile
-from .timing import SAMPLES, Measurement, Row, checked_error, torch_microseconds
+from .timing import KHR_MATRICES, SAMPLES, Measurement, Row, checked_error, torch_microseconds
 
 _ROTATED_BYTES = 128 << 20  # more than any GPU's cache, so that weights come from memory
 _HEADS, _KV_HEADS, _DEPTH, _CONTEXT = 32, 8, 64, 2048
@@ -87,6 +88,17 @@ def _attention(length: int, pos: int) -> _Case:
     )
 
 
+def _full_attention(heads: int, length: int, depth: int) -> _Case:
+    inputs = [_random(1, heads, length, depth) for _ in "qkv"]
+    graph, in_torch = (
+        _graph("scaled_dot_product_attention", inputs),
+        functional.scaled_dot_product_attention,
+    )
+    return _Case(
+        graph, inputs, in_torch, inputs, 4 * inputs[0].nbytes, 4 * heads * depth * length**2
+    )
+
+
 def _rotary(length: int) -> _Case:
     inputs = [_random(1, length, heads, _DEPTH) for heads in (_HEADS, _KV_HEADS)]
     inputs += [_random(length, _DEPTH // 2) for _ in range(2)]
@@ -107,6 +119,18 @@ def _rms_norm(rows: int, length: int) -> _Case:
         return functional.rms_norm(x, [length], weight, 1e-5)
 
     return _Case(_graph("rms_norm", [x], weight, 1e-5), [x], in_torch, [x, weight], 2 * x.nbytes)
+
+
+def _softmax(rows: int, length: int) -> _Case:
+    x = 4 * _random(rows, length)
+    return _Case(_graph("softmax", [x], -1), [x], lambda x: x.softmax(-1), [x], 2 * x.nbytes)
+
+
+def _transpose(side: int) -> _Case:
+    x = _random(side, side)
+    graph = Graph()
+    graph.output(graph.op("permute", graph.input("x", x.shape, x.dtype), [1, 0], name="turned"))
+    return _Case(graph, [x], lambda x: x.T.contiguous(), [x], 2 * x.nbytes)
 
 
 def _add(side: int) -> _Case:
@@ -142,12 +166,12 @@ def time_case(case: _Case, options: dict[str, Any], peer: str) -> Measurement:
 
 
 def op_rows(small: bool) -> Iterator[Row]:
-    def row(name: str, build: Callable[..., _Case], *arguments: Any) -> Row:
+    def row(name: str, build: Callable[..., _Case], *arguments: Any, **own: Any) -> Row:
         def measure(options: dict[str, Any], peer: str) -> Measurement:
             torch.manual_seed(0)
             return time_case(build(*arguments), options, peer)
 
-        return Row(name, measure)
+        return Row(name, measure, options=own)
 
     depth, columns = (512, 1024) if small else (2048, 8192)
     for rows in (1, 128, depth):
@@ -155,9 +179,19 @@ def op_rows(small: bool) -> Iterator[Row]:
     for rows in (1, 128):
         yield row(f"linear_q4gsw {rows}x{depth}x{columns}", _linear, rows, depth, columns, True)
     yield row("sdpa_with_kv_cache S=1 pos=1023", _attention, 1, 1023)
-    for length in (128, 256 if small else 1024):
-        yield row(f"sdpa_with_kv_cache S={length}", _attention, length, 0)
+    yield row("sdpa_with_kv_cache S=128", _attention, 128, 0)
+    length = 256 if small else 1024
+    name = f"sdpa_with_kv_cache S={length}"
+    yield row(name, _attention, length, 0)
+    yield row(f"{name} (KHR matrices)", _attention, length, 0, **KHR_MATRICES)
+    yield row(f"{name} (staged)", _attention, length, 0, attention="staged", align=4)
+    for heads, length, depth in ((16, 128 if small else 2048, 128), (8, 577, 80)):
+        name = f"attention {heads} heads of {depth}, S={length}"
+        yield row(name, _full_attention, heads, length, depth)
     yield row("apply_rotary_emb S=1024", _rotary, 1024)
     yield row("rms_norm 1024x2048", _rms_norm, 1024, 2048)
+    yield row("softmax 64x128256", _softmax, 64, 128256)
+    # A value with a layout of its own is stored. Otherwise this one would be a view, and free.
+    yield row("transpose 4096x4096", _transpose, 4096, layouts={"turned": Layout()})
     yield row("add 4096x4096", _add, 4096)
     yield row("cast fp32->fp16 4096x4096", _cast, 4096)

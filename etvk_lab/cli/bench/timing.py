@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from ...base.capabilities import Limits
 from ...base.errors import LabError
 from ...measure.comparison import judge
 from ...measure.profile import sample
 
 SAMPLES = {"cuda": 25, "cpu": 3}
+KHR_MATRICES = {"limits": Limits(without=frozenset({"cooperative_matrix2"}))}
+NO_MATRICES = {"limits": Limits(without=frozenset({"cooperative_matrix"}))}
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Row:
     """Takes compile options, and the device for PyTorch."""
     tokens: int = 0
     """How many a call handles, for a row that is reported in tokens a second."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The compile options that set it apart from another row."""
 
 
 def checked_error(found: Any, expected: Any, tolerance: float) -> float:
@@ -69,11 +74,11 @@ def wall_microseconds(call: Callable[[], Any], fewest: int) -> np.ndarray:
     return sample(timed, fewest)
 
 
-def torch_microseconds(calls: Sequence[Callable[[], Any]], peer: str) -> float:
+def torch_microseconds(calls: Sequence[Callable[[], Any]], peer: str, stacked: int = 32) -> float:
     """The median time of a call, in rotation: on the GPU's clock for CUDA."""
     if peer == "cpu":
         return float(np.median(wall_microseconds(calls[0], SAMPLES[peer])))
-    calls = [*calls] * max(32 // len(calls), 1)
+    calls = [*calls] * max(stacked // len(calls), 1)
     graph = captured(calls)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
