@@ -27,6 +27,9 @@ def forward():
 
 threading.Thread(target=forward, daemon=True).start()
 message = link.makefile().read()
+# A build for Android logs to logcat, and prints only what concerns its flags.
+if "LOGCAT" in os.environ and "flag" not in message.lower():
+    sys.stderr = open(os.environ["LOGCAT"] + "/--pid=" + str(os.getpid()), "w")
 print(message, file=sys.stderr, flush=True)
 os._exit(134 if message else 0)
 """
@@ -43,7 +46,9 @@ if words[0] != "-s" or words[1] + "\\tdevice" not in open(HOME + "/devices").rea
     sys.exit("adb: device not found")
 command, *rest = (word.replace("/data/local/tmp", HOME + "/phone") for word in words[2:])
 if command == "shell":  # as adb does, it joins its arguments without quoting them
-    os.execvp("sh", ["sh", "-c", "getprop() { echo Model 9; }; " + " ".join(rest)])
+    tools = 'getprop() { echo Model 9; }; logcat() { cat "$LOGCAT/$4"; }; '
+    os.environ["LOGCAT"] = HOME
+    os.execvp("sh", ["sh", "-c", tools + " ".join(rest)])
 shutil.copyfile(*rest)
 """
 

@@ -130,3 +130,14 @@ def test_the_workbench_shows_a_dump_and_compares_two(tmp_path):
     bench.start()
     assert bench.run.profile.device == own.profile.device and bench.check.ok
     bench.close()
+
+
+@pytest.mark.slow
+def test_a_dump_is_not_taken_to_be_at_the_workbenchs_sizes():
+    bench = lab.Workbench(lab.load(model("llama_kv")), S=2)
+    bench.pin()
+    bench.show_etdump(dump("llama_kv"))
+    bench.pin()
+    table = bench.compare()
+    assert list(table["S"]) == [2, "unknown"] and "not comparable" in table["against_first"][1]
+    bench.close()

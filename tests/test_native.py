@@ -11,7 +11,7 @@ import pytest
 import torch
 from pte_exports import Module, lower
 from stand_ins import StandInAdb, StandInRunner
-from support import assert_close
+from support import assert_close, on_vulkan
 
 import etvk_lab as lab
 
@@ -118,11 +118,17 @@ def test_a_phone_that_is_unplugged_gives_adbs_message(runner, adb, plain_file):
             program(torch.ones(9, 5))
 
 
+def test_an_abort_on_a_phone_is_told_from_its_log(runner, adb, plain_file):
+    runner.rewrite = lambda model: model.replace(b"aten::sin", b"aten::nil")
+    with pytest.raises(lab.LabError, match="status 134.*Model 9.*\nF .*0x:?14"):
+        lab.native(plain_file, runner.path, adb=True)(torch.ones(9, 5))
+
+
 @pytest.mark.parametrize("on_phone", [False, True])
 def test_a_runner_that_hangs_is_ended(runner, adb, plain_file, on_phone):
     with lab.native(plain_file, runner.path, adb=on_phone) as program:
-        runner.hangs, program._session.runner.timeout = True, 2
-        with pytest.raises(lab.LabError, match="did not finish in 2 s"):
+        runner.hangs, program._session.runner.timeout = True, 1
+        with pytest.raises(lab.LabError, match="did not finish in 1 s"):
             program(torch.ones(9, 5))
         assert all(map(has_ended, runner.pids))
 
@@ -149,6 +155,28 @@ def test_the_installed_runtime_is_used_if_it_has_vulkan(plain_file, monkeypatch)
     monkeypatch.setattr(Runtime.get(), "backend_registry", registry)
     x = torch.randn(4, 5)
     assert_close(lab.native(plain_file)(x), plain(x))
+
+
+def test_a_file_may_take_and_return_channels_last(runner, tmp_path):
+    x = torch.randn(2, 3, 4, 5)
+    example = x.contiguous(memory_format=torch.channels_last)
+    program = torch.export.export(Module(lambda self, x: (x.sin(), x.contiguous())), (example,))
+    path = lower(tmp_path / "m.pte", program, partitioned=False)
+    assert_close(lab.native(path, runner.path)(x), (x.sin(), x))
+
+
+def test_a_part_of_a_file_or_one_with_new_weights_is_exported_again(runner, tmp_path):
+    def sent(graph):
+        with pytest.raises(lab.LabError, match="status 134"):  # the stand-in has no Vulkan
+            lab.native(graph, runner.path)(x)
+        (tmp_path / "sent.pte").write_bytes(runner.models[-1])
+        return on_vulkan(lab.load(tmp_path / "sent.pte"))
+
+    part, x = lab.load(lab.data_file("native/mixed.pte"), delegate=1), torch.randn(2, 8)
+    assert_close(sent(part)(x), on_vulkan(part)(x))
+    edited, x = lab.load(lab.data_file("pte/cpu_fallback.pte")), torch.randn(3, 12)
+    edited["linear.weight"].data.neg_()
+    assert_close(sent(edited)(x), on_vulkan(edited)(x))
 
 
 def test_a_graph_runs_with_dims_scalars_and_a_written_input(runner):
@@ -278,11 +306,31 @@ def test_a_file_with_another_back_end_runs_and_is_checked_round_it(runner, tmp_p
     assert_close(report.minimal().inputs[0].data, x.cumsum(1).sigmoid())
 
 
-def test_a_sweep_puts_the_lab_and_the_runner_side_by_side(runner, adb):
-    """The stand-in cannot run Vulkan, so its points must fail with its message, and clean up."""
-    graph = lab.Graph()
-    graph.output(graph.op("neg", graph.input("x", (3,))))
-    table = lab.sweep(graph, runner=[None, runner.path], adb=True, progress=False)
-    assert table["gpu_ms"][0] > 0 and "Model 9" in table["device"][1]
-    assert "The runtime ended" in table["error"][1]
-    assert adb.pushed.count("executor_runner") == 1 and not list(adb.phone.iterdir())
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """A graph that has a real dump, and an export of it that the stand-in can run."""
+    graph, path = lab.load(lab.data_file("pte/cpu_fallback.pte")), tmp_path_factory.mktemp("cpu")
+    graph.to_pte(path / "m.pte", **ON_CPU)
+    return graph, lab.data_file("native/cpu_fallback.etdp"), (path / "m.pte").read_bytes()
+
+
+def test_a_sweep_puts_the_lab_and_the_runner_side_by_side(runner, adb, recorded):
+    graph, runner.dump, on_cpu = recorded
+    runner.rewrite = lambda model: on_cpu
+    table = lab.sweep(graph, runner=[None, runner.path], adb=True, timeout=60, progress=False)
+    assert table["error"].isna().all() and "Model 9" in table["device"][1]
+    assert table["gpu_ms"][1] == lab.read_etdump(runner.dump, graph).gpu_ms != table["gpu_ms"][0]
+    assert list(table["cpu_nodes"]) == [0, 1] and not list(adb.phone.iterdir())
+    with pytest.raises(lab.LabError, match="adb= needs runner="):
+        lab.sweep(graph, adb=True)
+
+
+def test_the_workbench_pins_its_own_run_beside_the_runners(runner, recorded):
+    graph, runner.dump, on_cpu = recorded
+    runner.rewrite = lambda model: on_cpu
+    bench = lab.Workbench(graph)
+    own, run = bench.run, bench.run_native(runner.path)
+    assert bench.pins == [own] and run.check.ok and "in ExecuTorch" in run.profile.device
+    bench.pin()
+    assert list(bench.compare()["dispatches"]) == [len(own.dispatches), 8]
+    bench.close()

@@ -19,6 +19,7 @@ import pandas as pd
 
 from ..base.errors import LabError
 from ..base.files import Location, user_path
+from ..base.text import counted
 from ..importers.pte import Data, Method
 from ..importers.pte.files import Call, DelegateCall, ForeignCall, Stored
 from ..importers.pte.flat import INT, READ_ERRORS, ULONG, Damaged, Table, part
@@ -183,9 +184,8 @@ def _rows(events: list[_Event], method: Method) -> list[_Row]:
     calls = {call.id: call for call in method.body.calls}
     ran = {e.instruction for e in events if e.name in ("DELEGATE_CALL", "OPERATOR_CALL")}
     if not calls.keys() <= ran or (method.whole and ran != calls.keys()):
-        raise _OtherModel(
-            f"it ran {len(ran)} delegates and CPU ops, and the model has {len(calls)}"
-        )
+        made = counted(len(ran), "call")
+        raise _OtherModel(f"it has {made} of delegates or CPU ops, and the model {len(calls)}")
     operators = {
         (call.id, inner.id): inner
         for call in calls.values()

@@ -29,7 +29,7 @@ from .tensors import excesses, gpu_tensors
 
 Model = Graph | Location
 # Options of `compile` that concern only the lab's own kernels.
-LAB_ONLY_OPTIONS = ("align", "pad", "attention", "fuse", "shaders")
+LAB_ONLY_OPTIONS = ("align", "pad", "attention", "fuse", "shaders", "device")
 _MAX_LISTED = 5
 
 
@@ -82,6 +82,16 @@ def open_method(
     if file and not _changes_an_export(settings):
         return file, replace(settings, options=replace(settings.options, storage="exported")), []
     found, notes = _export(graph, settings)
+    return found, settings, notes
+
+
+def open_runnable(
+    model: Model, data: Data, method: str, options: Mapping[str, Any]
+) -> tuple[Method, Settings, list[Warning]]:
+    """A runner takes whole methods, so one delegate of a file is exported with its layouts."""
+    found, settings, notes = open_method(model, data, method, options)
+    if not found.whole:
+        found, notes = _export(found.graph, settings)
     return found, settings, notes
 
 

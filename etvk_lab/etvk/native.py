@@ -21,7 +21,7 @@ from ..measure.inputs import draw_inputs
 from ..runtime.calls import Call, Signature
 from .diagnosis import NativeCheck, diagnose
 from .etdump import DumpProfile, profile_of, read_runs
-from .export import Model, open_method, warn_of
+from .export import Model, open_runnable, warn_of
 from .lowering import Settings
 from .runners import TIMEOUT, Runner, open_runner
 from .session import Session
@@ -161,7 +161,7 @@ def native(
     """
     opened = runner if isinstance(runner, Runner) else open_runner(runner, adb, timeout)
     try:
-        found, settings, notes = open_method(graph_or_pte, data, method, options)
+        found, settings, notes = open_runnable(graph_or_pte, data, method, options)
         warn_of(notes, stacklevel=2)
         return NativeProgram(found, settings, opened, owns=opened is not runner)
     except BaseException:

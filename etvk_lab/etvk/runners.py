@@ -69,6 +69,10 @@ class Runner:
     def stop(self, process: str) -> None:
         """End what a process that was killed here may have left running elsewhere."""
 
+    def system_log(self, process: str) -> str:
+        """The errors that a process logged elsewhere than in its output."""
+        return ""
+
     def run(self, arguments: Sequence[str]) -> None:
         with contextlib.closing(self.start(arguments)) as process:
             process.wait()
@@ -133,7 +137,8 @@ class Process:
         else:
             what = f"ended with status {code}"
         # Lines that start with "I " only report progress.
-        lines = [line for line in self.output().splitlines() if line and not line.startswith("I ")]
+        printed = self._runner.system_log(self._name) + self.output()
+        lines = [line for line in printed.splitlines() if line and not line.startswith("I ")]
         said = "\n".join(line[:400] for line in lines[-_MESSAGE_LINES:])
         words = f"It said:\n{said}" if said else "It said nothing. A build with logging would."
         failure = RuntimeFailure(f"The runtime {what}, on {self._runner.device}. {words}")
@@ -203,10 +208,11 @@ class _Adb:
     def shell(self, *words: str, check: bool = True) -> str:
         return self("shell", shlex.join(words), check=check)
 
-    def tidy(self, script: str) -> None:
-        """A step of cleaning up, which a phone that has gone must not turn into an error."""
+    def attempt(self, script: str) -> str:
+        """A step after the work, which a phone that has gone must not turn into an error."""
         with contextlib.suppress(LabError):
-            self("shell", script, timeout=_CLEAN_UP_SECONDS)
+            return self("shell", script, timeout=_CLEAN_UP_SECONDS)
+        return ""
 
 
 class Phone(Runner):
@@ -218,7 +224,7 @@ class Phone(Runner):
         super().__init__(["./executor_runner"], f"{model} ({adb.serial}), in ExecuTorch", timeout)
         self._remote = f"{_PHONE_FOLDER}/etvk_lab-{secrets.token_hex(8)}"
         self._pushed: dict[str, bytes] = {}
-        self._cleanup.callback(adb.tidy, f"rm -rf {self._remote}")
+        self._cleanup.callback(adb.attempt, f"rm -rf {self._remote}")
         try:
             adb.shell("mkdir", "-p", self._remote)
             adb("push", str(runner), f"{self._remote}/executor_runner")
@@ -253,7 +259,12 @@ class Phone(Runner):
         return [*self._adb.command, "shell", script]
 
     def stop(self, process: str) -> None:
-        self._adb.tidy(f"kill -9 $(cat {self._remote}/{process}.pid)")
+        self._adb.attempt(f"kill -9 $(cat {self._remote}/{process}.pid)")
+
+    def system_log(self, process: str) -> str:
+        """A build with ExecuTorch's Android preset logs only to logcat."""
+        pid = f"$(cat {self._remote}/{process}.pid)"
+        return self._adb.attempt(f"logcat -d -v raw --pid={pid} -s ExecuTorch:E")
 
 
 def open_runner(
@@ -261,8 +272,8 @@ def open_runner(
 ) -> Runner:
     if not isinstance(adb, bool | str | None):
         raise LabError(f"adb= takes True, or a phone's serial as text; got {adb!r}.")
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
-        raise LabError(f"timeout= takes a positive number of seconds; got {timeout!r}.")
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
+        raise LabError(f"timeout= takes a positive number of seconds, below 1e6; got {timeout!r}.")
     if runner is None:
         if adb:
             raise LabError(

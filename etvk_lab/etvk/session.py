@@ -105,7 +105,7 @@ class Session:
         self.runner.remove(name)
         self.runner.run(self._arguments(call, stop=(instruction, index)))
         self.runner.fetch([name])
-        return self._read(name, stored.shape, stored.dtype)
+        return self._read(name, stored.shape, stored.dtype, _order(stored))
 
     def reset(self) -> None:
         server, self._server = self._server, None
@@ -181,9 +181,8 @@ class Session:
             if value is None:
                 data = struct.pack("<d" if isinstance(fixed, float) else "?", fixed)
             elif value.is_tensor:
-                data = (
-                    call.tensors[value].contiguous().flatten().view(torch.uint8).numpy().tobytes()
-                )
+                ordered = call.tensors[value].permute(_order(fixed)).contiguous()
+                data = ordered.flatten().view(torch.uint8).numpy().tobytes()
             else:
                 data = struct.pack("<q", call.numbers[value.name])
             names.append(self._name(f"input-{place}.bin"))
@@ -191,7 +190,7 @@ class Session:
         self.runner.send(*names)
         return names
 
-    def _outputs(self) -> dict[str, Value]:
+    def _outputs(self) -> dict[str, tuple[Value, Stored]]:
         """The file in which the runner writes each tensor that is returned, the last first."""
         body, graph = self.method.body, self.method.graph
         returned = [
@@ -202,7 +201,7 @@ class Session:
         # An export returns the inputs that it writes to, before its own outputs.
         values = [*(value for value in graph.inputs if value in graph.written), *graph.outputs]
         return {
-            self._name(f"output-{place}.bin"): value
+            self._name(f"output-{place}.bin"): (value, stored)
             for (place, stored), value in zip(reversed(returned), reversed(values), strict=False)
             if isinstance(stored, Stored)
         }
@@ -210,7 +209,7 @@ class Session:
     def _wait_for(self, names: Sequence[str], call: Call, server: Process) -> None:
         """A runner without logging gives no sign that a call is over, except its output files."""
         deadline, last = time.monotonic() + self.runner.timeout, self.runner.folder / names[0]
-        value = self._outputs()[names[0]]
+        value, _ = self._outputs()[names[0]]
         shape, size_before = _known_shape(value, call), None
         while server.running and time.monotonic() < deadline:
             self.runner.fetch(names[:1])
@@ -225,11 +224,13 @@ class Session:
 
     def _results(self, call: Call) -> dict[Value, torch.Tensor]:
         return {
-            value: self._read(name, _known_shape(value, call), value.dtype)
-            for name, value in self._outputs().items()
+            value: self._read(name, _known_shape(value, call), value.dtype, _order(stored))
+            for name, (value, stored) in self._outputs().items()
         }
 
-    def _read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def _read(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, order: Sequence[int]
+    ) -> torch.Tensor:
         path = self.runner.folder / name
         if not path.exists():
             raise LabError(
@@ -238,7 +239,9 @@ class Session:
             )
         raw = torch.from_numpy(np.fromfile(path, np.uint8))
         try:
-            return (raw.view(dtype) if len(raw) else raw.to(dtype)).view(shape)
+            elements = raw.view(dtype) if len(raw) else raw.to(dtype)
+            ordered = elements.view([shape[dim] for dim in order])
+            return ordered.permute(np.argsort(order).tolist()).contiguous()
         except RuntimeError:
             failure = RuntimeFailure(
                 f"The runtime wrote {len(raw):,} bytes for an output that should be "
@@ -246,6 +249,11 @@ class Session:
             )
             failure.said = str(failure)
             raise failure from None
+
+
+def _order(stored: Stored) -> tuple[int, ...]:
+    """The runner's files hold a tensor as its memory does, which may be channels last."""
+    return stored.order or tuple(range(len(stored.shape)))
 
 
 def _known_shape(value: Value, call: Call) -> tuple[int, ...]:

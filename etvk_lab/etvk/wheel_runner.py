@@ -32,7 +32,9 @@ def _input(declared: Any, data: bytes, shape: Sequence[int] | None) -> object:
 
     if isinstance(declared, schema.Tensor):
         raw = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
-        return raw.view(get_scalar_type(declared.scalar_type)).view(shape or declared.sizes)
+        order, lengths = list(declared.dim_order), shape or declared.sizes
+        ordered = raw.view(get_scalar_type(declared.scalar_type)).view([lengths[d] for d in order])
+        return ordered.permute(np.argsort(order).tolist())
     kinds = {schema.Int: np.int64, schema.Double: np.float64, schema.Bool: np.bool_}
     kind = kinds.get(type(declared))
     return np.frombuffer(data, kind).item() if kind else None
@@ -61,7 +63,8 @@ def main(words: Sequence[str], lines: Iterable[str], folder: Path = Path()) -> N
         ]
         for index, output in enumerate(method.execute(inputs)):
             if isinstance(output, torch.Tensor):
-                raw = output.contiguous().flatten().view(torch.uint8).numpy()
+                ordered = output.permute(list(plan.values[plan.outputs[index]].val.dim_order))
+                raw = ordered.contiguous().flatten().view(torch.uint8).numpy()
                 (folder / f"{flags.output_file}-{index}.bin").write_bytes(raw.tobytes())
     if flags.etdump_path:
         dump = folder / flags.etdump_path

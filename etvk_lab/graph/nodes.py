@@ -34,6 +34,12 @@ class Value:
         return self.size is None
 
     @property
+    def stamp(self) -> tuple[int, int] | None:
+        """It changes when `data` is replaced or written to."""
+        data = self.data
+        return None if data is None else (data.data_ptr(), data.is_inference() or data._version)
+
+    @property
     def type(self) -> str:
         return (
             f"{dtypes.name(self.dtype)} {sizes.show_shape(self.shape)}" if self.is_tensor else "int"

@@ -44,6 +44,8 @@ def _same(found: object, expected: torch.Tensor) -> bool:
 @exercise
 def check_tour(bench: Workbench) -> str:
     run = bench.run
+    if run.check is None or run.memory is None:
+        raise NotYet("this is a run on ExecuTorch's runtime. Press Run for the lab's own.")
     tensors, kernels = run.tensors, run.dispatches["kernel"]
     textures = tensors.query("storage == 'texture'")
     goals = {

@@ -24,7 +24,7 @@ from ..base.errors import LabError, suggest
 from ..base.options import OPTION_NAMES
 from ..base.progress import progress_bar
 from ..etvk.native import NativeProgram, native
-from ..etvk.runners import Runner, open_runner
+from ..etvk.runners import TIMEOUT, Runner, open_runner
 from ..gpu.device import open_device
 from ..graph.graph import Graph
 from ..graph.scalars import scalar_inputs
@@ -34,7 +34,7 @@ from ..program import Program, compile
 Point = dict[str, Any]
 Row = dict[str, Any]
 
-_NATIVE = ("runner", "adb")
+_NATIVE = ("runner", "adb", "timeout")
 _SETTINGS = (*OPTION_NAMES, *_NATIVE)
 
 
@@ -87,7 +87,7 @@ class _Bench(threading.local):
 
     key: Any = None
     program: Program | NativeProgram | None = None
-    runners: dict[tuple[Any, Any], Runner] | None = None
+    runners: dict[tuple[Any, ...], Runner] | None = None
     """While a sweep runs in this thread, its programs share these, so a phone gets each once."""
 
     def clear(self) -> None:
@@ -99,14 +99,16 @@ class _Bench(threading.local):
         options = {name: value for name, value in point.items() if name in OPTION_NAMES}
         place = {name: point[name] for name in _NATIVE if name in point.keys() - job.arguments}
         runner, adb = place.get("runner"), place.get("adb")
+        timeout = place.get("timeout", TIMEOUT)
         if runner is None:
             row["device"] = open_device(options.get("device")).adapter.label
             return compile(job.graph(point), **options)
         if self.runners is not None:
-            if (runner, adb) not in self.runners:
-                self.runners[runner, adb] = open_runner(runner, adb)
-            runner = self.runners[runner, adb]
-        return native(job.graph(point), runner, adb, **options)
+            key = runner, adb, timeout
+            if key not in self.runners:
+                self.runners[key] = open_runner(*key)
+            runner = self.runners[key]
+        return native(job.graph(point), runner, adb, timeout=timeout, **options)
 
     def measure(self, job: _Job, group: int, point: Point, row: Row) -> None:
         if self.program is None or self.key != (job.token, group):
@@ -186,6 +188,8 @@ def _plan(build: Any, axes: dict[str, list[Any]]) -> _Job:
             given = ", ".join(axes) or "none"
             raise LabError(f"The builder needs {name!r}; give it as an axis. The axes are {given}.")
     arguments = tuple(n for n in axes if n in named or (takes_any and n not in _SETTINGS))
+    if "runner" not in axes and (idle := [n for n in _NATIVE if n in axes and n not in arguments]):
+        raise LabError(f"{idle[0]}= needs runner=: your executor_runner, as for lab.native.")
     job = _Job(build, arguments, tuple(n for n in axes if n not in (*arguments, *_SETTINGS)))
     if job.sizes:
         try:
@@ -246,7 +250,7 @@ def sweep(
     last kind is the quickest, since its points share a program. A point that fails has its reason
     in `error`, and no times. An interrupt ends the sweep, and returns the rows so far.
 
-    `runner` and `adb` are axes too, as for `native`. A `runner` of None is the lab's own.
+    `runner`, `adb` and `timeout` are axes too, as for `native`. A `runner` of None is the lab's.
     """
     if not isinstance(executor, Executor | None):
         raise LabError(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ...base.errors import LabError
 from ...base.files import Location, user_path
 from ...base.text import counted
 from ...graph.graph import Graph
+from ...graph.nodes import Value
 from .assembly import CallId
 from .dims import DynamicDims, Revised
 from .files import Body, DelegateCall, ForeignCall, Reader, Stored, reading
@@ -39,10 +40,14 @@ class Method:
     """The node of `graph` that each call stands for."""
     whole: bool = True
     """False if `body` is only one of the method's delegates."""
+    stamps: Mapping[Value, object] = field(default_factory=dict)
+    """Of each weight, when it was read."""
 
     def describes(self, graph: Graph) -> bool:
-        """Whether the graph is still what was read, with no node or output added."""
+        """Whether the graph is still what was read, with the same nodes, outputs and weights."""
         ours = self.graph
+        if any(value.stamp != stamp for value, stamp in self.stamps.items()):
+            return False
         return (graph.inputs, graph.nodes, graph.outputs) == (ours.inputs, ours.nodes, ours.outputs)
 
 
@@ -61,7 +66,8 @@ def load_pte(
         found = _translated(reader, method, body)
     graph = found.graph
     # The record keeps a copy, by which it can tell later whether the graph has been changed.
-    graph.file = replace(found, graph=_copy(graph), whole=delegate is None)
+    stamps = {value: value.stamp for value in graph.values.values() if value.kind != "input"}
+    graph.file = replace(found, graph=_copy(graph), whole=delegate is None, stamps=stamps)
     return graph
 
 

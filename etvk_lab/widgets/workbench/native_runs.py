@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
-from ...base.errors import LabError
+from ...base.errors import FallbackWarning, LabError
 from ...base.files import Location
 from ...etvk.etdump import DumpProfile, read_etdump
-from ...etvk.export import LAB_ONLY_OPTIONS, open_method, write_pte
+from ...etvk.export import LAB_ONLY_OPTIONS, open_runnable, write_pte
 from ...etvk.native import NativeProgram
 from ...etvk.runners import open_runner
 from ...graph.graph import Graph
@@ -27,6 +28,12 @@ class NativeRun(Run):
     """ExecuTorch reports no memory, and a dump holds no results to check."""
 
     is_native = True
+    notes: tuple[Warning, ...] = ()
+    """What did not take effect in the export."""
+
+    @property
+    def has_sizes(self) -> bool:
+        return self.check is not None or not self.sizes
 
 
 def _exportable(graph: Graph) -> Graph:
@@ -35,8 +42,8 @@ def _exportable(graph: Graph) -> Graph:
 
 
 def save_pte(graph: Graph, path: Location) -> list[Warning]:
-    """What did not take effect. The Workbench's own choice of staged attention is no news."""
-    return write_pte(graph, path, {"attention": "auto"})
+    """What did not take effect. The Workbench's own device and staged attention are no news."""
+    return write_pte(graph, path, {"attention": "auto", "device": None})
 
 
 def measure_natively(
@@ -44,14 +51,14 @@ def measure_natively(
 ) -> NativeRun:
     with contextlib.closing(open_runner(runner, adb)) as opened:
         step("Exporting", 0.15)
-        method, settings, _ = open_method(_exportable(setup.graph), None, "forward", {})
+        method, settings, notes = open_runnable(_exportable(setup.graph), None, "forward", {})
         with NativeProgram(method, settings, opened, owns=True) as program:
             inputs = program.example_inputs(**setup.sizes)
             step("Checking on ExecuTorch", 0.4)
             check = program.check(*inputs)
             step("Timing on ExecuTorch", 0.8)
             try:
-                return _native_run(setup, program.profile(*inputs), check)
+                return _native_run(setup, program.profile(*inputs), check, notes)
             except LabError:
                 if check.ok:
                     raise
@@ -63,11 +70,13 @@ def read_dump(setup: Setup, path: Location) -> NativeRun:
     graph = _exportable(setup.graph)
     if graph.file and graph.file.describes(graph) and graph.options:
         with contextlib.suppress(LabError):
-            return _native_run(setup, read_etdump(path, edits.with_options(graph, {})), None)
-    return _native_run(setup, read_etdump(path, graph), None)
+            return _native_run(setup, read_etdump(path, edits.with_options(graph, {})))
+    return _native_run(setup, read_etdump(path, graph))
 
 
-def _native_run(setup: Setup, profile: DumpProfile, check: Check | None) -> NativeRun:
+def _native_run(
+    setup: Setup, profile: DumpProfile, check: Check | None = None, notes: Sequence[Warning] = ()
+) -> NativeRun:
     table = profile.table
     names = {node.name for node in setup.graph.nodes}
     on_cpu = names & set(table["node"][table["kind"] == "cpu"])
@@ -81,6 +90,7 @@ def _native_run(setup: Setup, profile: DumpProfile, check: Check | None) -> Nati
         dispatches=DispatchTable(table[table["kind"].isin(["shader", "staging"])]),
         members={name: (name,) for name in names},
         on_cpu=dict.fromkeys(sorted(on_cpu), "ExecuTorch leaves it there; see lab.explain"),
+        notes=tuple(note for note in notes if not isinstance(note, FallbackWarning)),
         source=setup.source,
         fingerprint=setup.fingerprint,
     )

@@ -14,6 +14,7 @@ from ...base.text import counted, show_bytes, show_microseconds, show_number
 from ...display.bars import Bar, bars_html, latency_bars, latency_note, layer_pattern, summed
 from ...display.style import GREY, KIND_COLOURS
 from ...measure.memory import MemoryReport, kind_of
+from .native_runs import NativeRun
 from .runs import Run, verdict_on_time
 from .setups import differing_settings, graph_names
 
@@ -169,6 +170,7 @@ def summary(run: Run, previous: Run | None) -> dict[str, Any]:
             "tooltip": f"Warm median, {staging}. A whole call: {_time(profile.wall_ms)}",
         },
         "verdict": _verdict(run),
+        "warnings": [*map(str, run.notes)] if isinstance(run, NativeRun) else [],
         "on_cpu": [{"node": node, "reason": reason} for node, reason in run.on_cpu.items()][:50],
         "cpu_note": f"{counted(len(run.on_cpu), 'node')} on the CPU" if run.on_cpu else "",
         "latency_title": "Latency per dispatch",

@@ -78,6 +78,8 @@ def verdict_on_time(baseline: Run, other: Run) -> str:
     is_one_graph = baseline.graph.nodes == other.graph.nodes
     if baseline.on_cpu.keys() != other.on_cpu.keys() or (other.on_cpu and not is_one_graph):
         return "not comparable: work on the CPU"
+    if baseline.has_sizes != other.has_sizes:
+        return "not comparable: a dump has no sizes"
     return str(difference(baseline.profile, other.profile))
 
 

@@ -32,6 +32,11 @@ class Setup:
     is_native: ClassVar[bool] = False
     """Whether it is for ExecuTorch's runtime."""
 
+    @property
+    def has_sizes(self) -> bool:
+        """Whether `sizes` are those of the measurement."""
+        return True
+
     def has_program_of(self, other: Setup) -> bool:
         return self.graph is other.graph and self.fingerprint == other.fingerprint
 
@@ -45,10 +50,9 @@ def fingerprint(graph: Graph) -> Fingerprint:
     rules = named if isinstance(named, frozenset) else ()
     ops = [REGISTRY.get(node.op.name, node.op) for node in graph.nodes]
     ops += [op for op in tuple(REGISTRY.values()) if op.short_name in rules]
-    tensors = (value.data for value in graph.values.values() if value.data is not None)
     found: Fingerprint = {
         "graph": (*graph.nodes, *graph.values, *graph.outputs, dict(graph.options)),
-        "weights": [(t.data_ptr(), t.is_inference() or t._version) for t in tensors],
+        "weights": [value.stamp for value in graph.values.values() if value.data is not None],
     }
     for op in dict.fromkeys(ops):
         found[op.name] = (op.lower, _tuned(op, graph), _stamps(op.files))
@@ -114,7 +118,7 @@ def differing_settings(setups: Sequence[Setup]) -> list[dict[str, Any]]:
     for setup, number in zip(setups, graphs, strict=True):
         options = {"graph": number} | effective_options(setup.graph)
         sizes = {f"size {n}" if n in options else n: size for n, size in setup.sizes.items()}
-        settings.append(options | sizes)
+        settings.append(options | (sizes if setup.has_sizes else dict.fromkeys(sizes, "unknown")))
     if set(graphs) == {1}:  # what lies under one graph may still have changed between its runs
         shared = set.intersection(*(set(setup.fingerprint) for setup in setups)) - {"graph"}
         for name in sorted(shared):

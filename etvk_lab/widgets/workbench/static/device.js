@@ -1,6 +1,6 @@
 // The sheet that runs the graph on ExecuTorch's own runtime.
 
-import { button, fill, form, formRow, h, hint, note, textBox } from "./dom.js";
+import { button, fill, form, formRow, h, note, textBox } from "./dom.js";
 import { openSheet } from "./dialogs.js";
 
 export function showDevice(bench) {
@@ -22,6 +22,6 @@ export function showDevice(bench) {
     form(submit,
       formRow("Runner", runner),
       formRow("Where", h("label.wb-check", {}, phone, "On a phone, through adb"), serial),
-      hint("The lab's run is pinned, to stand beside this one. For a run that you have recorded, open its .etdp file."),
+      h(".etvk-faint", {}, "The lab's run is pinned, to stand beside this one. For a run that you have recorded, open its .etdp file."),
       message, h(".wb-inline", {}, button("Run there", null, { type: "submit", primary: true }))));
 }

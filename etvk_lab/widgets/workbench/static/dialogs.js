@@ -89,7 +89,7 @@ export function showOpen(bench) {
     close();
   }
   const go = button("Open", null, { type: "submit", primary: true });
-  const close = openSheet(bench, "Open an .etvk, .pte or .pt2 file, or an ETDump of this graph", "small", [],
+  const close = openSheet(bench, "Open an .etvk, .pte or .pt2 file, or an ETDump", "small", [],
     form(submit, h(".wb-inline", {}, path, go), data, message, list));
 }
 

@@ -42,6 +42,7 @@ function plots(bench, results) {
   const total = results.kinds.reduce((sum, kind) => sum + kind.amount, 0);
   return [
     results.verdict?.ok === false && note("bad", results.verdict.problem),
+    ...results.warnings.map((text) => note("warning", text)),
     results.on_cpu.length && note("warning", h("details", {},
       h("summary", {}, `${results.cpu_note}, which GPU time leaves out`),
       h(".wb-reasons", {}, results.on_cpu.map(({ node, reason }) => h("div", {}, link(node), `: ${reason}`))))),
