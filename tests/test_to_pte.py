@@ -81,6 +81,17 @@ def test_state_keeps_its_first_value(tmp_path, returned):
 
 
 @slow
+def test_the_workbench_saves_with_its_options_and_no_false_warning(tmp_path):
+    bench = lab.Workbench(unary((3, 5)), storage="buffer")
+    with warnings.catch_warnings(action="error"):
+        bench.save(tmp_path / "m.pte")
+    with pytest.raises(lab.LabError, match="exists"):
+        bench.save(tmp_path / "m.pte")
+    bench.close()
+    assert {each.storage for each in lab.load(tmp_path / "m.pte").exported.values()} == {"buffer"}
+
+
+@slow
 def test_four_bit_weights_stay_in_the_delegate(tmp_path):
     graph = lab.load(lab.data_file("pte/linear_4w.pte"))
     again = written(graph, tmp_path / "m.pte")

@@ -95,6 +95,25 @@ def test_rope_and_attention_are_built_by_clicking(open_workbench):
     bench.expect(bench.box("attention")).to_be_visible()
 
 
+def test_a_dump_tints_the_graph_and_is_pinned(open_workbench):
+    bench = open_workbench("lab.load(lab.data_file('pte/cpu_fallback.pte'))")
+    bench.measured()
+    bench.press("On device…")
+    bench.type("Runner", "nowhere")
+    bench.press("Run there")
+    bench.shows(".wb-sheet", "There is no runner at")
+    bench.press("Close")
+
+    bench.press("Open…")
+    bench.label("Path").fill(bench.execute("print(lab.data_file('native/cpu_fallback.etdp'))"))
+    bench.press("Open")
+    bench.shows(".wb-device", "cpu_fallback.etdp")
+    bench.expect(bench.box("linear_1")).to_contain_text("982 µs")
+    bench.press("Pin run")
+    bench.press("Run")
+    bench.expect(bench.row("runtime")).to_have_text(["ExecuTorch", "the lab"])
+
+
 def test_markup_in_a_name_shows_as_text(open_workbench):
     name = "<img src=x onerror=window.ran=1>"
     bench = open_workbench()
