@@ -1,8 +1,6 @@
 """The library and the `glslc` command are interchangeable."""
 
-import os
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -21,12 +19,12 @@ def test_glslc_gives_the_same_code_and_the_same_report(monkeypatch):
 
     expected = outcome()
     monkeypatch.setattr(shaderc, "_library", lambda: None)
-    monkeypatch.setenv("PATH", str(Path(sys.prefix, "bin")), prepend=os.pathsep)
     assert outcome() == expected
 
 
 def test_without_either_the_error_names_the_package(monkeypatch, tmp_path):
     monkeypatch.setattr(shaderc, "_library", lambda: None)
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
     with pytest.raises(lab.LabError, match="apt install glslc"):
         compile_glsl(SHADER % 1)

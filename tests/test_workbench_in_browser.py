@@ -2,6 +2,8 @@
 
 # ruff: noqa: F811
 
+import re
+
 import pytest
 from browser import jupyterlab, jupyterlab_session  # noqa: F401
 from workbench_page import open_workbench  # noqa: F401
@@ -33,6 +35,7 @@ def test_flipping_storage_changes_the_plots(open_workbench):
     bench.box("sdpa").click()
     bench.root.get_by_role("button", name="Shader").first.click()
     bench.shows(".wb-code", "void main")
+    bench.shows(".wb-statistics", re.compile("subgroup_size|offers no statistics"))
     bench.press("Edit a copy")
     bench.expect(bench.root.get_by_text("now compiles edited_shaders/")).to_be_visible()
 

@@ -73,6 +73,8 @@ def _devices() -> Iterator[Finding]:
             f"device {adapter.index}", f"{adapter.name}: {adapter.kind}, {adapter.driver}"
         )
         yield Finding("", f"with {features or 'no optional features'}")
+        if adapter.describes_shaders:
+            yield Finding("", "its driver gives statistics of shaders: dispatches.statistics()")
     yield Finding("validation", "present" if has_validation() else NO_VALIDATION)
     yield Finding("cache", str(cache_folder()))
 

@@ -122,7 +122,7 @@ class TemplateKernel(Kernel):
                 build.node,
                 self.name,
                 variant.name,
-                self._shader(variant, workgroup, forms, known),
+                self._shader(variant, workgroup, forms, known, build.device.pins_subgroups),
                 tuple(bindings),
                 tuple(tensors),
                 groups,
@@ -190,6 +190,7 @@ class TemplateKernel(Kernel):
         workgroup: Shape,
         forms: Mapping[str, Format],
         known: Mapping[str, Any],
+        can_pin: bool,
     ) -> ForeignShader:
         reflection = variant.reflection
         fields = functools.partial(self._fields, forms, known)
@@ -217,6 +218,7 @@ class TemplateKernel(Kernel):
             (*(resource.kind for resource in resources), *["uniform"] * len(uniforms)),
             reads_sizes=bool(uniforms),
             can_fault=False,
+            pinned=can_pin and "coopmat" in variant.source,  # ET-VK's others suit any size
             slots=(*(resource.slot for resource in resources), *uniforms),
             uniforms=tuple(block(members, 16) for members in uniforms.values()),
             push=block(reflection.pushed, 4),

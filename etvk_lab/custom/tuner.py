@@ -11,8 +11,10 @@ from ..base.errors import LabError
 from ..base.options import Options
 from ..base.progress import progress_bar
 from ..gpu.device import open_device
+from ..measure import machine_code
 from ..measure.op_reports import Constants, Tuning, show_constants
 from ..measure.profile import time_on_gpu
+from ..runtime.executor import Executor
 from . import autotune_cache
 from .kernel import Kernel
 from .reference import Arguments
@@ -32,6 +34,15 @@ def _dropped(kernel: Kernel, constants: Constants, trials: list[Trial]) -> dict[
     return {"us": math.nan, "spread_us": math.nan, "status": status, "reason": reason}
 
 
+def _statistics(executor: Executor) -> dict[str, float]:
+    """What the driver made of the op's own shader, if it tells."""
+    dispatches = executor.specialization(executor.dims).dispatches
+    own = next((dispatch for dispatch in dispatches if dispatch.validate), None)
+    if own is None or not executor.device.adapter.describes_shaders:
+        return {}
+    return machine_code.statistics(executor.device, own.shader, own.robust)
+
+
 def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool) -> Tuning:
     device = open_device(options.device).adapter.label
     inputs = [arguments[name] for name in kernel.reference.tensors]
@@ -41,7 +52,8 @@ def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool)
         graph = one_node(kernel, constants, arguments)
         with running(graph, options) as executor:
             time, spread = time_on_gpu(executor, inputs, fewest=7)
-        return {"us": time, "spread_us": spread, "status": "ok", "reason": ""}
+            made = _statistics(executor)
+        return {"us": time, "spread_us": spread, "status": "ok", "reason": "", **made}
 
     def attempt(constants: Constants) -> dict[str, Any]:
         verdicts = (_dropped(kernel, constants, [trial]) for trial in quick)

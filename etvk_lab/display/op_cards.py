@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..base.text import counted
+from ..base.text import counted, show_microseconds
 from ..measure.op_reports import Comparison, Tuning, Verification, show_constants
 from .cards import card_html, figure_html, table_html
 from .style import GREEN, ORANGE, RED
@@ -33,8 +33,25 @@ def comparison_html(report: Comparison) -> str:
     )
 
 
+def _statistics_html(report: Tuning) -> str:
+    """Those that tell the variants apart. `table` has them all."""
+    timed = report.table[report.table["status"] == "ok"]
+    names = [name for name in report.statistics if timed[name].nunique() > 1] or report.statistics
+    rows = [
+        (
+            show_constants({name: row[name] for name in report.best}),
+            show_microseconds(row["us"]),
+            *(f"{row[name]:,.10g}" for name in names),
+        )
+        for row in timed.to_dict("records")
+    ]
+    return table_html(("variant", "time", *names), rows, numbers=range(1, len(names) + 2))
+
+
 def tuning_html(report: Tuning) -> str:
     body = figure_html(report.plot(), "The time of each variant")
+    if report.statistics:
+        body += _statistics_html(report)
     dropped = [
         (show_constants({name: row[name] for name in report.best}), row["status"], row["reason"])
         for row in report.table[report.table["status"] != "ok"].to_dict("records")

@@ -17,6 +17,7 @@ _MATRIX = "VK_KHR_cooperative_matrix"
 _MATRIX2 = "VK_NV_cooperative_matrix2"
 _ROBUSTNESS = "VK_EXT_pipeline_robustness"
 _BUDGET = "VK_EXT_memory_budget"
+_EXECUTABLES = "VK_KHR_pipeline_executable_properties"
 
 # The features that the lab turns on where they exist, by the version or extension that has them.
 _WANTED: dict[str, tuple[Any, str]] = {
@@ -33,6 +34,7 @@ _WANTED: dict[str, tuple[Any, str]] = {
     ),
     "CooperativeMatrixFeaturesKHR": (_MATRIX, "cooperativeMatrix"),
     "PipelineRobustnessFeaturesEXT": (_ROBUSTNESS, "pipelineRobustness"),
+    "PipelineExecutablePropertiesFeaturesKHR": (_EXECUTABLES, "pipelineExecutableInfo"),
 }
 
 # The `vulkan` package predates cooperative matrix 2.
@@ -59,7 +61,14 @@ class Adapter:
         offered = enumerate_all(
             lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", handle, NULL
         )
-        wanted = {_MATRIX, _MATRIX2, _ROBUSTNESS, _BUDGET, "VK_KHR_portability_subset"}
+        wanted = {
+            _MATRIX,
+            _MATRIX2,
+            _ROBUSTNESS,
+            _BUDGET,
+            _EXECUTABLES,
+            "VK_KHR_portability_subset",
+        }
         self.extensions = wanted & {text(entry.extensionName) for entry in offered}
         if self.version >= (1, 2):
             self._query_features()
@@ -69,6 +78,15 @@ class Adapter:
     def label(self) -> str:
         """The name to print beside a timing."""
         return f"{self.name}, a CPU driver (lavapipe)" if "llvmpipe" in self.name else self.name
+
+    @property
+    def describes_shaders(self) -> bool:
+        """Whether the driver tells what it made of a shader."""
+        return "pipelineExecutableInfo" in self.features
+
+    @property
+    def varies_subgroups(self) -> bool:
+        return bool(self.capabilities.subgroup_sizes) and "subgroupSizeControl" in self.features
 
     def _query_features(self) -> None:
         """Fill `features` with the names to turn on, and `feature_chain` with the same."""
@@ -128,6 +146,10 @@ class Adapter:
             and first.subgroupSupportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
             and self.version >= (1, 3)  # before SPIR-V 1.6, a driver may leave subgroups part full
         )
+        # Lavapipe gives each lane one of a matrix's eight columns. With 16 lanes it still offers
+        # matrices, and its compiler crashes on the columns that are not there.
+        if second.driverID == vk.VK_DRIVER_ID_MESA_LLVMPIPE and first.subgroupSize != 8:
+            self.features.discard("cooperativeMatrix")
         fp16 = {"shaderFloat16", "storageBuffer16BitAccess"} <= self.features
         matrices = (
             fp16

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +30,9 @@ EVERYTHING = ("compute", "transfer")
 _GENERAL = vk.VK_IMAGE_LAYOUT_GENERAL
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _SETS_PER_POOL = 256
+SUBMISSION_S = 0.5
+"""The most work to submit at once. A desktop resets a GPU that spends two seconds on one."""
+_MEASURED_SUBMISSION_S = 0.1  # pieces are grouped by their mean time, and some take far longer
 
 
 class Commands(Owner):
@@ -40,17 +44,9 @@ class Commands(Owner):
         self._sets: dict[tuple[Any, ...], Any] = {}
         self._room: Counter[str] = Counter()
         self._fences = array("VkFence", [self._create("Fence")])
-        info = struct(
-            "VkCommandBufferAllocateInfo",
-            commandPool=self._create("CommandPool", queueFamilyIndex=device.family),
-            commandBufferCount=1,
-        )
-        handle = ffi.new("VkCommandBuffer*")
-        check(lib.vkAllocateCommandBuffers(device.handle, info, handle), "allocate commands")
-        self.handle = handle[0]
-        self._submit = struct("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=handle)
-        begin = struct("VkCommandBufferBeginInfo")
-        check(lib.vkBeginCommandBuffer(self.handle, begin), "begin commands")
+        self._command_pool = self._create("CommandPool", queueFamilyIndex=device.family)
+        self._pieces: list[Any] = []  # command buffers, each short enough for one submission
+        self._begin_piece()
         self._stamps = 0
         if timestamps:
             if not device.timestamp_bits:
@@ -59,6 +55,24 @@ class Commands(Owner):
                 "QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=timestamps
             )
             lib.vkCmdResetQueryPool(self.handle, self._queries, 0, timestamps)
+
+    def _begin_piece(self) -> None:
+        info = struct(
+            "VkCommandBufferAllocateInfo", commandPool=self._command_pool, commandBufferCount=1
+        )
+        handle = ffi.new("VkCommandBuffer*")
+        check(lib.vkAllocateCommandBuffers(self.device.handle, info, handle), "allocate commands")
+        self.handle, self._expected_s = handle[0], 0.0
+        self._pieces.append(self.handle)
+        begin = struct("VkCommandBufferBeginInfo")
+        check(lib.vkBeginCommandBuffer(self.handle, begin), "begin commands")
+
+    def expect(self, seconds: float) -> None:
+        """Say how long the next dispatch may take, so that long work is recorded in pieces."""
+        if self._expected_s and self._expected_s + seconds > SUBMISSION_S:
+            check(lib.vkEndCommandBuffer(self.handle), "record commands")
+            self._begin_piece()
+        self._expected_s += seconds
 
     def barrier(
         self,
@@ -97,8 +111,9 @@ class Commands(Owner):
         resources: Sequence[Resource | BufferRange],
         groups: Sequence[int],
         push: bytes = bytes(4),
+        first: Sequence[int] = (0, 0, 0),
     ) -> None:
-        """Run a shader, with `push` as its push constants."""
+        """Run a shader, with `push` as its push constants, from the workgroup `first` on."""
         key = (pipeline, *resources)
         if key not in self._sets:
             self._sets[key] = self._descriptor_set(pipeline, resources)
@@ -110,7 +125,10 @@ class Commands(Owner):
         lib.vkCmdPushConstants(
             self.handle, pipeline.layout, stage, 0, len(push), ffi.from_buffer(push)
         )
-        lib.vkCmdDispatch(self.handle, *groups)
+        if any(first):
+            lib.vkCmdDispatchBase(self.handle, *first, *groups)
+        else:
+            lib.vkCmdDispatch(self.handle, *groups)
 
     def _descriptor_set(
         self, pipeline: Pipeline, resources: Sequence[Resource | BufferRange]
@@ -204,11 +222,28 @@ class Commands(Owner):
     def finish(self) -> Commands:
         self.barrier(EVERYTHING, (*EVERYTHING, "host"))
         check(lib.vkEndCommandBuffer(self.handle), "record commands")
+        self._group_pieces(1)
         return self
 
+    def _group_pieces(self, count: int) -> None:
+        groups = (self._pieces[at : at + count] for at in range(0, len(self._pieces), count))
+        self._submissions = [
+            struct("VkSubmitInfo", commandBufferCount=len(group), pCommandBuffers=group)
+            for group in groups
+        ]
+
     def run(self) -> None:
-        """Submit, and wait."""
-        self.device.run(self._submit, self._fences)
+        """Submit, and wait. Pieces go one by one at first, then as the last run's time allows."""
+        if len(self._pieces) == 1:
+            self.device.run(self._submissions[0], self._fences)
+            return
+        start = time.perf_counter()
+        for submission in self._submissions:
+            self.device.run(submission, self._fences)
+        each = (time.perf_counter() - start) / len(self._pieces)
+        count = min(max(int(_MEASURED_SUBMISSION_S / each), 1), len(self._pieces))
+        if count != self._submissions[0].commandBufferCount:
+            self._group_pieces(count)
 
     def intervals(self) -> list[float]:
         """Microseconds between successive timestamps of the last run."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import LabError
+from . import locations
 from .api import NULL, chain, check, enumerate_all, ffi, lib, struct, text, vk
 
 NO_DRIVER = (
@@ -48,14 +49,6 @@ def _report(severity: int, kind: int, data: Any, user: Any) -> int:
     return 0
 
 
-def _search_environment(variable: str, folder: str) -> None:
-    """The loader does not look inside a conda environment by itself."""
-    path = Path(sys.prefix, "share", "vulkan", folder)
-    known = [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
-    if path.is_dir() and str(path) not in known:
-        os.environ[variable] = os.pathsep.join([*known, str(path)])
-
-
 def has_validation() -> bool:
     instance()  # which sets the search paths
     layers = enumerate_all(lib.vkEnumerateInstanceLayerProperties, "VkLayerProperties")
@@ -75,8 +68,7 @@ def check_process() -> None:
 @functools.cache
 def instance() -> Any:
     global _process
-    _search_environment("VK_ADD_DRIVER_FILES", "icd.d")
-    _search_environment("VK_ADD_LAYER_PATH", "explicit_layer.d")
+    locations.announce(Path(sys.prefix), os.environ)
     offered = enumerate_all(
         lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", NULL
     )

@@ -34,34 +34,56 @@ def _memory_type(device: Device, allowed: int, *preferences: int) -> int:
     raise VulkanError(f"{device.adapter.name} has no suitable memory type.")
 
 
+def _by_heap(device: Device, preferred: int, allowed: int) -> dict[int, int]:
+    """A memory type in each heap that tensors may use, with the preferred one first.
+
+    An integrated GPU's heaps are all the same RAM, and its device-local one may be a small part.
+    """
+    types = device.memory.memoryTypes
+    found = {types[preferred].heapIndex: preferred}
+    if device.adapter.kind == "integrated GPU":
+        for index in range(device.memory.memoryTypeCount):
+            ordinary = not types[index].propertyFlags & ~(_LOCAL | _MAPPED | _CACHED)
+            if ordinary and allowed >> index & 1:
+                found.setdefault(types[index].heapIndex, index)
+    return found
+
+
 def available(device: Device) -> int:
-    """Bytes of the tensors' heap that nothing uses now, in this process or another."""
-    memory_type = device.memory.memoryTypes[_memory_type(device, ~0, _LOCAL, 0)]
-    return device.adapter.free_bytes(memory_type.heapIndex)
+    """Bytes of the tensors' heaps that nothing uses now, in this process or another."""
+    heaps = _by_heap(device, _memory_type(device, ~0, _LOCAL, 0), ~0)
+    return sum(map(device.adapter.free_bytes, heaps))
 
 
 class Memory(Owner):
-    def __init__(self, device: Device, size: int, memory_type: int) -> None:
+    """Of `memory_type`, or if its heap is full, of a type among the bits of `allowed`."""
+
+    def __init__(self, device: Device, size: int, memory_type: int, allowed: int = 0) -> None:
         super().__init__(device)
         self.size, self.memory_type = size, memory_type
         device.settle()  # memory that is waiting to be freed may be needed here
-        heap = device.memory.memoryTypes[memory_type].heapIndex
-        info = struct("VkMemoryAllocateInfo", allocationSize=size, memoryTypeIndex=memory_type)
-        handle = ffi.new("VkDeviceMemory*")
-        most = min(device.memory.memoryHeaps[heap].size, device.adapter.max_allocation_bytes)
-        if size > most:
+        adapter, types = device.adapter, _by_heap(device, memory_type, allowed)
+        totals = {heap: device.memory.memoryHeaps[heap].size for heap in types}
+        if size > (most := min(max(totals.values()), adapter.max_allocation_bytes)):
             raise VulkanError(
-                f"The graph needs {size:,} bytes in one piece, and {device.adapter.name} gives at "
+                f"The graph needs {size:,} bytes in one piece, and {adapter.name} gives at "
                 f'most {most:,}. Lower the max of its dims, or use precision="fp16".'
             )
-        if code := lib.vkAllocateMemory(device.handle, info, NULL, handle):
-            raise VulkanError(
-                f"{device.adapter.name} could not allocate {size:,} bytes, with "
-                f"{device.adapter.free_bytes(heap):,} available. Free other programs with "
-                "program.close(), or lower the max of the graph's dims.",
-                code,
-            )
-        self.handle = self._own("Memory", handle[0])
+        heaps = [heap for heap in types if size <= totals[heap]]
+        if len(heaps) > 1:
+            heaps.sort(key=lambda heap: adapter.free_bytes(heap) < size)
+        handle = ffi.new("VkDeviceMemory*")
+        for heap in heaps:
+            info = struct("VkMemoryAllocateInfo", allocationSize=size, memoryTypeIndex=types[heap])
+            if not (code := lib.vkAllocateMemory(device.handle, info, NULL, handle)):
+                self.handle, self.granted_type = self._own("Memory", handle[0]), types[heap]
+                return
+        raise VulkanError(
+            f"{adapter.name} could not allocate {size:,} bytes, with "
+            f"{max(map(adapter.free_bytes, heaps)):,} available. Free other programs with "
+            "program.close(), or lower the max of the graph's dims.",
+            code,
+        )
 
 
 class Resource(Owner):
@@ -76,6 +98,7 @@ class Resource(Owner):
         # Buffers and images that share memory must keep this far apart.
         granularity = self.device.adapter.limits.bufferImageGranularity
         self.alignment: int = max(needs.alignment, granularity)
+        self.allowed_types: int = needs.memoryTypeBits
         self.memory_type = _memory_type(self.device, needs.memoryTypeBits, *preferences)
 
     def bind(self, memory: Memory, offset: int) -> None:

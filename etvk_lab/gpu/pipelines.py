@@ -17,6 +17,10 @@ DESCRIPTORS = {
     "sampler": vk.VK_DESCRIPTOR_TYPE_COMBINED_IMAGE_SAMPLER,
 }
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+_CAPTURE = (
+    vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR
+    | vk.VK_PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR
+)
 
 
 class Interface(NamedTuple):
@@ -31,6 +35,10 @@ class Interface(NamedTuple):
     """The version to compile for. By default, the device's."""
     pinned: bool = False
     """Whether to require the device's usual subgroup size."""
+    captures: bool = False
+    """Whether the driver should keep its statistics and assembly, for `executables.py`."""
+    sliced: bool = False
+    """Whether a launch may start at another workgroup than the first."""
 
 
 GENERATED = Interface()
@@ -81,6 +89,8 @@ class Pipeline(Owner):
                 f"{adapter.name} allows {most}. Move some to a uniform block."
             )
         spirv = compile_glsl(source, interface.vulkan or adapter.version)
+        if b"SPV_KHR_cooperative_matrix" in spirv and "cooperativeMatrix" not in adapter.features:
+            raise VulkanError(f"The shader uses cooperative matrices, which {adapter.name} lacks.")
         # The defaults are ET-VK's: the nearest texel, with coordinates that repeat.
         self.sampler = self._create("Sampler") if "sampler" in bindings else NULL
         self.set_layout = self._create(
@@ -114,6 +124,9 @@ class Pipeline(Owner):
                 requiredSubgroupSize=adapter.capabilities.subgroup_size,
             )
             chain(stage, size)
+        elif adapter.varies_subgroups and not interface.vulkan:
+            # SPIR-V 1.6 implies this, but without it MoltenVK makes gl_SubgroupSize a constant.
+            stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_ALLOW_VARYING_SUBGROUP_SIZE_BIT
         info = struct("VkComputePipelineCreateInfo", stage=stage, layout=self.layout)
         if robust and "pipelineRobustness" in adapter.features:  # otherwise every shader is robust
             buffers = vk.VK_PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_ROBUST_BUFFER_ACCESS_EXT
@@ -126,7 +139,12 @@ class Pipeline(Owner):
             )
             chain(info, behaviour)
         cache, handle = pipeline_cache(device), ffi.new("VkPipeline*")
-        code = lib.vkCreateComputePipelines(device.handle, cache.handle, 1, info, NULL, handle)
+        if interface.captures:
+            info.flags |= _CAPTURE
+        if interface.sliced:
+            info.flags |= lib.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT  # `vk` lacks the name
+        cached = NULL if interface.captures else cache.handle  # cached code has lost its text
+        code = lib.vkCreateComputePipelines(device.handle, cached, 1, info, NULL, handle)
         check(code, "build the shader")
         self.handle = self._own("Pipeline", handle[0])
         cache.save_soon()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes.util
 import functools
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import cffi
 
 from ..base.errors import LabError
+from . import locations
 
 _ffi = cffi.FFI()
 _ffi.cdef("""
@@ -42,9 +42,7 @@ class ShaderError(LabError):
 
 @functools.cache
 def _library() -> tuple[Any, Any] | None:
-    environment = [
-        str(path) for path in Path(sys.prefix).glob("lib/libshaderc*") if path.suffix != ".a"
-    ]
+    environment = locations.shaderc_libraries(Path(sys.prefix))
     for name in (*environment, "libshaderc.so.1", "shaderc_shared"):
         try:
             library = _ffi.dlopen(name if "." in name else ctypes.util.find_library(name) or name)
@@ -71,7 +69,7 @@ def compile_glsl(source: str, vulkan: tuple[int, int] = (1, 2)) -> bytes:
 
 
 def _with_glslc(source: str, vulkan: tuple[int, int]) -> bytes:
-    if not (glslc := shutil.which("glslc")):
+    if not (glslc := locations.glslc(Path(sys.prefix))):
         raise LabError(
             "The shader compiler is missing: `apt install glslc`, conda-forge's `shaderc`, or "
             "the Vulkan SDK provides it."

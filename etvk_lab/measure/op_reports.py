@@ -12,6 +12,7 @@ from ..base.display_hook import display
 from ..base.errors import LabError
 from ..base.options import Options
 from ..base.text import counted, shortened, show_bytes, show_microseconds, show_number
+from .machine_code import NO_STATISTICS
 from .noise import within_noise
 from .roofline import RooflinePeaks, roofline_peaks
 
@@ -189,7 +190,15 @@ class Tuning:
     shapes: str
     best: Constants
     table: pd.DataFrame
-    """A row for each variant, the fastest first. One that is "wrong" or "illegal" has no time."""
+    """A row for each variant, the fastest first. One that is "wrong" or "illegal" has no time.
+
+    The columns after `reason` are the driver's statistics of the shader, if it gives any.
+    """
+
+    @property
+    def statistics(self) -> list[str]:
+        """The names of those columns."""
+        return list(self.table.loc[:, "reason":].columns[1:])
 
     @property
     def tied(self) -> list[Constants]:
@@ -216,6 +225,8 @@ class Tuning:
         if self.tied:
             rivals = shortened("; ".join(map(show_constants, self.tied)), 200)
             detail += f". These are within the noise of it, and may win next time: {rivals}."
+        if not self.statistics:
+            detail = f"{detail.removesuffix('.')}. The driver {NO_STATISTICS}."
         return detail
 
     def __repr__(self) -> str:

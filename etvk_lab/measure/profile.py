@@ -32,7 +32,7 @@ _COLD_WARM_UP, _WARM_UP, _COOLING_SECONDS = 0.4, 0.02, 0.5
 _last_warm: dict[str, float] = {}
 _SAMPLE_SECONDS = 0.05
 _MIN_SAMPLES, _MAX_SAMPLES = 3, 25
-_STACKED_DISPATCHES = 32
+_STACKED_DISPATCHES, _STACKED_MICROSECONDS = 32, 20_000
 
 Rewind = Callable[[], None] | None
 """Puts back the state that a run moves on, such as a position, before each sample."""
@@ -125,23 +125,31 @@ def _warm_up(commands: Commands) -> None:
     _last_warm[name] = time.perf_counter()
 
 
-def gpu_microseconds(
-    runs: Sequence[tuple[Specialization, Call]], fewest: int = _MIN_SAMPLES, rewind: Rewind = None
-) -> np.ndarray:
-    """Samples of the mean time of runs played back to back. Each must have just been called."""
-    device = runs[0][0].device
-    software = device.adapter.kind == "CPU"
-    # One short run would mostly measure the timestamps, so short ones are stacked.
-    dispatches = sum(len(specialization.dispatches) for specialization, _ in runs)
-    repeats = 1 if software or rewind else max(_STACKED_DISPATCHES // max(dispatches, 1), 1)
-    commands = Commands(device, timestamps=2)
+def _stacked(runs: Sequence[tuple[Specialization, Call]], repeats: int) -> Commands:
+    commands = Commands(runs[0][0].device, timestamps=2)
     commands.timestamp()
     for specialization, call in [*runs] * repeats:
         for phases in specialization.schedule.phases.values():
             for phase in phases:
                 specialization.record_phase(commands, phase, call.dims)
     commands.timestamp()
-    commands.finish()
+    return commands.finish()
+
+
+def gpu_microseconds(
+    runs: Sequence[tuple[Specialization, Call]], fewest: int = _MIN_SAMPLES, rewind: Rewind = None
+) -> np.ndarray:
+    """Samples of the mean time of runs played back to back. Each must have just been called."""
+    device = runs[0][0].device
+    software = device.adapter.kind == "CPU"
+    commands, repeats = _stacked(runs, 1), 1
+    # One short run would mostly measure the timestamps, so short ones are stacked.
+    dispatches = sum(len(specialization.dispatches) for specialization, _ in runs)
+    most = _STACKED_DISPATCHES // max(dispatches, 1)
+    if most > 1 and not software and not rewind:
+        (once,) = _intervals(commands, None)
+        repeats = min(most, math.ceil(_STACKED_MICROSECONDS / max(once, 1)))
+        commands = _stacked(runs, repeats)
     if not software:
         _warm_up(commands)
     return sample(lambda: _intervals(commands, rewind)[0], fewest) / (repeats * len(runs))

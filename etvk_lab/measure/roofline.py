@@ -8,11 +8,14 @@ from dataclasses import dataclass
 import torch
 
 from ..base.options import Options
+from ..gpu.commands import SUBMISSION_S
 from ..gpu.device import Device, open_device
 from ..graph.graph import Graph
 from ..runtime.executor import Executor
 from .inputs import seeded_inputs
 from .profile import time_on_gpu
+
+_LARGEST_SIDE = 4096
 
 
 @dataclass(frozen=True)
@@ -30,20 +33,27 @@ def _microseconds(device: Device, graph: Graph) -> float:
         return time_on_gpu(executor, seeded_inputs(executor))[0]
 
 
+def _product_microseconds(device: Device, side: int, dtype: torch.dtype) -> float:
+    graph = Graph()
+    graph.output(graph.op("linear", *(graph.input(name, (side, side), dtype) for name in "xw")))
+    return _microseconds(device, graph)
+
+
 @functools.cache
 def _measure(device: Device) -> RooflinePeaks:
     software = device.adapter.kind == "CPU"
     elements = min(2 ** (22 if software else 26), device.adapter.capabilities.max_buffer_bytes // 4)
     copy = Graph()
     copy.output(copy.op("clone", copy.input("x", (elements,))))
-    side, dtype = (256, torch.float32) if software else (4096, torch.float16)
-    product = Graph()
-    product.output(
-        product.op("linear", *(product.input(name, (side, side), dtype) for name in "xw"))
-    )
+    side, dtype = (256, torch.float32) if software else (1024, torch.float16)
+    product = _product_microseconds(device, side, dtype)
+    # Twice the side is eight times the work, and one dispatch cannot be split among submissions.
+    while not software and side < _LARGEST_SIDE and 8 * product < SUBMISSION_S * 1e6:
+        side *= 2
+        product = _product_microseconds(device, side, dtype)
     return RooflinePeaks(
         8 * elements / _microseconds(device, copy) / 1000,
-        2 * side**3 / _microseconds(device, product) / 1000,
+        2 * side**3 / product / 1000,
         device.adapter.label,
     )
 

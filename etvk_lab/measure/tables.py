@@ -7,10 +7,14 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from ..base import dtypes, sizes
+from ..base.errors import LabError
+from ..codegen.source import Shader
 from ..codegen.views import Tensor
 from ..compiler.partition import Partition
+from ..gpu.device import open_device
 from ..runtime.specialization import Specialization, group_counts
 from ..runtime.storage import Allocation
+from . import machine_code
 
 SWEEP_TIMES = ("gpu_ms", "gpu_spread_ms", "wall_ms", "wall_spread_ms")
 _SWEEP_COUNTS = ("peak_bytes", "dispatches", "cpu_nodes")
@@ -84,11 +88,31 @@ def tensor_table(specialization: Specialization, partition: Partition) -> pd.Dat
 class DispatchTable(pd.DataFrame):
     """A row for each dispatch, in order."""
 
-    _metadata = ["_sources"]
+    _metadata = ["_shaders", "_device"]
 
     def source(self, index: int) -> str:
         """The GLSL of a dispatch, as it was compiled."""
-        return self._sources[index]
+        return self._shader(index)[0].source
+
+    def statistics(self) -> pd.DataFrame:
+        """What the driver made of each shader: registers, spills and more, by its own names."""
+        found = pd.DataFrame([self._statistics(index) for index in self.index], self.index)
+        return self.filter(["node", "kernel"]).join(found)
+
+    def _statistics(self, index: int) -> dict[str, float]:
+        return machine_code.statistics(open_device(self._device), *self._shader(index))
+
+    def assembly(self, index: int) -> str:
+        """The machine code of a dispatch, as the driver prints it."""
+        return machine_code.assembly(open_device(self._device), *self._shader(index))
+
+    def _shader(self, index: int) -> tuple[Shader, bool]:
+        """A dispatch's shader, and whether its access is robust."""
+        try:
+            return self._shaders[index]
+        except (IndexError, TypeError):
+            count = len(self._shaders)
+            raise LabError(f"There is no dispatch {index!r}: the program has {count}.") from None
 
 
 def dispatch_table(specialization: Specialization, dims: Mapping[str, int]) -> DispatchTable:
@@ -107,5 +131,6 @@ def dispatch_table(specialization: Specialization, dims: Mapping[str, int]) -> D
         rows, columns=["node", "kernel", "workgroups", "workgroup_size", "wave", "note"]
     )
     table["phase"] = table["wave"]  # the name that the manual uses
-    table._sources = [dispatch.shader.source for dispatch in specialization.dispatches]
+    table._shaders = [(dispatch.shader, dispatch.robust) for dispatch in specialization.dispatches]
+    table._device = specialization.device.adapter.index
     return table

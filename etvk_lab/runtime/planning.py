@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
+import torch
+
 from ..base.errors import LabError
 from ..base.options import Options
 from ..base.text import counted
@@ -13,6 +15,7 @@ from ..compiler.lowering import Plan, lower
 from ..compiler.partition import Partition, partition
 from ..gpu.device import open_device
 from ..graph.graph import Graph
+from .matrix_units import emulates_matrices, without_matrices
 from .replacements import read_replacements
 
 _MAX_REASONS = 5
@@ -20,10 +23,14 @@ _MAX_REASONS = 5
 
 def partition_for_device(graph: Graph, options: Options) -> Partition:
     """The rewritten graph, and where each node runs, on the device that the options choose."""
-    adapter = open_device(options.device).adapter
-    split = partition(graph, options, adapter.capabilities)
+    device = open_device(options.device)
+    capabilities = device.adapter.capabilities
+    uses_halves = options.precision or any(v.dtype == torch.float16 for v in graph.values.values())
+    if uses_halves and emulates_matrices(device, capabilities.within(options.limits)):
+        capabilities = without_matrices(capabilities)
+    split = partition(graph, options, capabilities)
     ops = {node.op for node in split.graph.nodes}
-    tuned = {op: op.tuned(adapter.label) for op in ops if op.tuned}
+    tuned = {op: op.tuned(device.adapter.label) for op in ops if op.tuned}
     replacements = read_replacements(options.shaders) if options.shaders else ()
     return replace(split, tuned=tuned, replacements=replacements)
 

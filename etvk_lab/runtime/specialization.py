@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..base import sizes
 from ..base.errors import LabError, ShaderFault
 from ..codegen.blocks import Block
 from ..codegen.dispatch import Dispatch
-from ..codegen.source import ForeignShader
+from ..codegen.source import ForeignShader, Shader
 from ..codegen.views import Tensor
 from ..compiler.lowering import Plan, Segment
 from ..compiler.schedule import Phase, Schedule
-from ..gpu.commands import EVERYTHING, Commands
+from ..gpu.commands import EVERYTHING, SUBMISSION_S, Commands
 from ..gpu.device import Device
 from ..gpu.memory import Buffer, BufferRange, HostBuffer, Image, Memory, Resource
 from ..gpu.pipelines import Interface, Pipeline, pipeline
@@ -21,6 +22,9 @@ from .messages import Messages
 from .persistent import PersistentTensors
 from .staging import Numbers, Staging
 from .storage import Allocation, Storage
+
+# What an old laptop's integrated GPU does in a second, and how much faster a small discrete one is.
+_SLOW_FLOPS, _SLOW_BYTES, _DISCRETE_SPEEDUP = 1e11, 1e10, 5
 
 
 def group_counts(dispatch: Dispatch, dims: Numbers, limits: Sequence[int]) -> list[int]:
@@ -34,6 +38,23 @@ def group_counts(dispatch: Dispatch, dims: Numbers, limits: Sequence[int]) -> li
         if total > 1:
             raise LabError(f"{dispatch.node} needs more workgroups than the device can launch.")
     return counts
+
+
+def _slices(groups: list[int], count: int) -> Iterator[tuple[list[int], list[int]]]:
+    """A launch cut along its longest axis: each part's first workgroup, and its workgroups."""
+    axis = groups.index(max(groups))
+    step = sizes.divide_up(groups[axis], count)
+    for start in range(0, groups[axis], step):
+        first, part = [0, 0, 0], list(groups)
+        first[axis], part[axis] = start, min(step, groups[axis] - start)
+        yield first, part
+
+
+def interface_of(shader: Shader) -> Interface:
+    if isinstance(shader, ForeignShader):
+        length = shader.push.length
+        return Interface(shader.slots, shader.constants, length, shader.vulkan, shader.pinned)
+    return Interface(pinned=shader.pinned)
 
 
 class Specialization:
@@ -52,7 +73,7 @@ class Specialization:
         self.schedule = schedule = Schedule(plan)
         self.dispatches = plan.dispatches
         self._tags = {dispatch: index + 1 for index, dispatch in enumerate(self.dispatches)}
-        self._pipelines: dict[Dispatch, Pipeline] = {}
+        self._pipelines: dict[tuple[Dispatch, bool], Pipeline] = {}
         self._numbers = dict.fromkeys(symbols, 0)
         # One buffer holds the symbols' values, and after them each distinct uniform block.
         self._symbols_bytes = self._sizes_bytes = sizes.round_up(4 * max(len(symbols), 1), 16)
@@ -80,9 +101,8 @@ class Specialization:
         self._staged_sizes = self.staging.buffer.bytes[: self._sizes_bytes].view("int32")
         # Shaders read sizes from device memory: across the bus, every dispatch would wait for them.
         self._sizes = Buffer(self.device, self._sizes_bytes)
-        self._sizes.bind(
-            Memory(self.device, self._sizes.allocated_bytes, self._sizes.memory_type), 0
-        )
+        needs = self._sizes.allocated_bytes, self._sizes.memory_type, self._sizes.allowed_types
+        self._sizes.bind(Memory(self.device, *needs), 0)
         self.messages = Messages(self.device, self.dispatches)
         self.fault = self.messages.words
 
@@ -102,21 +122,18 @@ class Specialization:
     def parts(self, tensor: Tensor) -> list[Resource]:
         return [allocation.resource for allocation in self.allocations(tensor)]
 
-    def pipeline(self, dispatch: Dispatch) -> Pipeline:
-        if dispatch not in self._pipelines:
-            shader, interface = dispatch.shader, Interface(pinned=dispatch.shader.pinned)
-            if isinstance(shader, ForeignShader):
-                interface = Interface(
-                    shader.slots, shader.constants, shader.push.length, shader.vulkan, shader.pinned
-                )
+    def pipeline(self, dispatch: Dispatch, sliced: bool = False) -> Pipeline:
+        if (dispatch, sliced) not in self._pipelines:
+            shader = dispatch.shader
+            interface = interface_of(shader)._replace(sliced=sliced)
             try:
-                self._pipelines[dispatch] = pipeline(
+                self._pipelines[dispatch, sliced] = pipeline(
                     self.device, shader.source, shader.descriptors, dispatch.robust, interface
                 )
             except LabError as error:
                 error.args = (f"{dispatch.node} ({dispatch.kernel}): {error}",)
                 raise
-        return self._pipelines[dispatch]
+        return self._pipelines[dispatch, sliced]
 
     def raise_fault(self) -> None:
         dispatch, self.fault[0] = self.dispatches[self.fault[0] - 1], 0
@@ -186,7 +203,25 @@ class Specialization:
         if shader.can_fault:
             resources.append(self.messages.buffer)
         groups = group_counts(dispatch, dims, self.limits)
-        commands.dispatch(self.pipeline(dispatch), resources, groups, push)
+        seconds = self._longest_seconds(dispatch, dims)
+        # A part of a launch would see that part's size as gl_NumWorkGroups.
+        if seconds <= SUBMISSION_S or 0 in groups or "gl_NumWorkGroups" in shader.source:
+            commands.expect(seconds)
+            commands.dispatch(self.pipeline(dispatch), resources, groups, push)
+            return
+        for first, part in _slices(groups, math.ceil(seconds / SUBMISSION_S)):
+            commands.expect(seconds * math.prod(part) / math.prod(groups))
+            if any(first):
+                commands.barrier()  # the parts share their resources
+            commands.dispatch(self.pipeline(dispatch, sliced=True), resources, part, push, first)
+
+    def _longest_seconds(self, dispatch: Dispatch, dims: Numbers) -> float:
+        """What a dispatch would take on a slow device of this kind."""
+        flops, moved = (
+            sizes.largest_given(n, dims) for n in (dispatch.flops, dispatch.bytes_moved)
+        )
+        speedup = _DISCRETE_SPEEDUP if self.device.adapter.kind == "discrete GPU" else 1
+        return (flops / _SLOW_FLOPS + moved / _SLOW_BYTES) / speedup
 
     def record_downloads(
         self,

@@ -53,6 +53,9 @@ class Storage:
             },
             _BLOCK_BYTES,
         )
+        self._allowed_types = ~0
+        for part in self._placement.places:
+            self._allowed_types &= part.allowed_types
         self.bytes = sum(size for _, size in self._placement.blocks)
         self.blocks: list[Memory] = []
         self.allocations: dict[Tensor, list[Allocation]] = {}
@@ -60,7 +63,9 @@ class Storage:
     def fits(self, blocks: Sequence[Memory]) -> bool:
         needed = self._placement.blocks
         return len(blocks) >= len(needed) and all(
-            block.memory_type == memory_type and block.size >= size
+            block.memory_type == memory_type
+            and block.size >= size
+            and (block.granted_type == memory_type or self._allowed_types >> block.granted_type & 1)
             for block, (memory_type, size) in zip(blocks, needed, strict=False)
         )
 
@@ -68,7 +73,12 @@ class Storage:
         """New blocks that suit these tensors, and whatever the blocks `at_least` suited."""
         floors = {(i, block.memory_type): block.size for i, block in enumerate(at_least)}
         return [
-            Memory(self.device, max(size, floors.get((i, memory_type), 0)), memory_type)
+            Memory(
+                self.device,
+                max(size, floors.get((i, memory_type), 0)),
+                memory_type,
+                self._allowed_types,
+            )
             for i, (memory_type, size) in enumerate(self._placement.blocks)
         ]
 

@@ -197,6 +197,12 @@ class Requests:
     def shader(self, index: int) -> str:
         return self._run.dispatches.source(index)
 
+    def statistics(self, index: int) -> dict[str, float]:
+        return self._run.dispatches._statistics(index)
+
+    def assembly(self, index: int) -> str:
+        return self._run.dispatches.assembly(index)
+
     def edit_shader(self, index: int) -> str:
         """Gives the path of the copy that is compiled from now on."""
         folder = self._graph.options.get("shaders") or _SHADER_FOLDER

@@ -31,7 +31,7 @@ export function openSheet(bench, title, size, actions, ...body) {
   return close;
 }
 
-export function showCode(bench, title, code, copyAtOnce = false, actions = {}) {
+export function showCode(bench, title, code, copyAtOnce = false, actions = {}, remark = null) {
   const listing = h("pre.wb-code.etvk-mono", { tabindex: 0 }, highlighted(code));
   const outcome = h("span.etvk-faint", { role: "status" });
   async function copy() {
@@ -45,7 +45,7 @@ export function showCode(bench, title, code, copyAtOnce = false, actions = {}) {
   }
   // An action gives true when the sheet has served its purpose.
   const own = Object.entries(actions).map(([label, act]) => button(label, async () => (await act(outcome)) && close()));
-  const close = openSheet(bench, title, "large", [outcome, ...own, button("Copy", copy)], listing);
+  const close = openSheet(bench, title, "large", [outcome, ...own, button("Copy", copy)], remark, listing);
   // A shader starts with generated declarations. What its author wrote is near `main`.
   const main = code.indexOf("\nvoid main");
   const lines = (text) => text.split("\n").length;

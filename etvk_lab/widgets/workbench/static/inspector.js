@@ -98,7 +98,16 @@ function dispatchList(bench, { dispatches, partners }) {
       if (file) bench.say("good", `The Workbench now compiles ${file}. Edit and save it, then come back here.`);
       return Boolean(file);
     }
-    if (result) showCode(bench, `${kernel}, as compiled`, result, false, { "Edit a copy": edit });
+    async function showAssembly(message) {
+      const { result: listing } = await bench.ask("assembly", { index }, message);
+      if (listing) showCode(bench, `${kernel}, as the driver made it`, listing);
+    }
+    if (!result) return;
+    const { result: numbers, error } = await bench.ask("statistics", { index }, h("div"));
+    const figures = h(".wb-statistics.etvk-faint", {}, error,
+      Object.entries(numbers ?? {}).map(([name, number]) => h("span", {}, `${name} `, h("b", {}, number.toLocaleString("en")))));
+    const actions = { ...(numbers && { Assembly: showAssembly }), "Edit a copy": edit };
+    showCode(bench, `${kernel}, as compiled`, result, false, actions, figures);
   }
   return [
     heading("Dispatches", partners.length ? `fused with ${partners.join(", ")}` : !dispatches.length && "none"),

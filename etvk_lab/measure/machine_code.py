@@ -1,0 +1,34 @@
+"""What the driver made of a dispatch's shader: registers, spills and instructions."""
+
+from __future__ import annotations
+
+from ..base.errors import LabError
+from ..codegen.source import Shader
+from ..gpu import executables
+from ..gpu.device import Device
+from ..gpu.pipelines import Pipeline, pipeline
+from ..runtime.specialization import interface_of
+
+NO_STATISTICS = "offers no statistics or assembly of shaders"
+
+
+def _captured(device: Device, shader: Shader, robust: bool) -> Pipeline:
+    """The shader built again, since a driver describes only what it was asked to beforehand."""
+    if not device.adapter.describes_shaders:
+        raise LabError(
+            f"The driver of {device.adapter.name} {NO_STATISTICS}: it lacks "
+            "VK_KHR_pipeline_executable_properties."
+        )
+    interface = interface_of(shader)._replace(captures=True)
+    return pipeline(device, shader.source, shader.descriptors, robust, interface)
+
+
+def statistics(device: Device, shader: Shader, robust: bool) -> dict[str, float]:
+    found = executables.statistics(_captured(device, shader, robust))
+    return {name: number for name, number in found.items() if "hash" not in name.lower()}
+
+
+def assembly(device: Device, shader: Shader, robust: bool) -> str:
+    if not (listings := executables.listings(_captured(device, shader, robust))):
+        raise LabError(f"The driver of {device.adapter.name} offers no assembly of shaders.")
+    return listings[-1]
