@@ -1,0 +1,58 @@
+"""The kernels on a second driver, and at other subgroup sizes. A process loads its drivers once."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from etvk_lab.gpu.adapter import adapters
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parent.parent
+SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")  # from Debian's chromium-common
+CHILD = "tests/on_another_driver.py::test_"
+SMALL_DEVICES = "tests/test_small_devices.py::test_"
+
+
+def run(request, tests, device, subgroup_size, **variables):
+    variables |= {"EXPECTED_DEVICE": device, "EXPECTED_SUBGROUP_SIZE": str(subgroup_size)}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    if request.config.getoption("--no-validation"):
+        command.append("--no-validation")
+    command += [f"{CHILD}the_driver_is_the_one_asked_for", *tests]
+    done = subprocess.run(
+        command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+
+
+def test_every_case_and_a_block_on_swiftshader(request):
+    if not SWIFTSHADER.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("apt install chromium-common")
+    tests = [
+        f"{CHILD}every_case",
+        f"{CHILD}a_block_prefills_and_decodes",
+        f"{SMALL_DEVICES}rows_are_reduced_at_any_subgroup_size",
+    ]
+    run(request, tests, "SwiftShader", 4, VK_DRIVER_FILES=str(SWIFTSHADER))
+
+
+def on_lavapipe(request, tests, bits):
+    if any("llvmpipe" not in adapter.name for adapter in adapters()):
+        pytest.skip("the tests would choose another device than lavapipe")
+    run(request, tests, f"{bits} bits", bits // 32, LP_NATIVE_VECTOR_WIDTH=str(bits))
+
+
+def test_a_slice_on_lavapipe_with_128_bit_vectors(request):
+    tests = [
+        f"{CHILD}every_family_in_fp16",
+        f"{CHILD}a_block_prefills_and_decodes",
+        f"{SMALL_DEVICES}a_users_shader_is_told_the_size_that_it_runs_at",
+    ]
+    on_lavapipe(request, tests, 128)
+
+
+def test_lavapipe_with_512_bit_vectors_does_not_crash(request):
+    on_lavapipe(request, [f"{CHILD}matrices_that_would_crash_the_driver_are_refused"], 512)
