@@ -150,6 +150,20 @@ def test_a_tensor_is_cast_to_the_variants_float():
     assert_close(program(x), scale(x), rtol=2e-3, atol=2e-3)
 
 
+def test_int64_is_narrowed_for_the_shader_and_widened_again(folder):
+    edit(folder / "scale.yaml", "VALUE: half", "VALUE: int32")
+
+    @lab.custom_op(
+        template=folder / "scale.glsl", bind=SCALE | {"factor": 2}, example=(torch.arange(5),)
+    )
+    def doubled(x):
+        return 2 * x + 3
+
+    program = lab.compile(one_call(doubled, 3, 7, dtype=torch.int64), fallback="error")
+    x = torch.randint(-1000, 1000, (3, 7))
+    assert torch.equal(program(x), 2 * x + 3)
+
+
 def test_files_from_windows_work(folder):
     for file in folder.iterdir():
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))

@@ -27,6 +27,7 @@ from ..etvk.template_files import Expansion, Template
 from ..etvk.template_metadata import describe
 from ..gpu.spirv import Member, Resource
 from ..measure.op_reports import Constants
+from ..ops.copies import cast_into
 from ..ops.registry import Op
 from . import diagnosis, launch
 from .kernel import Kernel
@@ -141,7 +142,7 @@ class TemplateKernel(Kernel):
         written = build.dispatches[-1].written
         for (name, _), view in held.items():
             if view.tensor in written and view is not views[name]:
-                build.convert(views[name], view)
+                _transfer(build, views[name], view)
 
     def _workgroup_of(
         self, variant: Expansion, build: Builder, known: dict[str, Any], constants: Constants
@@ -181,7 +182,7 @@ class TemplateKernel(Kernel):
         if name not in self.outputs and stored == view.format.stored:
             return build.converted(view, layout)  # which does a weight's only once
         if name in self.reference.tensors:
-            build.convert(copy.view(), view)
+            _transfer(build, copy.view(), view)
         return copy.view()
 
     def _shader(
@@ -252,6 +253,13 @@ class TemplateKernel(Kernel):
                 raise LabError(f"{keyword} is {value}, and the shader declares it as {kind}.")
             fields.append(Field(offset, kind, value))
         return fields
+
+
+def _transfer(build: Builder, out: View, view: View) -> None:
+    if out.dtype == view.dtype:
+        build.convert(out, view)
+    else:
+        cast_into(build, out, view)
 
 
 def _reshaped(form: Format, shape: Shape) -> Format:
