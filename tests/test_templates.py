@@ -164,6 +164,12 @@ def test_int64_is_narrowed_for_the_shader_and_widened_again(folder):
     assert torch.equal(program(x), 2 * x + 3)
 
 
+def test_a_parameter_may_name_an_include(folder):
+    edit(folder / "ramp.glsl", '"metadata.glslh"', '"${HEADER}.glslh"')
+    edit(folder / "ramp.yaml", "    DTYPE: float\n", "    DTYPE: float\n    HEADER: metadata\n")
+    assert define_ramp(folder).source() == define_ramp().source()
+
+
 def test_files_from_windows_work(folder):
     for file in folder.iterdir():
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from ..base import dtypes
+from ..base import dtypes, sizes
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError, suggest
 from ..codegen.views import View
@@ -58,16 +58,17 @@ def choose(
     views: Mapping[str, View],
     device: Capabilities,
 ) -> Expansion:
-    """The variant that needs the fewest casts, and then the fewest changes of storage."""
+    """The variant that needs the fewest casts, and then moves the least between storages."""
 
     def cost(variant: Expansion) -> tuple[int, ...]:
         pairs = [(own, views[bind[own.name]]) for own in variant.reflection.resources]
         stored = [(stored_as(own, view, device), view.format.stored) for own, view in pairs]
+        moved = [view for own, view in pairs if storage_of(own) != view.format.storage]
         return (
             sum(wanted is None for wanted, _ in stored),
             sum(wanted is not None and wanted.itemsize < own.itemsize for wanted, own in stored),
             sum(wanted != own for wanted, own in stored),
-            sum(storage_of(own) != view.format.storage for own, view in pairs),
+            sum(sizes.largest(view.numel) for view in moved),
         )
 
     return min(variants, key=cost)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import glob
 import importlib.util
 import re
 import sys
@@ -52,13 +53,19 @@ def _read(path: Path) -> str:
         raise LabError(f"Could not read {path}: {error.strerror}.") from error
 
 
+def _includes(text: str, folder: Path) -> Iterator[str]:
+    """Each file that the text may include. A macro in a name, as in "${OP}.glslh", fits any."""
+    for name in _INCLUDE.findall(text):
+        pattern = "*".join(map(glob.escape, re.split(r"\$\{.*?\}", name)))
+        yield from sorted(glob.glob(pattern, root_dir=folder))
+
+
 @functools.lru_cache(maxsize=64)
 def _variants(yaml: Path, text: str) -> tuple[Variant, ...]:
     parser = _generator().SPVGenerator([], {}, None)
     try:
-        with (
-            tempfile.TemporaryDirectory() as folder
-        ):  # it takes only a file, in the locale's encoding
+        # The parser takes only a file, in the locale's encoding.
+        with tempfile.TemporaryDirectory() as folder:
             Path(folder, yaml.name).write_text(text, errors="replace")
             parser.parseTemplateYaml(str(Path(folder, yaml.name)))
     except Exception as error:  # the generator reports a bad file in many ways
@@ -97,7 +104,7 @@ class Template:
     def read(cls, path: Path) -> Template:
         files, queue = {path.name: _read(path)}, [path.name]
         for name in queue:
-            for included in _INCLUDE.findall(files[name]):
+            for included in _includes(files[name], path.parent):
                 if included not in files and (path.parent / included).is_file():
                     files[included] = _read(path.parent / included)
                     queue.append(included)
