@@ -143,6 +143,17 @@ def test_single_elements_are_stored_to_buffers(tmp_path):
     assert "outputs_storage=utils.CONTIGUOUS_BUFFER" in (tmp_path / "peak_etvk.py").read_text()
 
 
+def test_an_infinite_default_is_left_out_of_the_schema(tmp_path):
+    @lab.custom_op(elementwise="out = x > cut ? x : fill;")
+    def masked(x, cut=0.5, fill=-torch.inf):
+        return torch.where(x > cut, x, fill)
+
+    masked.export(tmp_path, format="etvk")
+    text = (tmp_path / "masked_etvk.py").read_text()
+    assert "masked(Tensor x, float cut, float fill) -> Tensor" in text
+    assert '{"cut": 0.5, "fill": float("-inf")}' in text
+
+
 def doubled(x):
     return 2 * x
 

@@ -136,16 +136,22 @@ def _launch(
     return (*threads, 1, 1)[:3], (*workgroup, 1, 1)[:3]
 
 
+def _schema_defaults(signature: inspect.Signature) -> dict[str, float]:
+    """A schema can spell only finite defaults, and none before a parameter that has none."""
+    defaults = {}
+    for name, parameter in reversed(signature.parameters.items()):
+        if not isinstance(parameter.default, int | float) or not math.isfinite(parameter.default):
+            break
+        defaults[name] = parameter.default
+    return defaults
+
+
 def _describe(kernel: Kernel, constants: Constants, samples: Sequence[Arguments]) -> OpSpec:
     reference, body, constants = kernel.reference, kernel.body, dict(constants)
     merging = [] if kernel.elementwise else etvk_shapes.merging_tensors(kernel)
     operands = _operands(kernel, merging)
     names = {name: etvk_body.glsl_name(name, body.code) for name in reference.scalars}
-    defaults = {
-        name: parameter.default
-        for name, parameter in reference.signature.parameters.items()
-        if parameter.default is not parameter.empty
-    }
+    defaults = _schema_defaults(reference.signature)
     translate = etvk_body.element_function if kernel.elementwise else etvk_body.translated
     imports, python = portable_source(reference.function)
     return OpSpec(

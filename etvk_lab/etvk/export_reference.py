@@ -18,7 +18,7 @@ from ..base.errors import LabError
 _LAB = __name__.partition(".")[0]
 
 
-def _literal(value: object) -> str | None:
+def python_literal(value: object) -> str | None:
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
     if isinstance(value, torch.dtype):
@@ -93,7 +93,7 @@ def portable_source(function: Callable[..., Any]) -> tuple[tuple[str, ...], str]
             imports.add(f"from {value.__module__} import {value.__name__}{alias}")
         elif inspect.isfunction(plain) and not plain.__module__.startswith(_LAB):
             add_function(plain, name)
-        elif (literal := _literal(value)) is not None:
+        elif (literal := python_literal(value)) is not None:
             definitions.append(f"{name} = {literal}")
         else:
             raise LabError(

@@ -20,6 +20,7 @@ from ..base.errors import LabError
 from ..base.sizes import Size
 from ..codegen import glsl, prelude
 from ..codegen.templates import without_comments
+from .export_reference import python_literal
 from .export_spec import DTYPE_NAMES, MAX_RANK, Operand, OpSpec
 
 _BACKEND = "backends/vulkan"
@@ -92,7 +93,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"cpp": _cpp_name, "literal": glsl.literal, "repr": repr}
+    environment.filters |= {"cpp": _cpp_name, "literal": glsl.literal, "repr": python_literal}
     environment.globals |= {"lengths": _lengths, "row": _row, "DTYPE_NAMES": DTYPE_NAMES}
     return environment
 

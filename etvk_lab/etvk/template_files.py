@@ -159,6 +159,8 @@ class Template:
             text = generator.preprocess("\n".join(marked), {**copy.deepcopy(helpers), **parameters})
         except Exception as error:  # a template is Python, and can fail in any way
             reason = f"{type(error).__name__}: {_MARK.sub('', str(error))}"
+            if isinstance(error, NameError) and not within:
+                reason += f". Parameters come from {Path(name).stem}.yaml, beside the template."
             raise LabError(f"ET-VK's generator cannot expand {name}. {reason}") from None
         number = 1
         for line in text.splitlines():
