@@ -25,9 +25,19 @@ float divided(const in uint row, const in uint column, const in float sum, const
   return total == 0.0 ? 0.0 : sum / total;
 }
 
+// Late rows see the most keys, so they start first.
+int first_row() { return ((S + TILE_ROWS - 1) / TILE_ROWS - 1 - GROUP.y) * TILE_ROWS; }
+
+{% if out.format.is_texture %}
+void store_texel(int row, int d, vec4 values) {
+  if (first_row() + row < S && d < DV) out_store4(GROUP.z, first_row() + row, GROUP.x, d, values);
+}
+{% set stored_rows, stored_columns = "TILE_ROWS", "VALUE_DEPTH" %}
+{% include "include/matrix_texels.glsl" %}
+
+{% endif %}
 void main() {
-  // Late rows see the most keys, so they start first.
-  int head = GROUP.x, b = GROUP.z, s = ((S + TILE_ROWS - 1) / TILE_ROWS - 1 - GROUP.y) * TILE_ROWS;
+  int head = GROUP.x, b = GROUP.z, s = first_row();
   if (s < 0 || head >= H || b >= B) return;
   uint k_start = aligned(k_offset(b, 0, head / SHARING, 0)), v_start = aligned(v_offset(b, 0, head / SHARING, 0));
   Clamped q_layout = CLAMPED(S, D, PITCH(q_offset)), k_layout = CLAMPED(L, D, PITCH(k_offset)), v_layout = CLAMPED(L, DV, PITCH(v_offset));
@@ -65,7 +75,11 @@ void main() {
   Sums total;
   coopMatReduceNV(total, totals, gl_CooperativeMatrixReduceRowNV, added);
   coopMatPerElementNV(sums, sums, divided, total);
+{% if out.format.is_texture %}
+  store_texels(Texels(sums));
+{% else %}
   Clamped out_layout = CLAMPED(S, DV, PITCH(out_offset));
   coopMatStoreTensorNV(Matrix({{ "float16_t" if out.format.stored.itemsize == 2 else "float" }}, TILE_ROWS, VALUE_DEPTH, Accumulator)(sums),
       out_data, aligned(out_offset(b, 0, head, 0)), sliceTensorLayoutNV(out_layout, s, TILE_ROWS, 0, VALUE_DEPTH));
+{% endif %}
 }

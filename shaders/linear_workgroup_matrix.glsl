@@ -1,7 +1,7 @@
 // out[batch, m, n] = finish(sum over k of x[batch, m, k] * w[batch, n, k]), on the matrix units.
 //
-// x: [B, M, K]; w: [B, N, K]; out: [B, M, N], all buffers with aligned rows. With cooperative
-// matrix 2 a whole workgroup holds one matrix, and the driver stages and pipelines its loads.
+// x: [B, M, K]; w: [B, N, K]; out: [B, M, N], all buffers with aligned rows, but out may be a texture.
+// With cooperative matrix 2 a whole workgroup holds one matrix, and the driver stages and pipelines its loads.
 {% include "include/tensor_layouts.glsl" %}
 {% include "include/epilogue.glsl" %}
 
@@ -10,6 +10,15 @@ float finish_element(const in uint row, const in uint column, const in float pro
   return finish(GROUP.z, min(m, M - 1), min(n, N - 1), product);
 }
 
+{% if out.format.is_texture %}
+void store_texel(int row, int column, vec4 values) {
+  int m = GROUP.x * TILE_M + row, n = GROUP.y * TILE_N + column;
+  if (m < M && n < N) out_store4(GROUP.z, m, n, values);
+}
+{% set stored_rows, stored_columns = "TILE_M", "TILE_N" %}
+{% include "include/matrix_texels.glsl" %}
+
+{% endif %}
 #define STEP(k) { \
   Matrix(float16_t, TILE_M, TILE_K, A) xs; \
   Matrix(float16_t, TILE_K, TILE_N, B) ws; \
@@ -43,6 +52,9 @@ void main() {
   }
 
   coopMatPerElementNV(sums, sums, finish_element);
+{% if out.format.is_texture %}
+  store_texels(Texels(sums));
+{% else %}
   {% set Stored = "Matrix(%s, TILE_M, TILE_N, Accumulator)" % ("float16_t" if out.format.stored.itemsize == 2 else "float") %}
   {{ Stored }} results = {{ Stored }}(sums);
   uint start = aligned(out_offset(batch, 0, 0)), pitch = aligned(out_offset(0, 1, 0) - out_offset(0, 0, 0));
@@ -51,4 +63,5 @@ void main() {
   } else {
     coopMatStoreTensorNV(results, out_data, start, sliceTensorLayoutNV(CLAMPED(M, N, pitch), first_m, TILE_M, first_n, TILE_N));
   }
+{% endif %}
 }

@@ -24,6 +24,7 @@ INT8_PACKINGS = {
 """ET-VK's blocks of bytes, as .pte files name them, each with the lab's nearest packing."""
 CHOICES: dict[str, tuple[Any, ...]] = {
     "storage": ("auto", *STORAGES, "exported"),
+    "weight_storage": STORAGES,
     "packing": ("auto", *PACKINGS),
     "precision": (None, "fp16"),
     "attention": ("auto", "staged", "flash"),
@@ -81,6 +82,7 @@ class Options:
     limits: Limits = Limits()
     shaders: str | None = None
     """A folder whose files replace the library's shaders of the same name."""
+    weight_storage: str = "buffer"
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

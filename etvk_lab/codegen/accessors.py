@@ -27,6 +27,8 @@ from .glsl import literal
 from .views import View, lanes
 
 _USES = ("load", "load4", "store", "store4", "offset", "data", "data4", "words")
+MIRROR = "_mirror"
+"""Ends the name of a buffer that gets all that is stored to the texture of that name."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,10 @@ class Binding:
 
 def generate(binding: Binding, number: int, body: str, checked: bool) -> str:
     """Declarations and functions for one binding. `checked` ones guard every index."""
-    return _Accessors(binding, number, binding.uses(body), checked).text()
+    mirrored = f"{binding.name}{MIRROR}_store4" in body
+    return _Accessors(
+        binding, number, binding.uses(body) | ({MIRROR} if mirrored else set()), checked
+    ).text()
 
 
 class _Accessors:
@@ -217,6 +222,8 @@ class _Accessors:
             kind = "uvec4" if self.texel_format.endswith("ui") else self.binding.type4
             texel = self._narrowed(kind, "values")
             lines = [f"imageStore({self.name}_image, {self._call('texel')}, {texel});"]
+            if MIRROR in self.uses:
+                lines.append(f"{self.name}{MIRROR}_store4({', '.join([*self.index, 'values'])});")
         else:
             whole = self._in_buffer(f"{{}} = {self._narrowed(self.vector, 'values')};", True)
             lines = [f"{self._call('store', 0, 'values[0]')};"]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,17 +15,19 @@ from ..base.capabilities import Capabilities
 from ..base.errors import LabError
 from ..base.options import Layout, Options
 from ..base.sizes import Condition, Size
-from . import source, surplus
+from . import mirrors, source, surplus
 from .accessors import Binding
 from .dispatch import CONVERSION, Dispatch, ElementRange, Validator, holds
 from .formats import choose_format, padding_multiples, stored_dtype
 from .host import strided_view
 from .templates import Replacements
-from .views import Index, IndexMap, Tensor, View, indices
+from .views import Index, IndexMap, Tensor, View, indices, lanes
 
 Views = Mapping[str, View | None]
 ELEMENTWISE_THREADS = 256
 PATCH_ROWS = 8
+TRANSPOSING_ROWS = 16
+_DRIVER_SHARED_BYTES = 8192  # what a driver keeps for itself, in a shader with workgroup matrices
 
 
 class Builder:
@@ -43,6 +47,8 @@ class Builder:
         self.device, self.options = device, options
         self._symbols, self._dims, self._persistent = tuple(symbols), dims, persistent
         self._conversions: dict[Tensor, dict[Hashable, View]] = {}
+        self._mirrors: dict[Tensor, Tensor] = {}
+        self._writers: dict[Tensor, list[Dispatch]] = {}
         self.node = self.op = ""
         self.tuned: Mapping[str, Any] | None = None
         """The constants that tuning chose for this node's op on this device, if any."""
@@ -121,12 +127,17 @@ class Builder:
         shape: Sequence[int],
         dtype: torch.dtype,
         pack: Callable[..., torch.Tensor],
-        **how: Any,
+        layout: Layout = Layout(),
+        exact: bool = False,
     ) -> View:
         """A weight that the host derives once from constants. Those stay on the host if unused."""
+        if layout.storage == "auto":
+            texture = sources[0].format.is_texture
+            layout = replace(layout, storage="texture" if texture else self.options.weight_storage)
 
         def make() -> Tensor:
-            tensor = self.tensor(f"{sources[0].tensor.name}.{name}", shape, dtype, "weight", **how)
+            whole_name = f"{sources[0].tensor.name}.{name}"
+            tensor = self.tensor(whole_name, shape, dtype, "weight", layout, exact)
             tensor.data = lambda: pack(*map(constant_data, sources))
             return tensor
 
@@ -154,12 +165,43 @@ class Builder:
 
     def forget_conversions(self, tensor: Tensor) -> None:
         self._conversions.pop(tensor, None)
+        self._mirrors.pop(tensor, None)
 
     def aligned(self, view: View, multiple: int) -> View:
         """The view, or a copy, as one buffer with adjacent columns and aligned rows."""
         if has_aligned_rows(view, multiple):
             return view
-        return self.converted(view, Layout("buffer", "width", {-1: multiple}))
+        mirrored = self._mirrored(view, multiple) if view.format.is_texture else None
+        return mirrored or self.converted(view, Layout("buffer", "width", {-1: multiple}))
+
+    def in_rows(self, constant: View) -> View:
+        """A constant, or a copy in the same storage, whose rows can be read in whole vectors."""
+        form = constant.format
+        if not form.is_texture:
+            return self.aligned(constant, 8 if form.stored == torch.float16 else 4)
+        if lanes(form, constant.shape, constant.address) == "texel":
+            return constant
+        return self.converted(constant, Layout("texture", "width"))
+
+    def _mirrored(self, view: View, multiple: int) -> View | None:
+        """A view of a texture, over its mirror, if it can have one and its rows are aligned there."""
+        texture, form = view.tensor, view.format
+        mirror = self._mirrors.get(texture)
+        if mirror is None:
+            # What the host wrote, or an earlier call, would be missing from a mirror.
+            writers = self._writers.get(texture, [])
+            if len(writers) != 1 or texture.persistent or texture in self.overwritten:
+                return None
+            layout = Layout("buffer", form.packing, {form.packed_axis: multiple})
+            how = ("scratch", layout, form.stored == torch.float32, mirrors.NOTE)
+            mirror = self.tensor(f"{texture.name}.mirror", form.shape, form.dtype, *how)
+        moved = view.moved_to(mirror)
+        if not has_aligned_rows(moved, multiple):
+            return None
+        if texture not in self._mirrors and not mirrors.add_mirror(writers[0], texture, mirror):
+            return None
+        self._mirrors[texture] = mirror
+        return moved
 
     @contextlib.contextmanager
     def aligned_output(self, view: View, multiple: int) -> Iterator[View]:
@@ -172,6 +214,14 @@ class Builder:
         target = self.scratch("result", view.shape, view.dtype, layout=layout, exact=exact)
         yield target
         self.convert(view, target)
+
+    def matrix_output(self, view: View, rows: int, columns: int) -> AbstractContextManager[View]:
+        """`aligned_output` for a kernel that can store its tiles with include/matrix_texels.glsl."""
+        form, needed = view.format, 2 * rows * (columns + 8) + _DRIVER_SHARED_BYTES
+        in_texels = form.is_texture and lanes(form, view.shape, view.address) == "texel"
+        if in_texels and form.stored == torch.float16 and needed <= self.device.max_shared_bytes:
+            return contextlib.nullcontext(view)
+        return self.aligned_output(view, 8)
 
     # Dispatches
 
@@ -259,6 +309,7 @@ class Builder:
                 fault,
                 robust=checked,
                 validate=validate,
+                key=final,
             )
         )
         for tensor in self.dispatches[-1].written:
@@ -269,9 +320,12 @@ class Builder:
         self.dispatches.append(dispatch)
         for tensor in dispatch.written:
             self.forget_conversions(tensor)
+            self._writers.setdefault(tensor, []).append(dispatch)
 
     def _through_buffer(self, view: View, written: bool, twins: dict[Tensor, Tensor]) -> View:
         tensor, form = view.tensor, view.format
+        if tensor.role == "weight":
+            return self._in_other_storage(view)
         if tensor not in twins:
             exact = form.stored == torch.float32
             name = f"{tensor.name}.as_buffer"
@@ -291,8 +345,11 @@ class Builder:
     ) -> None:
         """Run GLSL that sets `result` from the named operands, which broadcast to `out`."""
         operands = {name: view.broadcast(*out.shape) for name, view in operands.items()}
-        arrange = _texel_order(out)
-        if all(view.strided for view in (out, *operands.values())):
+        down = _transposed_axis(out, operands.values())
+        arrange = _texel_order(out, down)
+        if down is not None:  # a patch then reads along its columns, and writes along its rows
+            how["patch"] = TRANSPOSING_ROWS
+        elif all(view.strided for view in (out, *operands.values())):
             flat = [arrange(view).reshape(1, out.numel) for view in (out, *operands.values())]
             if all(view.strided for view in flat):  # then ragged rows can still move as vectors
                 out, operands = flat[0], dict(zip(operands, flat[1:], strict=True))
@@ -311,12 +368,19 @@ class Builder:
         self._each_texel(shader, reads, arrange(out), element_index=index, **how)
 
     def _each_texel(
-        self, shader: str, reads: Views, out: View, threads: int | None = None, **how: Any
+        self,
+        shader: str,
+        reads: Views,
+        out: View,
+        threads: int | None = None,
+        patch: int = 1,
+        **how: Any,
     ) -> None:
         rows, columns = out.shape
         threads = threads or min(ELEMENTWISE_THREADS, self.device.max_threads)
         # A texture's neighbours in memory form a patch, so a workgroup covers several rows.
-        patch = PATCH_ROWS if out.format.is_texture and sizes.largest(rows) >= PATCH_ROWS else 1
+        patch = max(patch, PATCH_ROWS if out.format.is_texture else 1)
+        patch = patch if sizes.largest(rows) >= patch else 1
         texels = sizes.round_up(rows, patch) * sizes.divide_up(columns, 4)
         how |= {"OUT_ROWS": rows, "OUT_COLUMNS": columns, "PATCH_ROWS": patch}
         self.dispatch(
@@ -336,20 +400,41 @@ def _simplified(value: object) -> Any:
     return sizes.simplify(value) if sizes.symbols_in(value) else value
 
 
-def _texel_order(out: View) -> Callable[[Any], Any]:
-    """Rearranges views of `out`'s shape as matrices whose rows run along its packed dim."""
-    index = indices(out.shape)
-    if out.format.is_texture:
-        packed = sizes.symbols_in(out.address[out.format.packed_axis])
+def _packed_axis(view: View) -> int | None:
+    """The view's axis along which neighbours share a texel, or are adjacent in a buffer."""
+    if view.format.is_texture:
+        packed = sizes.symbols_in(view.address[view.format.packed_axis])
+        index = indices(view.shape)
         axes = [axis for axis, i in enumerate(index) if isinstance(i, Index) and i in packed]
     else:
-        strides = out.strided[1] if out.strided else ()
-        axes = [axis for axis, stride in enumerate(strides) if stride == 1] or (
-            [-1] if index else []
-        )
-    if not axes:
+        strides = view.strided[1] if view.strided else ()
+        axes = [axis for axis, stride in enumerate(strides) if stride == 1]
+    return axes[-1] if axes else None
+
+
+def _transposed_axis(out: View, operands: Iterable[View]) -> int | None:
+    """The packed axis of an operand that is read across its packing, if there is one."""
+    along = _packed_axis(out)
+    for view in operands if along is not None else ():
+        axis = _packed_axis(view)
+        if axis not in (None, along) and indices(out.shape)[along] in sizes.symbols_in(
+            *view.address
+        ):
+            return axis
+    return None
+
+
+def _texel_order(out: View, down: int | None = None) -> Callable[[Any], Any]:
+    """Rearranges views of `out`'s shape as matrices whose rows run along its packed dim.
+
+    Successive rows step along the axis `down`.
+    """
+    along = _packed_axis(out)
+    if along is None and (out.format.is_texture or not out.rank):
         return lambda view: view.reshape(out.numel, 1)
-    return lambda view: view.move_last(axes[-1]).rows()
+    last = [axis for axis in (down, out.rank - 1 if along is None else along) if axis is not None]
+    order = [*(axis for axis in range(out.rank) if axis not in last), *last]
+    return lambda view: view.permute(*order).rows()
 
 
 def _bytes_touched(view: View) -> Size:
@@ -361,9 +446,10 @@ def _bytes_touched(view: View) -> Size:
 
 def is_constant(view: View | None) -> bool:
     """Whether the host knows the view's elements at compile time."""
-    if view is None or view.tensor.role != "weight" or not view.strided:
+    if view is None or view.tensor.role != "weight":
         return False
-    return not sizes.symbols_in(*view.shape, view.strided[0], *view.strided[1])
+    strided = view.in_buffer().strided
+    return strided is not None and not sizes.symbols_in(*view.shape, strided[0], *strided[1])
 
 
 def constant_data(view: View) -> torch.Tensor:

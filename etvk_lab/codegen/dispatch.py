@@ -21,7 +21,7 @@ Validator = Callable[[str, tuple[int, int]], None]
 """Takes a user's whole shader and the Vulkan version, and raises in the user's own terms."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Dispatch:
     """One launch of one shader."""
 
@@ -43,6 +43,8 @@ class Dispatch:
     """What it means when the shader calls `fault()`."""
     robust: bool
     validate: Validator | None = None
+    key: source.ShaderKey | None = None
+    """What `shader` was assembled from, unless it is foreign."""
 
     @property
     def written(self) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 
 from ..base import sizes
 from .formats import Format
-from .views import Tensor, View
+from .views import View
 
 
 def _logical(form: Format, memory: torch.Tensor, values: Mapping[str, int]) -> torch.Tensor:
@@ -51,9 +51,7 @@ def unpack(view: View, memory: torch.Tensor, values: Mapping[str, int]) -> torch
         whole = _unpadded(form, _lanes_by_index(form, memory, values), values)
         if view == view.tensor.view():
             return whole
-        plain = Format(form.shape, form.dtype, form.stored, "buffer", "width", form.shape)
-        view = view.moved_to(Tensor(view.tensor.name, plain, view.tensor.role))
-        memory = whole.flatten().contiguous()
+        view, memory = view.in_buffer(), whole.flatten().contiguous()
     assert view.strided, "only views with strides outlive their node"
     offset, strides = view.strided
     shape = sizes.evaluate_shape(view.shape, values)
@@ -72,6 +70,7 @@ def strided_view(view: View, data: torch.Tensor) -> torch.Tensor:
     """The elements of a static view, given its whole tensor's."""
     if view == view.tensor.view():
         return data
+    view = view.in_buffer()
     form = view.format
     if form.packing == "width" and form.padded == form.shape:
         return unpack(view, data.contiguous().view(-1), {})

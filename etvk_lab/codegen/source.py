@@ -48,6 +48,8 @@ class ShaderKey:
     """A user's GLSL, which replaces the file and is not a template."""
     checked: bool = False
     replacements: Replacements = ()
+    mirrors: tuple[Binding, ...] = ()
+    """Buffers that get all that is stored to a texture. The body knows nothing of them."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +105,13 @@ def assemble(key: ShaderKey) -> Shader:
     code = without_comments(body)
     descriptors: list[str] = []
     bindings = []
+    code += "".join(f" {mirror.name}_store4" for mirror in key.mirrors)
     for binding in key.bindings:
         bindings.append(accessors.generate(binding, len(descriptors), code, key.checked))
         descriptors += binding.descriptors
+    for mirror in key.mirrors:  # first in the text, since a texture's accessor calls them
+        bindings.insert(0, accessors.generate(mirror, len(descriptors), code, False))
+        descriptors += mirror.descriptors
     defines = {
         name: glsl.literal(value)
         for name, _, value in key.constants

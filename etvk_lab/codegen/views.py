@@ -179,6 +179,14 @@ class View(IndexMap):
         index = self.address[4 - len(twin.format.shape) :]
         return View(self.shape, _address(twin.format, index), twin)
 
+    def in_buffer(self) -> View:
+        """The view as it would be if its texture were a plain buffer, as on the host."""
+        form = self.format
+        if not form.is_texture:
+            return self
+        plain = Format(form.shape, form.dtype, form.stored, "buffer", "width", form.shape)
+        return self.moved_to(replace(self.tensor, format=plain))
+
 
 @functools.lru_cache(maxsize=8192)
 def linear_terms(address: Size, shape: Shape) -> tuple[Size, Shape] | None:

@@ -15,9 +15,10 @@ from ..base.sizes import Condition
 from ..codegen.builder import Builder, has_aligned_rows
 from ..codegen.dispatch import Dispatch, ElementRange, holds
 from ..codegen.formats import padding_multiples
-from ..codegen.views import Tensor, View
+from ..codegen.views import Tensor, View, lanes
 from ..graph.nodes import Node, Value, map_arguments, with_sizes
 from ..ops.scalars import on_host
+from .images import images
 from .partition import Partition, pinned
 from .rules.static_int8 import int8_images
 
@@ -72,7 +73,7 @@ class _Lowering:
         )
         self.build.replacements = partition.replacements
         self.pinned = pinned(self.graph, self.options)
-        self.int8_images = int8_images(self.graph.nodes)
+        self.images, self.int8_images = images(self.graph.nodes), int8_images(self.graph.nodes)
         self.segments = [Segment()]
         self.views: dict[Value, View] = {}
         self.results: dict[tuple[str, Value], tuple[View, Dispatch | None]] = {}
@@ -117,15 +118,17 @@ class _Lowering:
             storage, packing = tagged.storage, tagged.packing if packing == "auto" else packing
         tagged_constant = options.storage == "exported" and value.name in self.graph.exported
         if value.kind == "constant" and not tagged_constant:
-            storage, packing = "buffer", "width"
+            storage, packing = options.weight_storage, "width"
         if own := options.layouts.get(value.name):
             storage = storage if own.storage == "auto" else own.storage
             packing = packing if own.packing == "auto" else own.packing
             pad |= own.pad
         if packing == "auto" and value in self.int8_images:
             packing = "channels"  # then a word holds four of the bytes that a convolution sums
+        if packing == "auto" and storage == "texture" and value in self.images and not own:
+            packing = "channels"  # then a convolution writes whole texels, however wide the image
         packing = INT8_PACKINGS.get(packing, packing)
-        # Buffers are the faster on desktop GPUs, have the fewest limits, and make views free.
+        # Buffers are the faster on desktop GPUs, and have the fewest limits.
         return Layout(
             "buffer" if storage == "auto" else storage,
             "width" if packing == "auto" else packing,
@@ -249,18 +252,18 @@ class _Lowering:
             return False
         if value.name in self.pinned or result.dtype != value.dtype:
             return False
-        if final.format.packing != "width" or final.format.storage != result.format.storage:
+        if self.options.packing not in ("auto", "width"):
             return False
         multiples = padding_multiples(value.shape, self.options.pad)
         if max(multiples, default=1) > 1 and result.format.padded == result.format.shape:
             return False
-        # Downloading a slice would move its whole tensor.
-        if value in self.graph.outputs and result.numel != sizes.product(result.format.shape):
-            return False
-        # A texture's views are dispatches, as in ET-VK, but an op may hand over its own scratch.
-        if result.format.is_texture:
-            return result.tensor.role == "scratch" and result.tensor not in self.last_write
-        return bool(result.strided)
+        if value in self.graph.outputs:
+            # Downloading a slice would move its whole tensor, and the host is slow to rearrange
+            # texels.
+            whole = result.numel == sizes.product(result.format.shape)
+            if not whole or final.format.is_texture or result.format.is_texture:
+                return False
+        return bool(result.in_buffer().strided)
 
 
 def _nearest(layout: Layout, storages: Collection[str], packings: Collection[str]) -> Layout:
@@ -276,9 +279,11 @@ def _needed(
 ) -> Layout | None:
     """The layout to which a view must be converted for a kernel, or None if it will do."""
     form = view.format
-    as_good = (
-        not form.is_texture and (not view.rank or has_aligned_rows(view, 1)) and "width" in packings
-    )
+    if form.is_texture:
+        in_rows = lanes(form, view.shape, view.address) == "texel"
+    else:
+        in_rows = not view.rank or has_aligned_rows(view, 1)
+    as_good = in_rows and "width" in packings
     if form.storage in storages and (form.packing in packings or as_good):
         return None
     return _nearest(Layout(form.storage, form.packing, pad), storages, packings)

@@ -235,7 +235,7 @@ def _flash_matrices(build: Builder, out: View, attention: Attention) -> None:
     reads: dict[str, View | None] = {
         name: build.aligned(getattr(attention, name), 8) for name in "qkv"
     }
-    with build.aligned_output(out, 8) as target:
+    with build.matrix_output(out, 64, sizes.round_up(out.shape[3], 32)) as target:
         build.dispatch(
             "attention_flash_matrix",
             {**reads, "mask": attention.mask},

@@ -97,7 +97,7 @@ def _stacked(build: Builder, views: Sequence[View]) -> View:
 def float_weights(build: Builder, weights: Sequence[View]) -> Weights:
     values = _stacked(build, [view.rows() for view in weights])
     if is_constant(values) and not values.format.page_elements:
-        values = build.aligned(values, 8 if values.format.stored == torch.float16 else 4)
+        values = build.in_rows(values)
     return Weights(values.reshape(1, *values.shape))
 
 

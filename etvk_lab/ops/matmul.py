@@ -49,7 +49,7 @@ def _prepacked(build: Builder, view: View) -> View:
     """A constant with K along its aligned rows. Any other operand is read as it lies."""
     if not is_constant(view) or 0 in view.shape:
         return view
-    return build.aligned(view, 8 if view.format.stored == torch.float16 else 4)
+    return build.in_rows(view)
 
 
 def _matmul(build: Builder, out: View, a: View, b: View, epilogue: Epilogue = NO_EPILOGUE) -> None:

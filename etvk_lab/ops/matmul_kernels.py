@@ -281,6 +281,6 @@ def _workgroup_matrices(build: Builder, out: View, x: View, w: Weights, epilogue
         build.dispatch("dequantize", w.reads, {"out": values}, [groups], [256], **how)
     x, values = build.aligned(x, 8), build.aligned(values, 8)
     tile, threads = _workgroup_tile(build, out)
-    with build.aligned_output(out, 8) as target:
+    with build.matrix_output(out, *tile[:2]) as target:
         shader = "linear_workgroup_matrix"
         _in_tiles(build, shader, target, x, Weights(values), epilogue, tile, threads=[threads])
