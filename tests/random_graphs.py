@@ -117,7 +117,8 @@ class Grower(random.Random):
             {"without": set(self.sample(["fp16", "int8", "subgroups", "cooperative_matrix"], 2))},
             {"max_workgroup_count": 8, "max_texture_extent": 8},
         ]
-        return options | {"limits": lab.Limits(**self.choice([{}, {}, *limits]))}
+        options["limits"] = lab.Limits(**self.choice([{}, {}, *limits]))
+        return options | {"weight_storage": self.choice(["buffer", "texture"])}
 
 
 @move(weight=3)

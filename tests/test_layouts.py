@@ -1,10 +1,17 @@
 """Toggles are physical: each changes real memory, and none changes a result."""
 
+import math
+
 import pytest
 import torch
 from support import LAYOUTS, STORAGES, assert_close, layout_id, on_vulkan
+from test_shader_lint import DESKTOP, lint
 
 import etvk_lab as lab
+from etvk_lab.base.options import Options
+from etvk_lab.compiler.lowering import lower
+from etvk_lab.compiler.partition import partition
+from etvk_lab.ops.registry import REGISTRY
 
 
 def doubled(shape, dtype=torch.float32):
@@ -87,15 +94,74 @@ def test_conversions_show_as_dispatches():
     assert program.check().ok
 
 
-def test_views_are_free_in_buffers_and_copies_in_textures():
+@pytest.mark.parametrize("storage", STORAGES)
+def test_views_are_free(storage):
     graph = lab.Graph()
-    x = graph.op("view", graph.input("x", (6, 10)), [2, 3, 10])
-    graph.output(graph.op("neg", graph.op("slice", graph.op("permute", x, [2, 0, 1]), 0, 1, 9, 3)))
-    data = torch.randn(6, 10)
-    for storage, dispatches in zip(STORAGES, (1, 4), strict=True):
-        program = on_vulkan(graph, storage=storage)
-        assert len(program.dispatches) == dispatches
-        assert_close(program(data), -data.view(2, 3, 10).permute(2, 0, 1)[1:9:3])
+    x = graph.op("view", graph.input("x", (6, 10)), [2, 1, 3, 1, 10])
+    x = graph.op("permute", x, [4, 1, 0, 3, 2], name="turned")
+    graph.output(graph.op("neg", graph.op("squeeze", graph.op("slice", x, 0, 1, 9, 3))))
+    data, program = torch.randn(6, 10), on_vulkan(graph, storage=storage)
+    turned = data.view(2, 1, 3, 1, 10).permute(4, 1, 0, 3, 2)
+    assert len(program.dispatches) == 1 and set(program.tensors.storage) == {storage}
+    assert_close(program(data), -turned[1:9:3].squeeze())
+    assert_close(program.read("turned", data), turned)
+
+
+@pytest.mark.parametrize("width", [16, 13])
+def test_a_textures_writer_fills_its_mirror(width, monkeypatch):
+    """Lavapipe lacks workgroup matrices, so `clone` asks for aligned rows in their place."""
+
+    def from_rows(build, out, x, *ignored):
+        build.copy(out, build.aligned(x, 8))
+
+    monkeypatch.setattr(REGISTRY["aten.clone.default"], "lower", from_rows)
+    graph = lab.Graph()
+    x = graph.input("x", (3, lab.Dim("S", max=9), width), torch.float16)
+    y = graph.op("neg", x, name="y")
+    graph.output(*(graph.op("clone", v) for v in (x, y, graph.op("transpose", y, 0, 1))))
+    program, data = on_vulkan(graph, storage="texture", fuse=False), torch.randn(3, 7, width).half()
+    assert_close(program(data), (data, -data, -data.transpose(0, 1)))
+    assert program.check(data).ok
+    assert program.dispatches.kernel.str.endswith("convert").sum() == 1  # for the input
+    assert row(program, "y").storage == "texture" and row(program, "y.mirror").storage == "buffer"
+
+
+@pytest.mark.parametrize("without", [(), ["cooperative_matrix"]], ids=["matrices", "tiles"])
+def test_a_network_in_textures_takes_no_more_dispatches_than_in_buffers(without):
+    graph = lab.Graph()
+
+    def weight(*shape):
+        return (torch.randn(shape) / math.prod(shape[1:]) ** 0.5).half()
+
+    x = graph.op("neg", graph.input("x", (1, 8, 7, 9), torch.float16))
+    x = graph.op("relu", graph.op("conv2d", x, weight(24, 8, 3, 3), weight(24), [1], [1]))
+    x = graph.op("conv2d", x, weight(40, 24, 1, 1))
+    x = graph.op("transpose", graph.op("flatten", x, 2), 1, 2)
+    x = graph.op("view", graph.op("linear", x, weight(144, 40)), [1, 63, 3, 2, 24])
+    heads = graph.op("unbind", graph.op("permute", x, [2, 0, 3, 1, 4]))
+    x = graph.op("scaled_dot_product_attention", *heads)
+    graph.output(graph.op("linear", x, weight(13, 24)))
+    limits = lab.Limits(without=without)
+    splits = (partition(graph, Options(s, limits=limits), DESKTOP) for s in STORAGES)
+    buffers, textures = (lower(split, {}, {}).dispatches for split in splits)
+    assert len(textures) <= len(buffers)
+    for dispatch in textures:
+        lint(dispatch, DESKTOP)
+    program = on_vulkan(graph, storage="texture", weight_storage="texture", limits=limits)
+    assert program.check().ok
+    assert set(program.tensors.query("role == 'activation'").storage) == {"texture"}
+
+
+@pytest.mark.parametrize("weights", ["fp32", "int4"])
+def test_weights_can_be_textures(weights, tmp_path):
+    config = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+    config |= {"num_attention_heads": 2, "vocab_size": 50}
+    lab.llama(config, 16, weights=weights).save(tmp_path / "m.etvk", weight_storage="texture")
+    program = on_vulkan(lab.load(tmp_path / "m.etvk"))
+    assert program.check(torch.tensor([[7]]), 3).ok
+    stored = program.tensors.query("role == 'weight' and storage == 'buffer'")
+    assert stored.note.str.startswith("a buffer, because").all()
+    assert program.tensors.query("storage == 'texture'").logical_bytes.sum() > 20000
 
 
 @pytest.mark.parametrize("storage", STORAGES)

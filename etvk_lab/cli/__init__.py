@@ -15,7 +15,7 @@ from ..base.files import bundled, user_path, write_csv, writing
 from ..base.options import CHOICES
 from .doctor import examine
 
-_PROFILE_OPTIONS = ("storage", "packing", "precision", "attention", "fallback")
+_PROFILE_OPTIONS = ("storage", "weight_storage", "packing", "precision", "attention", "fallback")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,7 +56,9 @@ def _parser() -> argparse.ArgumentParser:
         help="a dim or a scalar, such as S=16; by default dims are at their largest and scalars 0",
     )
     for name in _PROFILE_OPTIONS:
-        profile.add_argument(f"--{name}", choices=[choice for choice in CHOICES[name] if choice])
+        profile.add_argument(
+            f"--{name.replace('_', '-')}", choices=[choice for choice in CHOICES[name] if choice]
+        )
     profile.add_argument("--align", type=int, help="pad attention scores to this multiple")
     profile.add_argument("--no-fuse", dest="fuse", action="store_false", default=None)
     profile.add_argument("--device", type=_device, help="an index, or part of a name")

@@ -129,6 +129,7 @@ class Builder:
         pack: Callable[..., torch.Tensor],
         layout: Layout = Layout(),
         exact: bool = False,
+        note: str = "",
     ) -> View:
         """A weight that the host derives once from constants. Those stay on the host if unused."""
         if layout.storage == "auto":
@@ -137,7 +138,7 @@ class Builder:
 
         def make() -> Tensor:
             whole_name = f"{sources[0].tensor.name}.{name}"
-            tensor = self.tensor(whole_name, shape, dtype, "weight", layout, exact)
+            tensor = self.tensor(whole_name, shape, dtype, "weight", layout, exact, note)
             tensor.data = lambda: pack(*map(constant_data, sources))
             return tensor
 
@@ -151,9 +152,9 @@ class Builder:
             name = (
                 f"{layout.packing}_{layout.storage}{''.join(f'_{m}' for m in layout.pad.values())}"
             )
-            return self.prepack(
-                name, [view], view.shape, dtype, lambda x: x, layout=layout, exact=exact
-            )
+            refused = view.format.is_texture and layout.storage == "buffer"
+            note = "a buffer, because its kernel cannot read it from a texture" if refused else ""
+            return self.prepack(name, [view], view.shape, dtype, lambda x: x, layout, exact, note)
         known = self._conversions.setdefault(view.tensor, {})
         key = (view, layout, tuple(layout.pad.items()), dtype)
         if key not in known:
@@ -184,7 +185,7 @@ class Builder:
         return self.converted(constant, Layout("texture", "width"))
 
     def _mirrored(self, view: View, multiple: int) -> View | None:
-        """A view of a texture, over its mirror, if it can have one and its rows are aligned there."""
+        """A view of a texture, over its mirror, if it can have one with aligned rows."""
         texture, form = view.tensor, view.format
         mirror = self._mirrors.get(texture)
         if mirror is None:
@@ -216,7 +217,7 @@ class Builder:
         self.convert(view, target)
 
     def matrix_output(self, view: View, rows: int, columns: int) -> AbstractContextManager[View]:
-        """`aligned_output` for a kernel that can store its tiles with include/matrix_texels.glsl."""
+        """`aligned_output` for a kernel that stores tiles with include/matrix_texels.glsl."""
         form, needed = view.format, 2 * rows * (columns + 8) + _DRIVER_SHARED_BYTES
         in_texels = form.is_texture and lanes(form, view.shape, view.address) == "texel"
         if in_texels and form.stored == torch.float16 and needed <= self.device.max_shared_bytes:

@@ -39,7 +39,7 @@ _MODULES = (
     "dom keyboard fields dialogs device toolbar controls viewport canvas results inspector palette "
     "compare curve main"
 )
-_TOGGLES = ("storage", "packing", "precision", "attention", "align")
+_TOGGLES = ("storage", "weight_storage", "packing", "precision", "attention", "align")
 _PICTURE_PATIENCE_SECONDS = 5
 _PROGRESS_PERIOD_SECONDS = 0.1
 

@@ -14,6 +14,7 @@ function toggles(bench, options) {
   const storages = ["auto", "buffer", "texture", ...(options.exported ? ["exported"] : [])];
   return [
     toggle("Storage", "storage", storages, "Where activations and caches live"),
+    toggle("Weights", "weight_storage", ["buffer", "texture"], "Where weights live. Matrix units read only buffers."),
     toggle("Packing", "packing", ["auto", "width", "height", "channels"], "The dim whose neighbours share a texel"),
     toggle("Precision", "precision", [[null, "native"], "fp16"], "fp16 stores floats as halves. Sums stay fp32."),
     toggle("Fusion", "fuse", [[true, "on"], [false, "off"]], "Whether rewrite rules merge nodes"),
