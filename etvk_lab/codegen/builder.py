@@ -416,13 +416,11 @@ def _packed_axis(view: View) -> int | None:
 def _transposed_axis(out: View, operands: Iterable[View]) -> int | None:
     """The packed axis of an operand that is read across its packing, if there is one."""
     along = _packed_axis(out)
-    for view in operands if along is not None else ():
-        axis = _packed_axis(view)
-        if axis not in (None, along) and indices(out.shape)[along] in sizes.symbols_in(
-            *view.address
-        ):
-            return axis
-    return None
+    if along is None:
+        return None
+    column = sizes.symbols_in(indices(out.shape)[along])
+    varying = (view for view in operands if column & sizes.symbols_in(*view.address))
+    return next((axis for axis in map(_packed_axis, varying) if axis not in (None, along)), None)
 
 
 def _texel_order(out: View, down: int | None = None) -> Callable[[Any], Any]:

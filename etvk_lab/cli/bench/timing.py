@@ -16,8 +16,8 @@ from ...measure.comparison import judge
 from ...measure.profile import sample
 
 SAMPLES = {"cuda": 25, "cpu": 3}
-KHR_MATRICES = {"limits": Limits(without=frozenset({"cooperative_matrix2"}))}
-NO_MATRICES = {"limits": Limits(without=frozenset({"cooperative_matrix"}))}
+KHR_MATRICES: dict[str, Any] = {"limits": Limits(without=frozenset({"cooperative_matrix2"}))}
+NO_MATRICES: dict[str, Any] = {"limits": Limits(without=frozenset({"cooperative_matrix"}))}
 
 
 @dataclass(frozen=True)
