@@ -85,7 +85,9 @@ def _pool(build: Builder, out: View, call: _Pool, result: str) -> None:
         pitch=tuple(sizes.product(x.shape[axis + 1 :]) for axis in range(2, x.rank)),
         counts_padding=call.count_include_pad,
         result=result,
-        flops=out.numel * sizes.product(window.size) if window else x.numel,
+        flops=out.numel * sizes.product(map(sizes.minimum, window.size, x.shape[2:]))
+        if window
+        else x.numel,
     )
 
 

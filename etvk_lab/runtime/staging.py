@@ -92,7 +92,7 @@ class Staging:
         """The view's elements in place, if they are contiguous there whatever the scalars are."""
         form = view.format
         symbols = sizes.symbols_in(*form.shape, *view.shape, *view.address)
-        if form.is_texture or any(not isinstance(s, Index) and s.name not in dims for s in symbols):
+        if any(not isinstance(s, Index) and s.name not in dims for s in symbols):
             return None
         memory = self._memory(view.tensor, dims, dims)
         window = host.unpack(view, memory, dims)
