@@ -197,3 +197,26 @@ def test_a_dims_name_never_becomes_glsl():
     program = on_vulkan(doubled((lab.Dim(name, max=4), 3)))
     assert_close(program(torch.ones(2, 3)), torch.full((2, 3), 2.0))
     assert name not in program.dispatches.source(0)
+
+
+def test_a_border_of_no_width_is_no_dispatch():
+    graph = lab.Graph()
+    x = graph.op("pad", graph.input("x", (3, 5)), [0, 0, 0, 0])
+    graph.output(graph.op("neg", graph.op("constant_pad_nd", x, [1, -1])))
+    data, program = torch.randn(3, 5), on_vulkan(graph)
+    assert len(program.dispatches) == 2
+    assert_close(program(data), -torch.nn.functional.pad(data, [1, -1]))
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_transposition_runs_in_patches(storage):
+    graph = lab.Graph()
+    x, y = graph.input("x", (2, 37, 3, 21)), graph.input("y", (21, 1, 1))
+    graph.output(graph.op("add", y, graph.op("permute", x, [0, 3, 2, 1])))
+    x, y, program = (
+        torch.randn(2, 37, 3, 21),
+        torch.randn(21, 1, 1),
+        on_vulkan(graph, storage=storage),
+    )
+    assert "#define PATCH_ROWS 1\n" not in program.dispatches.source(0)
+    assert_close(program(x, y), y + x.permute(0, 3, 2, 1))

@@ -60,17 +60,19 @@ class ResNet(nn.Sequential):
 class _Classifier(nn.Module):
     """One of transformers' image classifiers, by its `model_type`."""
 
-    def __init__(self, model_type: str, **config: Any) -> None:
+    def __init__(self, model_type: str, depthwise_gain: float = 1, **config: Any) -> None:
         from transformers import AutoConfig, AutoModelForImageClassification
 
         super().__init__()
         described = AutoConfig.for_model(model_type, num_labels=1000, **config)
         with torch.device("meta"):
             self.model = AutoModelForImageClassification.from_config(described)
-        # With transformers' own first weights, activations fade below the range of fp16.
+        # With transformers' own first weights, activations fade below the range of fp16. The gain
+        # makes up for what a block's activations take away, so that the input reaches the logits.
         for name, tensor in self.to_empty(device="cpu").state_dict().items():
             if tensor.dim() > 1:
-                tensor.normal_(std=tensor[0].numel() ** -0.5)
+                gain = depthwise_gain if tensor.shape[1] == 1 else 1
+                tensor.normal_(std=gain * tensor[0].numel() ** -0.5)
             elif name.endswith(("weight", "running_var", "layer_scale_parameter")):
                 tensor.uniform_(0.8, 1.2)
             else:
@@ -139,8 +141,8 @@ def networks(small: bool) -> dict[str, tuple[Callable[[], nn.Module], tuple[int,
         f"encoder 4 layers, S={length}": (functools.partial(_encoder, 4), (1, length, 384)),
         f"ViT-B/16 {side}": (classifier("vit", image_size=side), image),
         f"ConvNeXt-T {side}": (classifier("convnext"), image),
-        f"MobileNetV2 {side}": (classifier("mobilenet_v2"), image),
-        f"EfficientNet-B0 {side}": (classifier("efficientnet", **b0), image),
+        f"MobileNetV2 {side}": (classifier("mobilenet_v2", 2), image),
+        f"EfficientNet-B0 {side}": (classifier("efficientnet", 4, **b0), image),
         f"ResNet-50 {side} batch 8": (ResNet, (8, *image[1:])),
         f"ResNet-50 {side}": (ResNet, image),
     }

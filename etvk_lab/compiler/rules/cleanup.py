@@ -9,10 +9,13 @@ from ...ops.views import SELECT
 from ..patterns.expressing import is_copy
 from ..rewriter import Rewriter
 
+_PADS = ("aten.pad.default", "aten.constant_pad_nd.default")
+
 
 def remove_copies(graph: Rewriter, node: Node) -> bool:
-    """A copy that changes neither dtype nor shape is dropped."""
-    if not is_copy(node) or not graph.can_move(node):
+    """A copy that changes neither dtype nor shape is dropped, as is a border of no width."""
+    adds_nothing = node.op.name in _PADS and all(width == 0 for width in node.arguments["pad"])
+    if not (is_copy(node) or adds_nothing) or not graph.can_move(node):
         return False
     source, copy = node.inputs[0], node.outputs[0]
     if (source.shape, source.dtype) != (copy.shape, copy.dtype) or copy.name in graph.keep:
