@@ -8,6 +8,9 @@
 
 shared VALUE totals[CLUSTERS][CLUSTER_SIZE];
 VALUE total = IDENTITY;
+{% if in_texels %}
+shared {{ out.type }} results[CLUSTERS];
+{% endif %}
 #if HAS_INDICES
 shared int places_of_best[CLUSTERS][CLUSTER_SIZE];
 int place_of_best = 0x7fffffff;
@@ -49,8 +52,18 @@ void main() {
       take(totals[CLUSTER_ID][THREAD_IN_CLUSTER + step]{{ ", places_of_best[CLUSTER_ID][THREAD_IN_CLUSTER + step]" if indices else "" }});
   }
 
+{% if in_texels %}
+  // Here out is [ROWS], in a texture, so four clusters' results are stored together.
+  if (THREAD_IN_CLUSTER == 0) results[CLUSTER_ID] = {{ finish }};
+  barrier();
+{% endif %}
   if (THREAD_IN_CLUSTER != 0 || row >= ROWS) return;
-{% if out %}
+{% if in_texels %}
+  int own = CLUSTER_ID;
+  if (own % 4 == 0) out_store4(row, {{ out.type4 }}(results[own], results[own + 1], results[own + 2], results[own + 3]));
+{% elif out and out.shape[1] == 1 %}
+  out_store4(row, 0, {{ out.type4 }}({{ finish }}));  // a texel of its own, if it is in a texture
+{% elif out %}
   out_store(row, part, {{ finish }});
 {% endif %}
 #if HAS_INDICES

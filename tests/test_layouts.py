@@ -220,3 +220,12 @@ def test_a_transposition_runs_in_patches(storage):
     )
     assert "#define PATCH_ROWS 1\n" not in program.dispatches.source(0)
     assert_close(program(x, y), y + x.permute(0, 3, 2, 1))
+
+
+@pytest.mark.parametrize(("packing", "dims"), [("channels", [2, 3]), ("width", [3])])
+def test_a_reduction_stores_whole_texels(packing, dims):
+    graph = lab.Graph()
+    graph.output(graph.op("mean", graph.input("x", (2, 12, 7, 9)), dims, True))
+    x, program = torch.randn(2, 12, 7, 9), on_vulkan(graph, storage="texture", packing=packing)
+    assert len(program.dispatches) == 1
+    assert_close(program(x), x.mean(dims, True))

@@ -12,7 +12,7 @@ import torch
 from ..base import sizes
 from ..codegen import glsl
 from ..codegen.builder import Builder
-from ..codegen.views import View
+from ..codegen.views import View, lanes
 from .row_kernels import MAX_CLUSTER_SIZE, power_of_two
 
 _MIN_PER_THREAD = 64  # fewer elements than this do not repay a second dispatch
@@ -46,12 +46,19 @@ def as_rows(view: View, axes: Collection[int]) -> View:
     return view.permute(*kept, *sorted(axes)).reshape(*lengths)
 
 
+def _in_texels(view: View) -> bool:
+    return view.format.is_texture and lanes(view.format, view.shape, view.address) == "texel"
+
+
 def _clusters(build: Builder, x: View) -> tuple[int, int, bool]:
     """The clusters in a workgroup, their size, and whether rows are neighbours in memory."""
     rows, length = x.shape
     most = min(MAX_CLUSTER_SIZE, build.device.max_threads)
-    across = x.strided is not None and x.strided[1][0] == 1
-    widest = most // power_of_two(rows, 1, 32) if across else most
+    if x.format.is_texture:  # only the four rows of a texel are neighbours
+        across, neighbours = _in_texels(x.permute(1, 0)), 4
+    else:
+        across, neighbours = x.strided is not None and x.strided[1][0] == 1, 32
+    widest = most // power_of_two(rows, 1, neighbours) if across else most
     cluster_size = power_of_two(sizes.divide_up(length, 8), 1, widest)
     return power_of_two(rows, 1, most // cluster_size), cluster_size, across
 
@@ -78,6 +85,10 @@ def _launch(
     rows, length = x.shape
     clusters, cluster_size, across = _clusters(build, x)
     out = writes["out"]
+    in_texels = False
+    if shader == "reduce" and out and partitions == 1 and clusters % 4 == 0:
+        in_texels = _in_texels(out.reshape(rows))
+        writes = writes | {"out": out.reshape(rows) if in_texels else out}
     constants: dict[str, Any] = {
         "ROWS": rows,
         "LENGTH": length,
@@ -90,6 +101,7 @@ def _launch(
         "term": glsl.cast(reduction.term, reduction.dtype),
         "finish": out and glsl.cast(reduction.finish, out.dtype),
         "across": across,
+        "in_texels": in_texels,
         "note": f"each row is cut into {partitions} partitions" if partitions > 1 else "",
     }
     groups = [sizes.divide_up(rows, clusters), partitions]
