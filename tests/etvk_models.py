@@ -1,6 +1,6 @@
 """Models around the ops of `prototypes.py`. Run as a script, it lowers them with no lab present.
 
-python etvk_models.py FOLDER    # the folder that the three ops were exported to
+python etvk_models.py FOLDER    # the folder that the ops were exported to
 """
 
 import importlib
@@ -83,6 +83,21 @@ class NearlyNormed(Normed):
         return total, total * torch.rsqrt(total.pow(2).mean(0, keepdim=True) + eps) * weight
 
 
+class Averaged(torch.nn.Module):
+    """The plain ops of `above_average`, with another `fill`."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.zeros(9, 5))
+
+    def forward(self, x):
+        self.average.copy_(0.9 * self.average + (1 - 0.9) * x)
+        return torch.where(x > self.average, x, -7.0)
+
+    def inputs(self, length):
+        return (torch.randn(length, 5),)
+
+
 MODELS = {"gate": Gated, "add_norm": Normed, "rope_cache": Cached}
 
 
@@ -111,3 +126,5 @@ if __name__ == "__main__":
             lowered(model(), False, texture_limits=(0, 0, 0))
         )
     (folder / "nearly.pte").write_bytes(lowered(NearlyNormed(), False))
+    importlib.import_module("above_average_etvk")
+    (folder / "averaged.pte").write_bytes(lowered(Averaged(), False))

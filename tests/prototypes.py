@@ -1,4 +1,4 @@
-"""Three custom ops of the kinds that people take to ET-VK, for the tests that need one."""
+"""Custom ops of the kinds that people take to ET-VK, for the tests that need one."""
 
 import pytest
 import torch
@@ -57,6 +57,17 @@ def define_add_norm():
         return total, total * torch.rsqrt(total.pow(2).mean(-1, keepdim=True) + eps) * weight
 
     return add_norm
+
+
+def define_above_average():
+    glsl = "average = decay * average + (1.0 - decay) * x; out = x > average ? x : fill;"
+
+    @lab.custom_op(elementwise=glsl, mutates="average")
+    def above_average(x, average, decay=0.9, fill=-torch.inf):
+        average.copy_(decay * average + (1 - decay) * x)
+        return torch.where(x > average, x, fill)
+
+    return above_average
 
 
 def turned(x, cos, sin):

@@ -8,7 +8,13 @@ from pathlib import Path
 import etvk_models
 import pytest
 import torch
-from prototypes import define_add_norm, define_gate, define_rope_cache, forget_ops  # noqa: F401
+from prototypes import (  # noqa: F401
+    define_above_average,
+    define_add_norm,
+    define_gate,
+    define_rope_cache,
+    forget_ops,
+)
 from torch.testing import assert_close
 
 import etvk_lab as lab
@@ -20,7 +26,7 @@ DEFINITIONS = {"gate": define_gate, "add_norm": define_add_norm, "rope_cache": d
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
-    for define in DEFINITIONS.values():
+    for define in (*DEFINITIONS.values(), define_above_average):
         op = define()
         op.export(folder, format="etvk")
         op.remove()
@@ -64,7 +70,7 @@ def test_executorchs_generator_compiles_every_variant(exported, tmp_path):
     python(generator, *places, "--glslc-path", "glslc", "--nthreads", 1)
     assert {file.stem for file in tmp_path.glob("*.spv")} == {
         f"custom_{name}_{storage}_{dtype}"
-        for name in DEFINITIONS
+        for name in (*DEFINITIONS, "above_average")
         for storage in ("buffer", "texture3d")
         for dtype in ("float", "half")
     }
@@ -115,6 +121,16 @@ def test_ops_that_only_look_like_the_function_are_left_alone(lowered):
     assert b"custom_add_norm" not in (lowered / "nearly.pte").read_bytes()
 
 
+@pytest.mark.slow
+def test_a_pattern_may_hold_a_copy_a_number_in_where_and_a_derived_number(lowered):
+    op, model = define_above_average(), etvk_models.Averaged()
+    graph = lab.load(lowered / "averaged.pte")
+    assert [node.op for node in graph.nodes] == [op.definition]
+    program = lab.compile(graph, fallback="error")
+    for x in torch.randn(3, 9, 5):
+        assert_close(program(x), model(x))
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("name", DEFINITIONS)
 def test_the_exported_test_passes(exported, name):
@@ -141,17 +157,6 @@ def test_single_elements_are_stored_to_buffers(tmp_path):
     peak.export(tmp_path, format="etvk")
     assert '"t_out", DTYPE, "buffer"' in (tmp_path / GLSL / "custom_peak.glsl").read_text()
     assert "outputs_storage=utils.CONTIGUOUS_BUFFER" in (tmp_path / "peak_etvk.py").read_text()
-
-
-def test_an_infinite_default_is_left_out_of_the_schema(tmp_path):
-    @lab.custom_op(elementwise="out = x > cut ? x : fill;")
-    def masked(x, cut=0.5, fill=-torch.inf):
-        return torch.where(x > cut, x, fill)
-
-    masked.export(tmp_path, format="etvk")
-    text = (tmp_path / "masked_etvk.py").read_text()
-    assert "masked(Tensor x, float cut, float fill) -> Tensor" in text
-    assert '{"cut": 0.5, "fill": float("-inf")}' in text
 
 
 def doubled(x):

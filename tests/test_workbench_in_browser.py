@@ -38,6 +38,8 @@ def test_flipping_storage_changes_the_plots(open_workbench):
     bench.shows(".wb-statistics", re.compile("subgroup_size|offers no statistics"))
     bench.press("Edit a copy")
     bench.expect(bench.root.get_by_text("now compiles edited_shaders/")).to_be_visible()
+    bench.toggle("Shaders", "library")
+    assert bench.execute("print(w.options.get('shaders'))") == "None"
 
 
 def test_rope_and_attention_are_built_by_clicking(open_workbench):

@@ -69,7 +69,8 @@ def _output_faults(
     if (wrong := bad & ~unwritten).any():
         at = first(wrong & (errors == errors[wrong].max()))
         values = f"{found[at].item():.6g}, and PyTorch gives {expected[at].item():.6g}"
-        values += inputs_at(arguments, expected.shape, at)
+        given = {f"the old {key}" if key == name else key: x for key, x in arguments.items()}
+        values += inputs_at(given, expected.shape, at)
         yield finding("wrong", wrong, "is wrong at", f"{name}{list(at)} is {values}")
     differs = [(run != found) & ~(run.isnan() & found.isnan()) for run in runs]
     if (varies := torch.stack(differs).any(0) & ~_is_poison(found)).any():

@@ -30,7 +30,7 @@ from .worker import Step
 
 _MODEL_SUFFIXES = (".etvk", ".pte", ".pt2", ".ptd", ".etdp", ".etdump")
 _MAX_LISTED = 200
-_SHADER_FOLDER = "edited_shaders"
+SHADER_FOLDER = "edited_shaders"
 _EXPERIMENT_METHODS = ("start", "cancel", "release", "undo", "redo", "to_python")
 """Requests that the experiment answers by itself."""
 
@@ -205,7 +205,7 @@ class Requests:
 
     def edit_shader(self, index: int) -> str:
         """Gives the path of the copy that is compiled from now on."""
-        folder = self._graph.options.get("shaders") or _SHADER_FOLDER
+        folder = self._graph.options.get("shaders") or SHADER_FOLDER
         file = editable_copy(self.shader(index), folder)
         self.option("shaders", folder)
         return str(file)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 import traceback
 from concurrent.futures import Future
@@ -31,7 +32,7 @@ from .marks import COLOURINGS, Marker, fused_groups
 from .palette import catalogue
 from .picture import picture
 from .ranges import size_ranges
-from .requests import Requests, ViewState
+from .requests import SHADER_FOLDER, Requests, ViewState
 from .setups import Setup, effective_options
 
 _STATIC = Path(__file__).with_name("static")
@@ -39,7 +40,7 @@ _MODULES = (
     "dom keyboard fields dialogs device toolbar controls viewport canvas results inspector palette "
     "compare curve main"
 )
-_TOGGLES = ("storage", "weight_storage", "packing", "precision", "attention", "align")
+_TOGGLES = ("storage", "weight_storage", "packing", "precision", "attention", "align", "shaders")
 _PICTURE_PATIENCE_SECONDS = 5
 _PROGRESS_PERIOD_SECONDS = 0.1
 
@@ -251,6 +252,7 @@ class Workbench(Experiment, LabWidget):
             **{name: options[name] for name in _TOGGLES},
             "fuse": options["fuse"] if isinstance(options["fuse"], bool) else "chosen rules",
             "exported": bool(graph.exported),
+            "edited": options["shaders"] or (SHADER_FOLDER if os.path.isdir(SHADER_FOLDER) else ""),
             "sliders": sliders,
         }
 

@@ -20,6 +20,8 @@ function toggles(bench, options) {
     toggle("Fusion", "fuse", [[true, "on"], [false, "off"]], "Whether rewrite rules merge nodes"),
     toggle("Attention", "attention", ["staged", "flash"], "Staged attention stores its scores. Flash does not."),
     toggle("Align scores", "align", MULTIPLES, "Pads the S and context dims of staged attention's scores"),
+    options.edited && toggle("Shaders", "shaders", [[null, "library"], [options.edited, "edited"]],
+      `Whether the files in ${options.edited} replace the library's`),
   ];
 }
 
