@@ -84,28 +84,51 @@ class NearlyNormed(Normed):
 
 
 class Averaged(torch.nn.Module):
-    """The plain ops of `above_average`, with another `fill`."""
+    """The plain ops of `above_average`: a copy, a derived number, and a number in `where`."""
 
     def __init__(self):
         super().__init__()
         self.register_buffer("average", torch.zeros(9, 5))
+        self.dynamic = (None,)
 
     def forward(self, x):
         self.average.copy_(0.9 * self.average + (1 - 0.9) * x)
         return torch.where(x > self.average, x, -7.0)
 
-    def inputs(self, length):
+    def inputs(self, length, step=0):
         return (torch.randn(length, 5),)
 
 
-MODELS = {"gate": Gated, "add_norm": Normed, "rope_cache": Cached}
+class Together(torch.nn.Module):
+    """Models side by side, since each lowering costs seconds however small it is."""
+
+    def __init__(self, *models):
+        super().__init__()
+        self.models = torch.nn.ModuleList(models)
+
+    def forward(self, *inputs):
+        outputs, rest = [], iter(inputs)
+        for model in self.models:
+            results = model(*(next(rest) for _ in model.dynamic))
+            outputs += results if isinstance(results, tuple) else [results]
+        return tuple(outputs)
+
+    def inputs(self, length, step=0):
+        return tuple(x for model in self.models for x in model.inputs(length, step))
 
 
-def lowered(model, dynamic=True, **options):
+def calling(gate, add_norm, rope_cache):
+    return Together(Gated(gate), Normed(add_norm), Cached(rope_cache))
+
+
+def in_plain_ops():
+    return Together(Gated(), Normed(), NearlyNormed(), Cached(), Averaged())
+
+
+def lowered(model, shapes=None, **options):
     from executorch.backends.vulkan import VulkanPartitioner
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
-    shapes = model.dynamic if dynamic else None
     program = torch.export.export(model, model.inputs(9), dynamic_shapes=shapes)
     partitioner = VulkanPartitioner(options)
     # The check cannot follow a slice at a run-time position, so language models go without it.
@@ -118,13 +141,10 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     sys.modules["etvk_lab"] = None  # so that importing it fails
     sys.path.append(str(folder))
-    # Many nodes with dynamic dims are slow to lower, so the models in plain ops are static.
-    for name, model in MODELS.items():
-        op = getattr(importlib.import_module(f"{name}_etvk"), name)
-        (folder / f"{name}_called.pte").write_bytes(lowered(model(op)))
-        (folder / f"{name}_plain.pte").write_bytes(
-            lowered(model(), False, texture_limits=(0, 0, 0))
-        )
-    (folder / "nearly.pte").write_bytes(lowered(NearlyNormed(), False))
+    names = "gate", "add_norm", "rope_cache"
+    model = calling(*(getattr(importlib.import_module(f"{n}_etvk"), n) for n in names))
+    shapes = tuple(dims for part in model.models for dims in part.dynamic)
+    (folder / "called.pte").write_bytes(lowered(model, (shapes,)))
     importlib.import_module("above_average_etvk")
-    (folder / "averaged.pte").write_bytes(lowered(Averaged(), False))
+    # Many nodes with dynamic dims are slow to lower, so this model is static.
+    (folder / "plain.pte").write_bytes(lowered(in_plain_ops(), texture_limits=(0, 0, 0)))

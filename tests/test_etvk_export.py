@@ -20,13 +20,18 @@ from torch.testing import assert_close
 import etvk_lab as lab
 
 GLSL = "backends/vulkan/runtime/graph/ops/glsl"
-DEFINITIONS = {"gate": define_gate, "add_norm": define_add_norm, "rope_cache": define_rope_cache}
+DEFINITIONS = {
+    "gate": define_gate,
+    "add_norm": define_add_norm,
+    "rope_cache": define_rope_cache,
+    "above_average": define_above_average,
+}
 
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
-    for define in (*DEFINITIONS.values(), define_above_average):
+    for define in DEFINITIONS.values():
         op = define()
         op.export(folder, format="etvk")
         op.remove()
@@ -70,7 +75,7 @@ def test_executorchs_generator_compiles_every_variant(exported, tmp_path):
     python(generator, *places, "--glslc-path", "glslc", "--nthreads", 1)
     assert {file.stem for file in tmp_path.glob("*.spv")} == {
         f"custom_{name}_{storage}_{dtype}"
-        for name in (*DEFINITIONS, "above_average")
+        for name in DEFINITIONS
         for storage in ("buffer", "texture3d")
         for dtype in ("float", "half")
     }
@@ -100,35 +105,23 @@ def test_an_exported_template_runs_at_other_shapes(exported, storage):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("spelling", ["called", "plain"])
-@pytest.mark.parametrize("name", DEFINITIONS)
-def test_a_lowered_model_runs_in_the_lab(lowered, name, spelling):
+def test_a_lowered_model_runs_in_the_lab(lowered, spelling):
     with pytest.raises(lab.LabError, match="custom_op"):
-        lab.load(lowered / f"{name}_{spelling}.pte")
-    op, model = DEFINITIONS[name](), etvk_models.MODELS[name]()
-    graph = lab.load(lowered / f"{name}_{spelling}.pte")
-    (node,) = (node for node in graph.nodes if node.op is op.definition)
-    assert graph.delegates[node.name] == 0
+        lab.load(lowered / f"{spelling}.pte")
+    ops = [define() for define in DEFINITIONS.values()]
+    if spelling == "called":
+        model, storage, lengths = etvk_models.calling(*ops[:3]), "texture", (7, 2)
+    else:
+        model, storage, lengths = etvk_models.in_plain_ops(), "buffer", (9, 9)
+    graph = lab.load(lowered / f"{spelling}.pte")
+    for op in ops[:3] if spelling == "called" else ops:
+        (node,) = (node for node in graph.nodes if node.op is op.definition)  # not NearlyNormed's
+        assert node.name in graph.delegates
     program = lab.compile(graph, storage="exported", fallback="error")
-    storages = set(program.tensors.query("role == 'activation'")["storage"])
-    assert storages == {"texture" if spelling == "called" else "buffer"}
-    for step, length in enumerate((7, 2) if spelling == "called" else (9, 9)):
+    assert set(program.tensors.query("role == 'activation'")["storage"]) == {storage}
+    for step, length in enumerate(lengths):
         inputs = model.inputs(length, step)
         assert_close(program(*inputs), model(*inputs), rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.slow
-def test_ops_that_only_look_like_the_function_are_left_alone(lowered):
-    assert b"custom_add_norm" not in (lowered / "nearly.pte").read_bytes()
-
-
-@pytest.mark.slow
-def test_a_pattern_may_hold_a_copy_a_number_in_where_and_a_derived_number(lowered):
-    op, model = define_above_average(), etvk_models.Averaged()
-    graph = lab.load(lowered / "averaged.pte")
-    assert [node.op for node in graph.nodes] == [op.definition]
-    program = lab.compile(graph, fallback="error")
-    for x in torch.randn(3, 9, 5):
-        assert_close(program(x), model(x))
 
 
 @pytest.mark.large
