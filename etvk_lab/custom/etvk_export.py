@@ -139,7 +139,7 @@ def _launch(
 def _schema_defaults(signature: inspect.Signature) -> dict[str, float]:
     """A schema can spell only finite defaults, and none before a parameter that has none."""
     defaults = {}
-    for name, parameter in reversed(signature.parameters.items()):
+    for name, parameter in list(signature.parameters.items())[::-1]:
         if not isinstance(parameter.default, int | float) or not math.isfinite(parameter.default):
             break
         defaults[name] = parameter.default
