@@ -76,7 +76,8 @@ def check_html(check: Check) -> str:
     if check.ok:
         worst = table["own_error"].max()
         detail = f"The largest relative error is {worst:.1e}, on" if pd.notna(worst) else "On"
-        title = f"Matches {check.compared_with}: {counted(len(table), 'node')} checked"
+        checked = counted(len(table) - check.left_out, "node")
+        title = f"Matches {check.compared_with}: {checked} checked"
         if check.first_non_finite:
             title += f". In both, NaN or infinity first appears at {check.first_non_finite}"
         colour = ORANGE if check.first_non_finite or check.not_compared else GREEN

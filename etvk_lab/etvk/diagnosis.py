@@ -31,7 +31,7 @@ from ..runtime.calls import Call, Signature
 from . import subgraphs
 from .export import export_quietly
 from .lowering import Settings
-from .oracle import Trace, end_to_end, follow
+from .oracle import Trace, end_to_end, follow, undefined
 from .runners import RuntimeFailure
 from .session import Session
 from .tensors import gpu_tensors
@@ -67,8 +67,8 @@ def diagnose(
 class _Search:
     def __init__(self, session: Session, settings: Settings, calls: Sequence[Call]) -> None:
         self.method, self.runner, self.settings = session.method, session.runner, settings
-        self.shipped = self._attempt(self.method, calls)
-        self.graph, self.calls = _without_foreign(session, calls, self.shipped)
+        shipped = self._run(self.method, calls)
+        self.graph, self.calls = _without_foreign(session, calls, shipped)
         graph, nodes = self.graph, self.method.nodes
         self.on_cpu = {name for (_, inner), name in nodes.items() if inner is None}
         self.on_cpu -= {name for (_, inner), name in nodes.items() if inner is not None}
@@ -81,8 +81,11 @@ class _Search:
         }
         """The nodes that have no call of their own in the file."""
         self.exact = self.traces = follow(graph, self.calls, [{} for _ in calls], set())
+        self.undefined = undefined(graph, self.calls, self.exact)
+        self.shipped = self._defined(shipped)
         self.faults: dict[Node, str] = {}
         self.notes = dict.fromkeys(self.fused, "fused, and judged with the node that reads it")
+        self.not_compared = ""
         self.minimal: Graph | None = None
         self.group: list[Node] = []
         self.turn = len(calls) - 1
@@ -105,12 +108,20 @@ class _Search:
 
     # Running
 
-    def _attempt(self, method: Method, calls: Sequence[Call]) -> Outcome:
+    def _run(self, method: Method, calls: Sequence[Call]) -> Outcome:
         with contextlib.closing(Session(method, self.runner)) as session:
             try:
                 return [session.step(c) for c in calls] if calls[1:] else [session.run(calls[0])]
             except RuntimeFailure as failure:
                 return failure
+
+    def _defined(self, outcome: Outcome) -> Outcome:
+        if isinstance(outcome, RuntimeFailure):
+            return outcome
+        return [{v: x for v, x in found.items() if v not in self.undefined} for found in outcome]
+
+    def _attempt(self, method: Method, calls: Sequence[Call]) -> Outcome:
+        return self._defined(self._run(method, calls))
 
     def _attempt_graph(self, graph: Graph) -> Outcome:
         return self._attempt(export_quietly(graph, self.settings), self.calls)
@@ -161,6 +172,7 @@ class _Search:
         if isinstance(outcome, RuntimeFailure):
             note = "not judged alone: the export that returns every result does not run"
             self.notes = dict.fromkeys(self.graph.nodes[:count], note)
+            self.not_compared = f"Only the outputs were compared, and the nodes were {note}."
             return None
         self.traces = follow(self.graph, self.calls, outcome, self.rounding)
         dismissed: set[Node] = set()
@@ -264,6 +276,12 @@ class _Search:
         trace, exact = self.traces[self.turn], self.exact[self.turn]
         first = next((node for node in self.graph.nodes if node in self.faults), None)
         group = self.group if len(self.group) > 1 else []
+        if unjudged := [n for n in self.graph.nodes if self.undefined.intersection(n.outputs)]:
+            self.notes |= dict.fromkeys(unjudged, "not judged: it depends on unwritten cache rows")
+            self.not_compared = (
+                f"What follows from {unjudged[0].name} was not judged: it reads rows of a KV cache "
+                "that no call wrote, and ET-VK does not clear them. Call from position 0 first."
+            )
         rows = []
         for node, step in trace.steps.items():
             totals = (relative_error(x, exact.tensors[v]) for v, x in step.found.items())
@@ -289,6 +307,8 @@ class _Search:
             self.runner.device,
             problem=self._problem(first) if first else "",
             output_error=max(errors, default=math.nan),
+            not_compared=self.not_compared,
+            left_out=len(unjudged),
             _minimal=self.minimal,
         )
 

@@ -15,6 +15,7 @@ from ..measure.comparison import END_TO_END, eased, judge
 from ..measure.reference import Step, Tensors, has_tensors, reference, rounding_slack
 from ..runtime.calls import Call
 from ..runtime.executor import initial_state
+from .replay import kv_caches
 
 
 @dataclass
@@ -55,10 +56,18 @@ class Trace:
 
 
 def follow(
-    graph: Graph, calls: Sequence[Call], results: Sequence[Tensors], rounding: set[str]
+    graph: Graph,
+    calls: Sequence[Call],
+    results: Sequence[Tensors],
+    rounding: set[str],
+    first: Tensors | None = None,
 ) -> list[Trace]:
-    """A trace for each call. The nodes named in `rounding` read their floats as halves."""
-    state, traces = {value: initial_state(value) for value in graph.states}, []
+    """A trace for each call. The nodes named in `rounding` read their floats as halves.
+
+    `first` replaces the first values of some states.
+    """
+    state = {value: initial_state(value) for value in graph.states} | (first or {})
+    traces = []
     for call, found in zip(calls, results, strict=True):
         trace = Trace(dict(call.numbers), tensors=state | call.tensors)
         tensors = trace.tensors
@@ -80,6 +89,22 @@ def follow(
         state = {value: tensors[value] for value in state}
         traces.append(trace)
     return traces
+
+
+def undefined(graph: Graph, calls: Sequence[Call], exact: Sequence[Trace]) -> set[Value]:
+    """The results that depend on rows of a KV cache that no call wrote. ET-VK leaves junk there."""
+    generator = torch.Generator().manual_seed(0)
+    junk = {v: initial_state(v).uniform_(-1, 1, generator=generator) for v in kv_caches(graph)}
+    if not junk:
+        return set()
+    others = follow(graph, calls, [{} for _ in calls], set(), junk)
+    return {
+        value
+        for trace, other in zip(exact, others, strict=True)
+        for value, tensor in trace.tensors.items()
+        if value.kind == "node"
+        and not torch.allclose(tensor, other.tensors[value], rtol=0, atol=0, equal_nan=True)
+    }
 
 
 def end_to_end(found: Tensors, expected: Tensors, half: bool) -> dict[Value, tuple[float, str]]:

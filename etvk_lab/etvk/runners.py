@@ -140,8 +140,12 @@ class Process:
         printed = self._runner.system_log(self._name) + self.output()
         lines = [line for line in printed.splitlines() if line and not line.startswith("I ")]
         said = "\n".join(line[:400] for line in lines[-_MESSAGE_LINES:])
-        words = f"It said:\n{said}" if said else "It said nothing. A build with logging would."
-        failure = RuntimeFailure(f"The runtime {what}, on {self._runner.device}. {words}")
+        message = f"The runtime {what}, on {self._runner.device}."
+        if said:
+            message += f" It said:\n{said}"
+        elif code is not None:
+            message += " It said nothing. A build with logging would."
+        failure = RuntimeFailure(message)
         failure.said = said or what
         return failure
 

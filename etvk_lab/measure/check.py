@@ -62,7 +62,9 @@ class Check:
     output_error: float = math.nan
     """The largest relative L2 error of an output, end to end."""
     not_compared: str = ""
-    """Why the graph's module or `.npz` could not be used, if it could not."""
+    """What the verdict leaves out, and why: the graph's module or `.npz`, or some nodes."""
+    left_out: int = 0
+    """How many nodes could not be judged."""
 
     @property
     def ok(self) -> bool:
@@ -78,7 +80,9 @@ class Check:
         if not self.ok:
             return f"On {self.device}, {self.problem or f'{self.first_bad} differs'}"
         worst = max(self.table["own_error"].dropna(), default=0)
-        text = f"All {len(self.table)} nodes match {self.compared_with} on {self.device}"
+        count = len(self.table)
+        some = f"{count - self.left_out} of" if self.left_out else "All"
+        text = f"{some} {count} nodes match {self.compared_with} on {self.device}"
         text += f" (worst error {worst:.1e})"
         if self.first_non_finite:
             text += f"; in both, NaN or infinity first appears at {self.first_non_finite}"
