@@ -6,6 +6,7 @@ dependencies:
   - python=3.13
   - pytorch-cpu=2.14
   # Vulkan: the loader, the shader compiler, a CPU driver and the validation layer.
+  # conda has no selectors here, so on a Mac ./lab adds mesa-kosmickrisp, the driver for Metal.
   - libvulkan-loader
   - shaderc
   - mesa-lavapipe

@@ -18,7 +18,7 @@ try:
 except OSError as error:
     raise LabError(
         "The Vulkan loader is missing. Install it with a driver: `apt install libvulkan1 "
-        "mesa-vulkan-drivers`, or conda-forge's `libvulkan-loader mesa-lavapipe`."
+        "mesa-vulkan-drivers`, conda-forge's `libvulkan-loader mesa-lavapipe`, or the Vulkan SDK."
     ) from error
 
 ffi, lib = vk.ffi, vk.lib

@@ -8,13 +8,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..base import platforms
 from ..base.errors import LabError
-from . import locations
 from .api import NULL, chain, check, enumerate_all, ffi, lib, struct, text, vk
 
 NO_DRIVER = (
     "No Vulkan driver was found. Install your GPU's driver, or the CPU driver lavapipe: "
-    "`apt install mesa-vulkan-drivers`, or conda-forge's `mesa-lavapipe`."
+    "`apt install mesa-vulkan-drivers`, or conda-forge's `mesa-lavapipe`. A Mac's GPU needs "
+    "conda-forge's `mesa-kosmickrisp`, or the Vulkan SDK."
 )
 NO_VALIDATION = (
     "The validation layer, which the tests need, is missing: `apt install "
@@ -68,7 +69,7 @@ def check_process() -> None:
 @functools.cache
 def instance() -> Any:
     global _process
-    locations.announce(Path(sys.prefix), os.environ)
+    platforms.announce_drivers(Path(sys.prefix), os.environ)
     offered = enumerate_all(
         lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", NULL
     )

@@ -11,8 +11,8 @@ from typing import Any
 
 import cffi
 
+from ..base import platforms
 from ..base.errors import LabError
-from . import locations
 
 _ffi = cffi.FFI()
 _ffi.cdef("""
@@ -42,7 +42,7 @@ class ShaderError(LabError):
 
 @functools.cache
 def _library() -> tuple[Any, Any] | None:
-    environment = locations.shaderc_libraries(Path(sys.prefix))
+    environment = platforms.shaderc_libraries(Path(sys.prefix))
     for name in (*environment, "libshaderc.so.1", "shaderc_shared"):
         try:
             library = _ffi.dlopen(name if "." in name else ctypes.util.find_library(name) or name)
@@ -69,7 +69,7 @@ def compile_glsl(source: str, vulkan: tuple[int, int] = (1, 2)) -> bytes:
 
 
 def _with_glslc(source: str, vulkan: tuple[int, int]) -> bytes:
-    if not (glslc := locations.glslc(Path(sys.prefix))):
+    if not (glslc := platforms.glslc(Path(sys.prefix))):
         raise LabError(
             "The shader compiler is missing: `apt install glslc`, conda-forge's `shaderc`, or "
             "the Vulkan SDK provides it."
