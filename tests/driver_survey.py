@@ -2,7 +2,7 @@
 
     python tests/driver_survey.py [--blocks]
 
-So it suits a driver without its hardware: see docs/gpus.md. It compiles every op's cases in both
+So it suits a driver without its hardware: see docs/install.md. It compiles every op's cases in both
 storages, and decoder blocks of real sizes. `--blocks` leaves out the cases.
 """
 
@@ -87,7 +87,9 @@ def main():
     print(f"{device.adapter.name}, {device.adapter.driver}: {len(table)} shaders compiled.")
     print(f"Not among them: {', '.join(absent)}.")
     spilling = table.query("spills > 0 or scratch > 0").drop_duplicates()
-    print(spilling.sort_values("shader").to_string(index=False) if len(spilling) else "None spills.")
+    print(
+        spilling.sort_values("shader").to_string(index=False) if len(spilling) else "None spills."
+    )
     assert not instance.validation_messages, instance.validation_messages[0]
 
 

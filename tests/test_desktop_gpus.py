@@ -54,7 +54,7 @@ def test_short_work_is_one_submission(submitted):
 
 @pytest.mark.parametrize("storage", STORAGES)
 def test_long_work_is_cut_into_pieces_and_grouped_by_its_time(monkeypatch, submitted, storage):
-    monkeypatch.setattr(specialization, "_SLOW_FLOPS", 1e5)
+    monkeypatch.setattr(specialization, "_slow_seconds", lambda flops, *_: flops / 1e5)
     clock = SimpleNamespace(seconds_each=1.0)
     clock.perf_counter = lambda: sum(submitted) * clock.seconds_each
     monkeypatch.setattr(commands, "time", clock)
@@ -78,7 +78,7 @@ def test_long_work_is_cut_into_pieces_and_grouped_by_its_time(monkeypatch, submi
 
 
 def test_a_launch_that_counts_its_workgroups_stays_whole(monkeypatch):
-    monkeypatch.setattr(specialization, "_SLOW_FLOPS", 1e5)
+    monkeypatch.setattr(specialization, "_slow_seconds", lambda flops, *_: flops / 1e5)
     program = on_vulkan(product(), limits=lab.Limits(max_workgroup_count=3))
     assert "gl_NumWorkGroups" in program.dispatches.source(0)
     assert_right(program)

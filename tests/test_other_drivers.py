@@ -28,21 +28,28 @@ def run(request, tests, device, subgroup_size, **variables):
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 
 
+def missing(driver):
+    """A host with a GPU may do without these drivers. CI may not."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{driver} is not installed")
+
+
 def test_every_case_and_a_block_on_swiftshader(request):
     if not SWIFTSHADER.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("apt install chromium-common")
+        missing("SwiftShader, from Debian's chromium-common,")
     tests = [
         f"{CHILD}every_case",
         f"{CHILD}a_block_prefills_and_decodes",
         f"{SMALL_DEVICES}rows_are_reduced_at_any_subgroup_size",
+        f"{SMALL_DEVICES}a_block_is_right_at_any_subgroup_size",
     ]
     run(request, tests, "SwiftShader", 4, VK_DRIVER_FILES=str(SWIFTSHADER))
 
 
 def on_lavapipe(request, tests, bits):
-    if any("llvmpipe" not in adapter.name for adapter in adapters()):
-        pytest.skip("the tests would choose another device than lavapipe")
-    run(request, tests, f"{bits} bits", bits // 32, LP_NATIVE_VECTOR_WIDTH=str(bits))
+    if not any("llvmpipe" in adapter.name for adapter in adapters()):
+        missing("lavapipe")
+    variables = {"LP_NATIVE_VECTOR_WIDTH": str(bits), "VK_LOADER_DRIVERS_SELECT": "lvp*"}
+    run(request, tests, f"{bits} bits", bits // 32, **variables)
 
 
 def test_a_slice_on_lavapipe_with_128_bit_vectors(request):

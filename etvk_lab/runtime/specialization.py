@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..base import sizes
 from ..base.errors import LabError, ShaderFault
+from ..base.sizes import Size
 from ..codegen.blocks import Block
 from ..codegen.dispatch import Dispatch
 from ..codegen.source import ForeignShader, Shader
@@ -38,6 +40,13 @@ def group_counts(dispatch: Dispatch, dims: Numbers, limits: Sequence[int]) -> li
         if total > 1:
             raise LabError(f"{dispatch.node} needs more workgroups than the device can launch.")
     return counts
+
+
+@functools.lru_cache(maxsize=256)  # equal layers ask the same
+def _slow_seconds(flops: Size, bytes_moved: Size, dims: tuple[tuple[str, int], ...]) -> float:
+    """What this work would take on a slow GPU, at these dims and at the scalars' worst."""
+    flops, bytes_moved = (sizes.largest_given(size, dict(dims)) for size in (flops, bytes_moved))
+    return flops / _SLOW_FLOPS + bytes_moved / _SLOW_BYTES
 
 
 def _slices(groups: list[int], count: int) -> Iterator[tuple[list[int], list[int]]]:
@@ -203,7 +212,9 @@ class Specialization:
         if shader.can_fault:
             resources.append(self.messages.buffer)
         groups = group_counts(dispatch, dims, self.limits)
-        seconds = self._longest_seconds(dispatch, dims)
+        seconds = _slow_seconds(dispatch.flops, dispatch.bytes_moved, tuple(dims.items()))
+        if self.device.adapter.kind == "discrete GPU":
+            seconds /= _DISCRETE_SPEEDUP
         # A part of a launch would see that part's size as gl_NumWorkGroups.
         if seconds <= SUBMISSION_S or 0 in groups or "gl_NumWorkGroups" in shader.source:
             commands.expect(seconds)
@@ -214,14 +225,6 @@ class Specialization:
             if any(first):
                 commands.barrier()  # the parts share their resources
             commands.dispatch(self.pipeline(dispatch, sliced=True), resources, part, push, first)
-
-    def _longest_seconds(self, dispatch: Dispatch, dims: Numbers) -> float:
-        """What a dispatch would take on a slow device of this kind."""
-        flops, moved = (
-            sizes.largest_given(n, dims) for n in (dispatch.flops, dispatch.bytes_moved)
-        )
-        speedup = _DISCRETE_SPEEDUP if self.device.adapter.kind == "discrete GPU" else 1
-        return (flops / _SLOW_FLOPS + moved / _SLOW_BYTES) / speedup
 
     def record_downloads(
         self,
