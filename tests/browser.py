@@ -152,10 +152,11 @@ def _server(home):
         )
     try:
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while "is running at" not in log.read_text():
+        # The server writes its address to a file just after it says that it is running.
+        while not (infos := [f for f in home.glob("runtime/jpserver-*.json") if f.stat().st_size]):
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
-        info = json.loads(next((home / "runtime").glob("jpserver-*.json")).read_text())
+        info = json.loads(infos[0].read_text())
         yield f"http://127.0.0.1:{info['port']}/", token, folder
     finally:
         server.terminate()

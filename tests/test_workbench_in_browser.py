@@ -24,6 +24,9 @@ def test_flipping_storage_changes_the_plots(open_workbench):
     bench.shows(".wb-comparison", "texture")
     bench.press("Results", "tab")
     assert "texture" in bench.label("Memory").inner_text()
+    assert bars.count() == in_buffers
+    bench.toggle("Packing", "channels")
+    bench.shows(".wb-plot.latency", "convert")
     assert in_buffers < bars.count() == int(bench.execute("print(len(w.run.dispatches))"))
 
     bench.label("S").press("ArrowRight")
@@ -71,6 +74,7 @@ def test_rope_and_attention_are_built_by_clicking(open_workbench):
     bench.measured()
     bench.root.get_by_label("Auto-run").uncheck()
     bench.toggle("Storage", "texture")
+    bench.toggle("Weights", "texture")
     bench.shows(".wb-status", "Not measured yet")
     bench.press("Run")
     bench.measured()
@@ -91,6 +95,7 @@ def test_rope_and_attention_are_built_by_clicking(open_workbench):
     bench.expect(bench.box("attention")).to_be_visible()
     assert bench.execute("print(w.graph)") == built
     assert bench.execute("print(w.options['storage'], w.check.ok)") == "texture True"
+    assert bench.execute("print(w.options['weight_storage'])") == "texture"
 
     bench.box("attention").click()
     bench.expect(bench.label("Name")).to_be_visible()
