@@ -40,10 +40,13 @@ class Binding:
     shape: Shape
     address: Shape
     written: bool
+    sampled: bool = False
+    """Whether a texture is read through a sampler, as in ET-VK. That is a little faster."""
 
     @classmethod
-    def of(cls, name: str, view: View, written: bool) -> Binding:
-        return cls(name, view.format, view.shape, view.address, written)
+    def of(cls, name: str, view: View, written: bool, sampled: bool = False) -> Binding:
+        sampled = sampled and view.format.is_texture and not written
+        return cls(name, view.format, view.shape, view.address, written, sampled)
 
     @property
     def type(self) -> str:
@@ -59,7 +62,9 @@ class Binding:
 
     @property
     def descriptors(self) -> tuple[str, ...]:
-        return ("image",) if self.format.is_texture else ("buffer",) * len(self.format.page_bytes)
+        if self.format.is_texture:
+            return ("sampler" if self.sampled else "image",)
+        return ("buffer",) * len(self.format.page_bytes)
 
     def uses(self, body: str) -> set[str]:
         return set(re.findall(rf"\b{self.name}_({'|'.join(_USES)})\b", body))
@@ -129,11 +134,17 @@ class _Accessors:
             f"({at} >> 2)" if axis == packed else at for axis, at in enumerate((c, h, w), -3)
         )
         depth = f"{n} * {literal(self.form.texels[1])} + {c}"
-        return (
-            f"layout(binding = {self.number}, {self.texel_format}) uniform "
-            f"{self._qualifiers()}{kind}image3D {self.name}_image;\n"
-            + self._function("ivec3", "texel", [f"return ivec3({w}, {h}, {depth});"])
-        )
+        if self.binding.sampled:
+            declared = f"layout(binding = {self.number}) uniform {kind}sampler3D"
+        else:
+            layout = f"layout(binding = {self.number}, {self.texel_format})"
+            declared = f"{layout} uniform {self._qualifiers()}{kind}image3D"
+        texel = self._function("ivec3", "texel", [f"return ivec3({w}, {h}, {depth});"])
+        return f"{declared} {self.name}_image;\n{texel}"
+
+    def _fetch(self) -> str:
+        place = f"{self.name}_image, {self._call('texel')}"
+        return f"texelFetch({place}, 0)" if self.binding.sampled else f"imageLoad({place})"
 
     def _buffer(self, code: str) -> str:
         arrays = {"data": self.scalar, "data4": self.vector, "words": "uvec4"}
@@ -169,7 +180,7 @@ class _Accessors:
         kind = self.binding.type
         if self.form.is_texture:
             lane = literal(self.binding.address[self.form.packed_axis])
-            element = f"imageLoad({self.name}_image, {self._call('texel')})[{lane} & 3]"
+            element = f"{self._fetch()}[{lane} & 3]"
             return self._function(kind, "load", [f"return {self._widened(kind, element)};"])
         lines = self._in_buffer(f"return {self._widened(kind, '{}')};", False)
         return self._function(kind, "load", lines)
@@ -185,8 +196,7 @@ class _Accessors:
         elif placement == "same":
             lines.append(f"values = {kind}({self._call('load')});")
         elif self.form.is_texture:
-            texel = f"imageLoad({self.name}_image, {self._call('texel')})"
-            lines.append(f"values = {self._widened(kind, texel)};")
+            lines.append(f"values = {self._widened(kind, self._fetch())};")
         else:
             lines += self._in_buffer(f"values = {self._widened(kind, '{}')};", True)
         if self.ragged and placement != "apart":

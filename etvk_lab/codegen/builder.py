@@ -26,7 +26,6 @@ from .views import Index, IndexMap, Tensor, View, indices, lanes
 Views = Mapping[str, View | None]
 ELEMENTWISE_THREADS = 256
 PATCH_ROWS = 8
-TRANSPOSING_ROWS = 16
 _DRIVER_SHARED_BYTES = 8192  # what a driver keeps for itself, in a shader with workgroup matrices
 
 
@@ -262,10 +261,14 @@ class Builder:
             sizes.largest(count) > most for count, most in zip(groups, limits, strict=True)
         )
 
+        sampled = validate is None  # a user's shader keeps storage images, which it may name
+
         def shader_key() -> source.ShaderKey:
             return source.ShaderKey(
                 shader,
-                tuple(Binding.of(name, view, name in writes) for name, view in views.items()),
+                tuple(
+                    Binding.of(name, view, name in writes, sampled) for name, view in views.items()
+                ),
                 tuple((name, type(value), _simplified(value)) for name, value in constants.items()),
                 threads,
                 groups if flattened else None,
@@ -349,7 +352,7 @@ class Builder:
         down = _transposed_axis(out, operands.values())
         arrange = _texel_order(out, down)
         if down is not None:  # a patch then reads along its columns, and writes along its rows
-            how["patch"] = TRANSPOSING_ROWS
+            how["patch"] = PATCH_ROWS
         elif all(view.strided for view in (out, *operands.values())):
             flat = [arrange(view).reshape(1, out.numel) for view in (out, *operands.values())]
             if all(view.strided for view in flat):  # then ragged rows can still move as vectors

@@ -25,7 +25,8 @@ class Crowding(NamedTuple):
 
 def crowding(descriptors: Sequence[str], device: Capabilities) -> Crowding | None:
     limits = {"buffer": device.max_buffer_bindings, "image": device.max_image_bindings}
-    counts = (Crowding(kind, descriptors.count(kind), most) for kind, most in limits.items())
+    kinds = ["image" if kind == "sampler" else kind for kind in descriptors]
+    counts = (Crowding(kind, kinds.count(kind), most) for kind, most in limits.items())
     return next((count for count in counts if count.bound > count.allowed), None)
 
 
@@ -34,7 +35,7 @@ def operand_to_move(crowded: Crowding, bindings: Iterable[Binding], code: str) -
     movable = [
         binding
         for binding in bindings
-        if crowded.kind in binding.descriptors
+        if binding.format.is_texture == (crowded.kind == "image")
         and not binding.written
         and binding.uses(code) <= {"load", "load4"}
         and binding.format.stored != torch.int64

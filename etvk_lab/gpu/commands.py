@@ -160,9 +160,8 @@ class Commands(Owner):
             write.dstSet, write.dstBinding, write.descriptorCount = handle[0], slot, 1
             write.descriptorType = DESCRIPTORS[kind]
             if isinstance(resource, Image):
-                detail = ffi.new(
-                    "VkDescriptorImageInfo*", (pipeline.sampler, resource.view, _GENERAL)
-                )
+                sampler = pipeline.sampler.handle if pipeline.sampler else NULL
+                detail = ffi.new("VkDescriptorImageInfo*", (sampler, resource.view, _GENERAL))
                 write.pImageInfo = detail
             else:
                 buffer, *span = (

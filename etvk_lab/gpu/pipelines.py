@@ -58,6 +58,17 @@ def _specialization(constants: tuple[tuple[int, bytes], ...]) -> Any:
     )
 
 
+class _Sampler(Owner):
+    """The defaults are ET-VK's: the nearest texel, with coordinates that repeat."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self.handle = self._create("Sampler")
+
+
+_sampler = functools.cache(_Sampler)  # a device may allow as few as 4,000
+
+
 class Pipeline(Owner):
     """A shader with the kinds of its bindings. A `robust` one cannot leave its memory."""
 
@@ -91,8 +102,7 @@ class Pipeline(Owner):
         spirv = compile_glsl(source, interface.vulkan or adapter.version)
         if b"SPV_KHR_cooperative_matrix" in spirv and "cooperativeMatrix" not in adapter.features:
             raise VulkanError(f"The shader uses cooperative matrices, which {adapter.name} lacks.")
-        # The defaults are ET-VK's: the nearest texel, with coordinates that repeat.
-        self.sampler = self._create("Sampler") if "sampler" in bindings else NULL
+        self.sampler = _sampler(device) if "sampler" in bindings else None
         self.set_layout = self._create(
             "DescriptorSetLayout",
             bindingCount=len(bindings),
