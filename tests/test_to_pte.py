@@ -42,8 +42,10 @@ def test_a_traced_and_edited_model_is_written_as_it_is_now(tmp_path):
     model, x = nn.Sequential(nn.Conv2d(3, 5, 3), nn.ReLU()).eval(), torch.randn(1, 3, 7, 9)
     graph = lab.trace(model, (x,))
     graph.output(graph.op("neg", graph.outputs[0]))
-    with pytest.warns(UserWarning, match=r"(?s)storage='buffer'.*conv2d.*align=") as caught:
-        graph.to_pte(tmp_path / "m.pte", storage="buffer", align=8)
+    with pytest.warns(
+        UserWarning, match=r"(?s)storage='buffer'.*conv2d.*weight_s.*align="
+    ) as caught:
+        graph.to_pte(tmp_path / "m.pte", storage="buffer", align=8, weight_storage="texture")
     assert caught[0].filename == __file__
     expected = model(x).detach()
     assert_close(on_vulkan(lab.load(tmp_path / "m.pte"))(x), (expected, -expected))

@@ -29,7 +29,7 @@ from .tensors import excesses, gpu_tensors
 
 Model = Graph | Location
 # Options of `compile` that concern only the lab's own kernels.
-LAB_ONLY_OPTIONS = ("align", "pad", "attention", "fuse", "shaders", "device")
+LAB_ONLY_OPTIONS = ("weight_storage", "align", "pad", "attention", "fuse", "shaders", "device")
 _MAX_LISTED = 5
 
 
