@@ -25,7 +25,7 @@ def run(request, tests, device, subgroup_size, **variables):
     done = subprocess.run(
         command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[:3000]
 
 
 def missing(driver):
@@ -49,7 +49,9 @@ def on_lavapipe(request, tests, bits):
     if not any("llvmpipe" in adapter.name for adapter in adapters()):
         missing("lavapipe")
     variables = {"LP_NATIVE_VECTOR_WIDTH": str(bits), "VK_LOADER_DRIVERS_SELECT": "lvp*"}
-    run(request, tests, f"{bits} bits", bits // 32, **variables)
+    cache = request.getfixturevalue("tmp_path")
+    run(request, tests, f"{bits} bits", bits // 32, MESA_SHADER_CACHE_DIR=str(cache), **variables)
+    assert not any(cache.glob("*/*/*")), "a process with other vectors would crash on this code"
 
 
 def test_a_slice_on_lavapipe_with_128_bit_vectors(request):

@@ -70,6 +70,9 @@ def check_process() -> None:
 def instance() -> Any:
     global _process
     platforms.announce_drivers(Path(sys.prefix), os.environ)
+    if "LP_NATIVE_VECTOR_WIDTH" in os.environ:
+        # Lavapipe's disk cache ignores the width, and code built for another one crashes.
+        os.environ.setdefault("MESA_SHADER_CACHE_DISABLE", "true")
     offered = enumerate_all(
         lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", NULL
     )
