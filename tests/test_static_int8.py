@@ -291,6 +291,7 @@ def test_per_token_ops_match_pytorchs(storage):
     def round_trip(x):
         scales, zeros = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
         levels = ops.quantize_per_token(x, scales, zeros, *byte)
+        zeros = zeros.int()  # the lab's have 32 bits, and a trace refuses another dtype
         return zeros, levels, ops.dequantize_per_token(levels, scales, zeros, *byte, x.dtype)
 
     x = torch.randn(2, 4, 37, generator=torch.Generator().manual_seed(0)) * 50

@@ -25,7 +25,8 @@ def partition_for_device(graph: Graph, options: Options) -> Partition:
     """The rewritten graph, and where each node runs, on the device that the options choose."""
     device = open_device(options.device)
     capabilities = device.adapter.capabilities
-    uses_halves = options.precision or any(v.dtype == torch.float16 for v in graph.values.values())
+    values = graph.values.values() if isinstance(graph, Graph) else ()  # `partition` refuses it
+    uses_halves = options.precision or any(value.dtype == torch.float16 for value in values)
     if uses_halves and emulates_matrices(device, capabilities.within(options.limits)):
         capabilities = without_matrices(capabilities)
     split = partition(graph, options, capabilities)
