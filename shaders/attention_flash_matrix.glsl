@@ -6,21 +6,22 @@
 {% include "include/tensor_layouts.glsl" %}
 {% include "include/score.glsl" %}
 
-#define DEPTH ((D + 31) / 32 * 32)
-#define VALUE_DEPTH ((DV + 31) / 32 * 32)
+// Scores in units of ln 2 save each exponential a product. A mask's lowest float would overflow.
+#define UNIT {{ "1.0" if mask else "1.442695041" }}
 #define Scores Matrix(float, TILE_ROWS, TILE_KEYS, Accumulator)
 #define Sums Matrix(float, TILE_ROWS, VALUE_DEPTH, Accumulator)
 #define PITCH(offset) aligned(offset(0, 1, 0, 0) - offset(0, 0, 0, 0))
-#define LOWEST (-3.4028235e38)  // as a first peak, it keeps -inf - peak from being NaN
 
 float masked(const in uint row, const in uint column, const in float product, const in int s, const in int key) {
-  return score(GROUP.z, GROUP.x, s + int(row), key + int(column), product);
+  return precise_multiply(score(GROUP.z, GROUP.x, s + int(row), key + int(column), product), UNIT);
 }
+// Rounded by itself, so that the highest score less the peak is exactly zero, however large it is.
+float scaled(const in uint row, const in uint column, const in float product) { return precise_multiply(product, SCALE * UNIT); }
 float larger(const in float a, const in float b) { return max(a, b); }
 float added(const in float a, const in float b) { return a + b; }
 float either(const in float a, const in float b) { return a; }
 float larger_element(const in uint row, const in uint column, const in float a, const in float b) { return max(a, b); }
-float exponential(const in uint row, const in uint column, const in float x) { return exp(x); }
+float exponential(const in uint row, const in uint column, const in float x) { return {{ "exp" if mask else "exp2" }}(x); }
 float divided(const in uint row, const in uint column, const in float sum, const in float total) {
   return total == 0.0 ? 0.0 : sum / total;
 }
@@ -40,40 +41,49 @@ void main() {
   int head = GROUP.x, b = GROUP.z, s = first_row();
   if (s < 0 || head >= H || b >= B) return;
   uint k_start = aligned(k_offset(b, 0, head / SHARING, 0)), v_start = aligned(v_offset(b, 0, head / SHARING, 0));
-  Clamped q_layout = CLAMPED(S, D, PITCH(q_offset)), k_layout = CLAMPED(L, D, PITCH(k_offset)), v_layout = CLAMPED(L, DV, PITCH(v_offset));
 
   Matrix(float16_t, TILE_ROWS, DEPTH, A) queries;
+  Clamped q_layout = CLAMPED(S, D, PITCH(q_offset));
   coopMatLoadTensorNV(queries, q_data, aligned(q_offset(b, 0, head, 0)), sliceTensorLayoutNV(q_layout, s, TILE_ROWS, 0, DEPTH));
   Scores peak = Scores(LOWEST), totals = Scores(0.0);
   Sums sums = Sums(0.0);
 
-  [[dont_unroll]] for (int key = first_visible_key(s) / TILE_KEYS * TILE_KEYS; key < visible_keys(s + TILE_ROWS); key += TILE_KEYS) {
+  // Most tiles need neither masks nor bounds checks, so they have a loop of their own.
+  int key = first_visible_key(s) / TILE_KEYS * TILE_KEYS, end = visible_keys(s + TILE_ROWS);
+{% for plain in ([false] if mask or WINDOW else [true, false]) %}
+{% set LAYOUT = "UNCLAMPED" if plain and D == DEPTH and DV == VALUE_DEPTH else "CLAMPED" %}
+  [[dont_unroll]] for (; {{ "sees_all(s, TILE_ROWS, key, TILE_KEYS)" if plain else "key < end" }}; key += TILE_KEYS) {
     Matrix(float16_t, DEPTH, TILE_KEYS, B) keys;
-    coopMatLoadTensorNV(keys, k_data, k_start, sliceTensorLayoutNV(k_layout, key, TILE_KEYS, 0, DEPTH), TRANSPOSED);
+    coopMatLoadTensorNV(keys, k_data, k_start, sliceTensorLayoutNV({{ LAYOUT }}(L, D, PITCH(k_offset)), key, TILE_KEYS, 0, DEPTH), TRANSPOSED);
     Scores scores = coopMatMulAdd(queries, keys, Scores(0.0));
-    if ({{ "true" if mask else "key < first_visible_key(s + TILE_ROWS - 1) || key + TILE_KEYS > visible_keys(s + 1)" }}) {
-      coopMatPerElementNV(scores, scores, masked, s, key);
-    } else {
-      scores = scores * SCALE;
-    }
+{% if plain %}
+    coopMatPerElementNV(scores, scores, scaled);
+{% elif WINDOW and not mask %}
+    if (sees_all(s, TILE_ROWS, key, TILE_KEYS)) coopMatPerElementNV(scores, scores, scaled);
+    else coopMatPerElementNV(scores, scores, masked, s, key);
+{% else %}
+    coopMatPerElementNV(scores, scores, masked, s, key);
+{% endif %}
 
-    Scores highest, shrink, weights;
+    Scores highest, shrink, weights, added_up;
     coopMatReduceNV(highest, scores, gl_CooperativeMatrixReduceRowNV, larger);
     coopMatPerElementNV(highest, highest, larger_element, peak);
     coopMatPerElementNV(shrink, peak - highest, exponential);
     coopMatPerElementNV(weights, scores - highest, exponential);
     peak = highest;
-    totals = totals * shrink + weights;
+    coopMatReduceNV(added_up, weights, gl_CooperativeMatrixReduceRowNV, added);
+    totals = totals * shrink + added_up;
 
     Matrix(float16_t, TILE_KEYS, VALUE_DEPTH, B) values;
-    coopMatLoadTensorNV(values, v_data, v_start, sliceTensorLayoutNV(v_layout, key, TILE_KEYS, 0, VALUE_DEPTH));
+    coopMatLoadTensorNV(values, v_data, v_start, sliceTensorLayoutNV({{ LAYOUT }}(L, DV, PITCH(v_offset)), key, TILE_KEYS, 0, VALUE_DEPTH));
     Sums shrink_sums;
     coopMatReduceNV(shrink_sums, shrink, gl_CooperativeMatrixReduceRowNV, either);
     sums = coopMatMulAdd(Matrix(float16_t, TILE_ROWS, TILE_KEYS, A)(weights), values, sums * shrink_sums);
   }
+{% endfor %}
 
   Sums total;
-  coopMatReduceNV(total, totals, gl_CooperativeMatrixReduceRowNV, added);
+  coopMatReduceNV(total, totals, gl_CooperativeMatrixReduceRowNV, either);
   coopMatPerElementNV(sums, sums, divided, total);
 {% if out.format.is_texture %}
   store_texels(Texels(sums));

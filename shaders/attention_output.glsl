@@ -4,6 +4,7 @@
 // the keys for one texel of TILE_ROWS rows: many threads and one row to decode, the reverse to
 // prefill.
 {% set mask = none %}
+{% set cluster_type = "vec4" %}
 {% include "include/cluster.glsl" %}
 {% include "include/score.glsl" %}
 
@@ -21,13 +22,12 @@ void main() {
       values[i] = key + i < end ? v_load4(b, key + i, head / SHARING, d) : vec4(0.0);
     }
     [[unroll]] for (int row = 0; row < TILE_ROWS; row++) {
-      sums[row] += values * weights_load4(b, head, min(s + row, S - 1), key);
+      sums[row] = multiply_add(values, weights_load4(b, head, min(s + row, S - 1), key), sums[row]);
     }
   }
 
   [[unroll]] for (int row = 0; row < TILE_ROWS; row++) {
-    vec4 total;
-    [[unroll]] for (int i = 0; i < 4; i++) total[i] = cluster_sum(sums[row][i]);
+    vec4 total = cluster_sum(sums[row]);
     if (THREAD_IN_CLUSTER == 0 && s + row < S) out_store4(b, s + row, head, d, total);
   }
 }

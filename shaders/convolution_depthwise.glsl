@@ -1,27 +1,51 @@
-// out[n, c, p...] = finish(sum over k... of w[c, 0, k...] * x[n, c / MULTIPLIER, p * stride - padding + k * dilation...])
+// out[place, c] = finish(sum over k... of w[k..., c] * x[n, p * stride - padding + k * dilation..., c])
 //
-// x: [N, C / MULTIPLIER, *space]; w: [C, 1, *kernel]; out: [N, C, *output space]. Each filter sees
-// one channel, so there is no matrix to speak of, and each output sums its own window. An int8 x
-// has a ZERO_POINT, and its sums are integers.
+// x: [N, *space, C]; w: [*kernel, C]; out: [N * output space, C], where a place is (n, p...). Each
+// filter sees one channel, so there is no matrix to speak of: a thread sums the windows of four
+// channels, RUN taps at a time. An int8 x has a ZERO_POINT, and its sums are integers.
 {% set axes = range(stride | length) %}
-{% macro each(letter) %}{% for a in axes %}, {{ letter }}{{ a }}{% endfor %}{% endmacro %}
+{% macro each(name) %}{% for a in axes %}{{ name }}{{ a }}, {% endfor %}{% endmacro %}
+{% include "include/own_texel.glsl" %}
 
-{{ out.type }} element(int n, int c{{ each("int p") }}) {
-  {{ x.type }} product0 = 0;
-{% for a in axes %}
-  for (int k{{ a }} = 0; k{{ a }} < {{ w.shape[2 + a] }}; k{{ a }}++) {
-    int at{{ a }} = p{{ a }} * {{ stride[a] }} - {{ padding[a] }} + k{{ a }} * {{ dilation[a] }};
-    if (at{{ a }} < 0 || at{{ a }} >= {{ x.shape[2 + a] }}) continue;
-{% endfor %}
-    product0 += w_load(c, 0{{ each("k") }}) * (x_load(n, divide(c, MULTIPLIER){{ each("at") }}) - ZERO_POINT);
-  {{ "}" * axes | length }}
-
+{{ out.type }} finish(int place, int c, {{ x.type }} product0) {
 {% for binding in bindings if binding.name in operands %}
-  {{ binding.type }} {{ binding.name }} = {{ binding.name }}_load(n, c{{ each("p") }});
+  {{ binding.type }} {{ binding.name }} = {{ binding.name }}_load(place, c);
 {% endfor %}
   {{ out.type }} result;
   {{ epilogue | indent(2) }}
   return result;
 }
 
-{% include "include/each_element.glsl" %}
+void main() {
+  int place = own_texel().x, c = own_texel().y, n = place;
+  if (place >= OUT_ROWS) return;
+{% for a in axes | reverse %}
+  int p{{ a }} = n - divide(n, {{ space[a] }}) * {{ space[a] }};
+  n = divide(n, {{ space[a] }});
+{% endfor %}
+
+  {{ x.type4 }} sums = {{ x.type4 }}(0);
+{% for a in axes %}
+  [[dont_unroll]] for (int k{{ a }} = 0; k{{ a }} < {{ w.shape[a] }}; k{{ a }} += {{ "RUN" if loop.last else 1 }})
+{% endfor %}
+  {
+    // Taps in the padding read the nearest element and drop it. With no branch, the loads overlap.
+    {{ x.type4 }} values[RUN], weights[RUN];
+    bool inside[RUN];
+    [[unroll]] for (int i = 0; i < RUN; i++) {
+{% for a in axes %}
+      int tap{{ a }} = k{{ a }}{{ " + i" if loop.last else "" }}, wanted{{ a }} = p{{ a }} * {{ stride[a] }} - {{ padding[a] }} + tap{{ a }} * {{ dilation[a] }};
+      int at{{ a }} = clamp(wanted{{ a }}, 0, {{ x.shape[1 + a] }} - 1);
+{% endfor %}
+      inside[i] = true{% for a in axes %} && at{{ a }} == wanted{{ a }}{% endfor %};
+      values[i] = x_load4(n, {{ each("at") }}c);
+      weights[i] = w_load4({{ each("tap") }}c);
+    }
+    load_fence();
+    [[unroll]] for (int i = 0; i < RUN; i++) sums += mix({{ x.type4 }}(0), values[i] - ZERO_POINT, bvec4(inside[i])) * weights[i];
+  }
+
+  {{ out.type4 }} results;
+  [[unroll]] for (int i = 0; i < 4; i++) results[i] = finish(place, min(c + i, OUT_COLUMNS - 1), sums[i]);
+  out_store4(place, c, results);
+}

@@ -6,72 +6,93 @@
 #ifdef EPSILON
 // An RMS norm of x is merged in: its weight scales x, and its divisor scales the sum.
 #endif
-{% set cluster_type = "Number" %}
+{% set cluster_type = "Number4" %}
 {% include "include/operands.glsl" %}
 {% include "include/cluster.glsl" %}
 {% include "include/epilogue.glsl" %}
 
-Number chunk_product(int batch, int n, int k, Number4 inputs[CHUNK / 4]) {
-{% if CHUNK == 32 %}
-  uvec4 words = uvec4(w_load4(batch, n, k >> 3));
+#define PRODUCTS (PARTS * COLUMNS)
+#define SUM(i) sums[(i) / 4][(i) % 4]
+
+// A chunk of weights stays packed, in one register for each 32 bits, until it is used.
+{% if CHUNK == 4 %}
+#define Chunk Number4
+#define ZEROS Chunk(0)
+Chunk load_chunk(int batch, int n, int k) { return weight4(batch, n, k); }
+Number chunk_product(Chunk chunk, Number4 inputs[1]) { return dot4(inputs[0], chunk); }
+{% elif scales %}
+struct Chunk { ivec4 words; float scale; };
+#define ZEROS Chunk(ivec4(0), 0.0)
+Chunk load_chunk(int batch, int n, int k) { return Chunk(w_load4(batch, n, k >> 3), scales_load(n, divide(k, GROUP_SIZE))); }
+
+float chunk_product(Chunk chunk, vec4 inputs[8]) {
   vec4 sums = vec4(0.0);
-  [[unroll]] for (int i = 0; i < 8; i++) sums += inputs[i] * unpack_nibbles(words[i / 2] >> 16 * (i % 2));
-  return sum4(sums) * scales_load(n, divide(k, GROUP_SIZE));
-{% elif CHUNK == 8 %}
-  uvec4 words = w_words[w_offset(batch, n, k) >> 3];
-  return dot(inputs[0], unpack_halves(words.xy)) + dot(inputs[1], unpack_halves(words.zw));
-{% else %}
-  return dot4(inputs[0], weight4(batch, n, k));
-{% endif %}
+  [[unroll]] for (int i = 0; i < 8; i++) {
+    int word = i / 2, pair = 2 * (i % 2);
+    vec4 low = inputs[2 * word], high = inputs[2 * word + 1];
+    sums += vec4(low[pair], high[pair], low[pair + 1], high[pair + 1]) * crossed_nibbles(uint(chunk.words[word]) >> 4 * pair);
+  }
+  return dot(sums, vec4(1.0, 1.0, 1.0 / 16.0, 1.0 / 16.0)) * chunk.scale;
 }
+{% else %}
+#define Chunk uvec4
+#define ZEROS Chunk(0)
+Chunk load_chunk(int batch, int n, int k) { return w_load_halves(batch, n, k); }
+
+float chunk_product(Chunk chunk, vec4 inputs[2]) { return dot8(mat2x4(inputs[0], inputs[1]), unpack_eight(chunk)); }
+{% endif %}
 
 void main() {
   int first = (GROUP.x * (THREADS / CLUSTER_SIZE) + CLUSTER_ID) * COLUMNS, m = GROUP.y, batch = GROUP.z;
   if (m >= M || batch >= {{ out.shape[0] }}) return;
 
-  Number sums[PARTS][COLUMNS], squares = 0;
-  [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) sums[i / COLUMNS][i % COLUMNS] = 0;
+  Number4 sums[PRODUCTS / 4 + 1];  // after the products comes the sum of x's squares
+  [[unroll]] for (int i = 0; i <= PRODUCTS / 4; i++) sums[i] = Number4(0);
 
-  // A count that all threads share lets the compiler unroll, and so start all the loads at once.
   {{ gpu_unroll ~ " " if K is integer and K <= 8 * CHUNK * CLUSTER_SIZE else "" }}for (int start = 0; start < K; start += CHUNK * CLUSTER_SIZE) {
+    // With no branch among them, all the loads can start at once. So a thread past the end reads
+    // the first chunk again, and takes zeros instead. Clusters past the last column repeat it.
     int k = start + CHUNK * THREAD_IN_CLUSTER;
-    if (k >= K) break;
+    bool inside = K % (CHUNK * CLUSTER_SIZE) == 0 || k < K;
+    if (!inside) k = 0;
+    Chunk chunks[PRODUCTS];
+    [[unroll]] for (int i = 0; i < PRODUCTS; i++) {
+      chunks[i] = load_chunk(batch, i / COLUMNS * N + min(first + i % COLUMNS, N - 1), k);
+      if (!inside) chunks[i] = ZEROS;
+    }
     Number4 inputs[CHUNK / 4];
     [[unroll]] for (int i = 0; i < CHUNK / 4; i++) {
-      inputs[i] = input4(batch, m, k + 4 * i);
+      inputs[i] = mix(Number4(0), {{ "input4(batch, m, k)" if CHUNK == 4 else "x_load2x4(batch, m, k + i / 2 * 8)[i % 2]" }}, bvec4(inside));
 #ifdef EPSILON
-      squares += dot(inputs[i], inputs[i]);
+      SUM(PRODUCTS) += dot(inputs[i], inputs[i]);
 #endif
 #if HAS_NORM_WEIGHT
-      inputs[i] *= norm_weight_load4(k + 4 * i);
+      inputs[i] *= {{ "norm_weight_load4(k)" if CHUNK == 4 else "norm_weight_load2x4(k + i / 2 * 8)[i % 2]" }};
 #endif
     }
-    [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) {
-      // Clusters past the last column repeat it, and store nothing.
-      int n = i / COLUMNS * N + min(first + i % COLUMNS, N - 1);
-      sums[i / COLUMNS][i % COLUMNS] += chunk_product(batch, n, k, inputs);
-    }
+{% if scales %}
+    load_fence();
+{% endif %}
+    [[unroll]] for (int i = 0; i < PRODUCTS; i++) SUM(i) += chunk_product(chunks[i], inputs);
   }
 
 #ifdef EPSILON
-  float scale = inversesqrt(cluster_sum(squares) / float(K) + EPSILON);
+  [[unroll]] for (int i = 0; i <= PRODUCTS / 4; i++) sums[i] = cluster_sum(sums[i]);
+  float scale = inversesqrt(SUM(PRODUCTS) / float(K) + EPSILON);
 #else
+  [[unroll]] for (int i = 0; 4 * i < PRODUCTS; i++) sums[i] = cluster_sum(sums[i]);
   Number scale = 1;
 #endif
-  [[unroll]] for (int i = 0; i < PARTS * COLUMNS; i++) {
-    sums[i / COLUMNS][i % COLUMNS] = scale * cluster_sum(sums[i / COLUMNS][i % COLUMNS]);
-  }
   if (THREAD_IN_CLUSTER != 0 || first >= N) return;
 
   {{ out.type4 }} results = {{ out.type4 }}(0);
   [[unroll]] for (int i = 0; i < COLUMNS; i++) {
-    if (first + i >= N) break;
-    results[i] = finish(batch, m, first + i{% for part in range(PARTS) %}, sums[{{ part }}][i]{% endfor %});
+    int n = min(first + i, N - 1);
+    results[i % 4] = finish(batch, m, n{% for part in range(PARTS) %}, scale * SUM({{ part }} * COLUMNS + i){% endfor %});
 {% if COLUMNS < 4 %}
-    out_store(batch, m, first + i, results[i]);
+    if (first + i < N) out_store(batch, m, n, results[i]);
+{% else %}
+    if (i % 4 == 3 && first + i - 3 < N) out_store4(batch, m, first + i - 3, results);
 {% endif %}
   }
-{% if COLUMNS == 4 %}
-  out_store4(batch, m, first, results);
-{% endif %}
 }

@@ -4,44 +4,58 @@
 // stages its operands in shared memory, here as halves. Each of its four subgroups sums a quarter
 // of the tile in KHR cooperative matrices, in fp32.
 {% set store_four = true %}
+{% set eight_weights = true %}
 {% include "include/weights.glsl" %}
 {% include "include/epilogue.glsl" %}
+{% include "include/fragments.glsl" %}
 
 #define DOWN (TILE_M / 2 / FRAGMENT_M)
 #define ACROSS (TILE_N / 2 / FRAGMENT_N)
-#define PITCH (TILE_K / 4 + 2)  // the two spare vectors spread rows over the memory banks
-#define Sums coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator>
+#define WORDS (TILE_K / 8)  // of eight halves
+#define PITCH (WORDS + 1)   // the spare one spreads rows over the memory banks
+#define LOADS ((TILE_M * WORDS + THREADS - 1) / THREADS)  // for each operand: the tile is square
 
-shared f16vec4 x_tile[TILE_M * PITCH], w_tile[TILE_N * PITCH];
+shared uvec4 x_tile[TILE_M * PITCH], w_tile[TILE_N * PITCH];
 shared vec4 results[4 * FRAGMENT_M * FRAGMENT_N / 4];
+uvec4 next_x[LOADS], next_w[LOADS];
+
+int row_of(int load) { return (THREAD + load * THREADS) / WORDS; }
+
+// Rows past an edge repeat the last one, and their sums are never stored.
+void fetch(int start) {
+  int k = start + 8 * (THREAD % WORDS);
+  bool inside = K % TILE_K == 0 || k < K;
+  {{ gpu_unroll }} for (int i = 0; i < LOADS; i++) {
+    next_x[i] = inside ? x_load_halves(GROUP.z, min(GROUP.x * TILE_M + row_of(i), M - 1), k) : uvec4(0);
+    next_w[i] = inside ? fetch_weights(GROUP.z, min(GROUP.y * TILE_N + row_of(i), N - 1), k) : uvec4(0);
+  }
+}
 
 void main() {
-  int first_m = GROUP.x * TILE_M, first_n = GROUP.y * TILE_N, batch = GROUP.z;
-  if (first_m >= M || batch >= {{ out.shape[0] }}) return;
+  if (GROUP.x * TILE_M >= M || GROUP.y * TILE_N >= N || GROUP.z >= {{ out.shape[0] }}) return;
   int subgroup = int(gl_SubgroupID);
   int own_m = subgroup / 2 * (TILE_M / 2), own_n = subgroup % 2 * (TILE_N / 2);
 
   Sums sums[DOWN * ACROSS];
   [[unroll]] for (int i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0.0);
 
+  fetch(0);
   for (int start = 0; start < K; start += TILE_K) {
-    {{ gpu_unroll }} for (int pass = 0; pass < TILE_M * TILE_K / 4; pass += THREADS) {
-      int row = (pass + THREAD) / (TILE_K / 4), quad = (pass + THREAD) % (TILE_K / 4);
-      int m = first_m + row, n = first_n + row, k = start + 4 * quad;
-      x_tile[row * PITCH + quad] = f16vec4(m < M && k < K ? x_load4(batch, m, k) : vec4(0.0));
-      w_tile[row * PITCH + quad] = f16vec4(n < N && k < K ? weight4(batch, n, k) : vec4(0.0));
+    {{ gpu_unroll }} for (int i = 0; i < LOADS; i++) {
+      if (TILE_M * WORDS % THREADS != 0 && row_of(i) >= TILE_M) break;
+      x_tile[row_of(i) * PITCH + THREAD % WORDS] = next_x[i];
+      w_tile[row_of(i) * PITCH + THREAD % WORDS] = as_halves(next_w[i]);
     }
     barrier();
+    if (start + TILE_K < K) fetch(start + TILE_K);  // it arrives while this tile is summed
     {{ gpu_unroll }} for (int k = 0; k < TILE_K; k += FRAGMENT_K) {
-      coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_K, FRAGMENT_N, gl_MatrixUseB> ws[ACROSS];
+      Right ws[ACROSS];
       [[unroll]] for (int j = 0; j < ACROSS; j++) {
-        int at = (own_n + j * FRAGMENT_N) * PITCH + k / 4;
-        coopMatLoad(ws[j], w_tile, at, PITCH, gl_CooperativeMatrixLayoutColumnMajor);
+        coopMatLoad(ws[j], w_tile, (own_n + j * FRAGMENT_N) * PITCH + k / 8, PITCH, BY_COLUMNS);
       }
       [[unroll]] for (int i = 0; i < DOWN; i++) {
-        coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_K, gl_MatrixUseA> xs;
-        int at = (own_m + i * FRAGMENT_M) * PITCH + k / 4;
-        coopMatLoad(xs, x_tile, at, PITCH, gl_CooperativeMatrixLayoutRowMajor);
+        Left xs;
+        coopMatLoad(xs, x_tile, (own_m + i * FRAGMENT_M) * PITCH + k / 8, PITCH, BY_ROWS);
         [[unroll]] for (int j = 0; j < ACROSS; j++) {
           sums[i * ACROSS + j] = coopMatMulAdd(xs, ws[j], sums[i * ACROSS + j]);
         }
@@ -53,11 +67,12 @@ void main() {
   // Which thread holds which element is the driver's secret, so sums pass through shared memory.
   const int quads = FRAGMENT_N / 4, count = FRAGMENT_M * quads;
   [[unroll]] for (int i = 0; i < DOWN * ACROSS; i++) {
-    coopMatStore(sums[i], results, subgroup * count, quads, gl_CooperativeMatrixLayoutRowMajor);
+    coopMatStore(sums[i], results, subgroup * count, quads, BY_ROWS);
     barrier();
-    int m = first_m + own_m + i / ACROSS * FRAGMENT_M, n = first_n + own_n + i % ACROSS * FRAGMENT_N;
-    for (int at = int(gl_SubgroupInvocationID); at < count; at += SUBGROUP_SIZE) {
-      finish4(batch, m + at / quads, n + 4 * (at % quads), results[subgroup * count + at]);
+    int m = GROUP.x * TILE_M + own_m + i / ACROSS * FRAGMENT_M, n = GROUP.y * TILE_N + own_n + i % ACROSS * FRAGMENT_N;
+    {{ gpu_unroll }} for (int pass = 0; pass < count; pass += SUBGROUP_SIZE) {
+      int at = pass + int(gl_SubgroupInvocationID);
+      if (at < count) finish4(GROUP.z, m + at / quads, n + 4 * (at % quads), results[subgroup * count + at]);
     }
     barrier();
   }

@@ -7,7 +7,7 @@ import torch
 from support import STORAGES, assert_close, on_vulkan
 
 import etvk_lab as lab
-from etvk_lab.gpu.device import created_objects
+from etvk_lab.gpu.device import created_objects, open_device
 
 # ET-VK's own test shapes: (D, Hq, Hkv), and the lengths of successive calls.
 SEQUENCES = {
@@ -155,6 +155,57 @@ def test_batches_a_scale_and_large_scores(depth, heads, kv_heads, storage, dtype
         pos += length
 
 
+DEVICE = open_device().adapter.capabilities
+ON_GPU = open_device().adapter.kind != "CPU"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "without", [(), "cooperative_matrix"] + ["cooperative_matrix2"] * ON_GPU, ids=str
+)
+@pytest.mark.parametrize(("depth", "size"), [(80, 1), (24, 9000)] + [(128, 1), (64, 30)] * ON_GPU)
+def test_flash_tiers_with_whole_and_ragged_tiles(depth, size, without):
+    """Scores in the billions leave one key with all the weight, and must not overflow it."""
+    torch.manual_seed(3)
+    length = 1100 if ON_GPU else 150
+    q, k, v = (x.half() for x in random_qkv(length, depth, 6, 2))
+    q, k = q * size, k * size
+    graph = attention_graph("fused", depth, 6, 2, length, length, dtype=torch.float16)
+    program = on_vulkan(graph, limits=lab.Limits(without=without))
+    expected = in_pytorch(q, k, v)[0].half()
+    for rows in (slice(0, 9), slice(9, length)):
+        assert_close(program(q[:, rows], k[:, rows], v[:, rows], rows.start), expected[:, rows])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bindings", [None, 8])
+@pytest.mark.parametrize(
+    ("depth", "context", "dtype"),
+    [(64, 4500, torch.float16), (10, 700, torch.float32), (264, 90, torch.float16)],
+)
+def test_decoding_joins_its_partitions(depth, context, dtype, bindings):
+    """In the same dispatch where the device allows it. A race would show as a changing result."""
+    torch.manual_seed(4)
+    graph = attention_graph("fused", depth, 4, 2, 1, context, batch=2, dtype=dtype)
+    program = on_vulkan(graph, limits=lab.Limits(max_buffer_bindings=bindings))
+    _, keys, values = (x.to(dtype) for x in random_qkv(context, depth, 4, 2, 2))
+    for pos in (context - 1, 0, 65, context // 2):
+        caches = [x.clone() for x in (keys, values)]
+        for cache in caches:
+            cache[:, pos:] = torch.nan
+        program._executor.write_state(dict(zip(graph.states, caches, strict=True)))
+        q, new = torch.randn(2, 1, 4, depth).to(dtype), slice(pos, pos + 1)
+        inputs = (q, keys[:, new], values[:, new], pos)
+        result = program(*inputs)
+        assert_close(result, in_pytorch(q, keys[:, : pos + 1], values[:, : pos + 1])[0].to(dtype))
+        assert all(program(*inputs).equal(result) for _ in range(300 if ON_GPU else 1))
+        written = program._executor.read_state().values()
+        for cache, whole in zip(written, (keys, values), strict=True):
+            assert cache[:, : pos + 1].equal(whole[:, : pos + 1])
+            assert cache[:, pos + 1 :].isnan().all()
+    assert (len(program.dispatches) == 1) == (bindings is None and DEVICE.device_scope)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("window", "mode", "dtype", "options"),
@@ -246,6 +297,19 @@ def test_caches_start_at_zero_are_never_staged_and_reset():
     assert program.memory.by_kind["staging"] < 1024
     program.reset()
     assert program.read("cache", rows, 9).sum() == 16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("length", [1, 3])
+def test_an_infinite_value_stays_infinite(length, dtype):
+    """Threads past the last key must not multiply it by a weight of zero."""
+    q, k, v = (torch.rand(1, 2, rows, 8).to(dtype) for rows in (length, 5, 5))
+    v[:, :, -1, 0] = torch.inf
+    graph = lab.Graph()
+    given = (graph.input(name, x.shape, dtype) for name, x in zip("qkv", (q, k, v), strict=True))
+    graph.output(graph.op("scaled_dot_product_attention", *given))
+    expected = (q.float() @ k.float().mT / 8**0.5).softmax(-1) @ v.float()
+    assert_close(on_vulkan(graph)(q, k, v), expected.to(dtype))
 
 
 def test_buffer_activations_with_texture_caches():

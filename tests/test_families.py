@@ -62,7 +62,7 @@ def test_chunks_and_steps_past_the_window(saved, name, storage):
     program = on_vulkan(lab.llama(folder, 100, 17, "fp32"), storage=storage)
     assert_same_logits(program, model, lengths=(5, 1, 1, 17, 1, 1))
     if storage == "buffer":
-        assert len(program.dispatches) <= 2 * 7 + 2 + MODELS[name][2]
+        assert len(program.dispatches) <= 2 * 5 + 2 + MODELS[name][2]
 
 
 @pytest.mark.parametrize("options", [{"fuse": False}, {"align": 4, "pad": {"S": 4}}], ids=str)
@@ -78,7 +78,7 @@ def test_gemmas_wide_heads_keep_the_dispatch_count(tmp_path):
     model.save_pretrained(tmp_path)
     program = on_vulkan(lab.llama(tmp_path, 100, 19, "fp32"))
     assert_same_logits(program, model, lengths=(19, 1))
-    assert len(program.dispatches) <= 2 * 9 + 2
+    assert len(program.dispatches) <= 2 * 7 + 2
 
 
 def test_gemmas_residual_stream_may_pass_the_range_of_fp16(tmp_path):

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import etvk_lab as lab
 from etvk_lab.gpu.device import open_device
+from etvk_lab.ops import matmul_kernels, tilings
 from etvk_lab.ops.linear import dequantize_4bit, quantize_4bit
 
 ON_GPU = open_device().adapter.kind != "CPU"
@@ -38,6 +39,39 @@ def test_tiers_with_an_epilogue(rows, depth, columns, without):
             assert_close(program(x, residual), expected.half())
 
 
+DEVICE = open_device().adapter.capabilities
+TILES = [("cooperative_matrix", tile) for tile in tilings.PLAIN_TILES]
+if DEVICE.cooperative_matrix:
+    TILES += [("cooperative_matrix2", tile) for tile in tilings.subgroup_matrix_tiles(DEVICE)]
+if DEVICE.cooperative_matrix2:
+    TILES += [((), tile) for tile in tilings.WORKGROUP_MATRIX_TILES]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("without", "tile"), TILES, ids=str)
+def test_every_tile_at_ragged_edges(without, tile, monkeypatch):
+    """Alone, with K split, and as a gate's two products."""
+    torch.manual_seed(0)
+    rows, columns = tile.rows + 5, tile.columns + 12
+    for depth, splits, parts in ((2 * tile.depth + 7, 1, 1), (6 * tile.depth, 3, 1), (72, 1, 2)):
+        if parts * tile.columns > 256:
+            continue
+        tiling = tilings.Tiling(tile, splits, rows)
+        monkeypatch.setattr(matmul_kernels, "choose_tiling", lambda *_, chosen=tiling: chosen)
+        x = 8 * torch.randn(rows, depth).half()
+        weights = [(torch.randn(columns, depth) * depth**-0.5).half() for _ in range(parts)]
+        graph = lab.Graph()
+        given = graph.input("x", x.shape, x.dtype)
+        first, *others = (graph.op("linear", given, weight) for weight in weights)
+        graph.output(graph.op("mul", graph.op("sigmoid", first), *others or [2.0]))
+        products = [x.float() @ weight.float().T for weight in weights]
+        expected = products[0].sigmoid() * (products[1] if others else 2.0)
+        for storage in STORAGES if ON_GPU else ["buffer"]:
+            with on_vulkan(graph, storage=storage, limits=lab.Limits(without=without)) as program:
+                assert program.check(x).ok
+                assert_close(program(x), expected.half())
+
+
 def kernels(rows, dtype, without=()):
     graph = lab.Graph()
     graph.output(
@@ -51,12 +85,11 @@ def kernels(rows, dtype, without=()):
 
 
 def test_kernels_are_chosen_by_features_and_shapes():
-    device = open_device().adapter.capabilities
     best = (
         "workgroup_matrix"
-        if device.cooperative_matrix2
+        if DEVICE.cooperative_matrix2
         else "subgroup_matrix"
-        if device.cooperative_matrix
+        if DEVICE.cooperative_matrix
         else "tiled"
     )
     assert kernels(1, torch.float16) == ["linear_matvec"]
@@ -68,7 +101,8 @@ def test_kernels_are_chosen_by_features_and_shapes():
 @pytest.mark.slow
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize(
-    ("depth", "columns", "group"), [(384, 37, 128), (96, 130, 8)] + [(2048, 8195, 128)] * ON_GPU
+    ("depth", "columns", "group"),
+    [(384, 37, 128), (96, 130, 8), (36, 9, 12)] + [(2048, 8195, 128)] * ON_GPU,
 )
 def test_4bit_against_et_vk(storage, depth, columns, group):
     import executorch.backends.vulkan.custom_ops_lib  # noqa: F401
@@ -79,7 +113,7 @@ def test_4bit_against_et_vk(storage, depth, columns, group):
     graph.output(
         graph.op(
             "linear_q4gsw",
-            graph.input("x", (lab.Dim("M", max=131), depth)),
+            graph.input("x", (lab.Dim("M", max=301), depth)),
             packed,
             scales,
             group,
@@ -88,7 +122,7 @@ def test_4bit_against_et_vk(storage, depth, columns, group):
     )
     for precision, tolerance in ((None, 1e-4), ("fp16", 5e-3)):
         program = on_vulkan(graph, storage=storage, precision=precision)
-        for rows in (1, 131):
+        for rows in (1, 131, 301) if ON_GPU else (1, 131):
             x = torch.randn(rows, depth)
             assert_close(
                 program(x), torch.ops.et_vk.linear_q4gsw(x, packed, scales, group, bias), tolerance

@@ -48,10 +48,10 @@ def test_a_folder_matches_transformers(tiny, options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("weights", ["fp16", "int4"])
-def test_a_decode_step_takes_seven_dispatches_a_layer(weights):
+def test_a_decode_step_takes_five_dispatches_a_layer(weights):
     program = on_vulkan(lab.llama({**TINY, "tie_word_embeddings": True}, 256, 8, weights))
     assert program.check(torch.tensor([[5]]), 0).ok
-    assert len(program.dispatches) == 2 * 7 + 2
+    assert len(program.dispatches) == 2 * 5 + 2
     assert program.tensors.name.str.contains("embed_tokens").sum() == 1
 
 

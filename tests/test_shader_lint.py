@@ -43,6 +43,7 @@ DESKTOP = Capabilities(
     cooperative_matrix2=True,
     keeps_nan=True,
     integer_dot_product=True,
+    device_scope=True,
 )
 ANDROID = DESKTOP.within(Limits.named("android-2022"))
 DEVICES = {
@@ -211,7 +212,7 @@ def test_every_line_of_every_shader_is_counted_as_in_its_file():
                     path, number = templates.SHADERS / directive[2], int(directive[1]) - 1
                     own = path.read_text().splitlines() if path.exists() else []
                     continue
-                if line.strip(" }") and own.count(line) == 1:
+                if line.strip(" }") and own.count(line) == 1 and "{{" not in own[number]:
                     assert own[number] == line
                     checked += 1
                 number += 1

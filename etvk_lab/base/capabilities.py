@@ -139,6 +139,8 @@ class Capabilities:
     """The least and the most, where the driver picks a size for each shader."""
     pins_subgroups: bool = False
     """Whether a shader can then require a size."""
+    device_scope: bool = False
+    """Whether the device promises that one workgroup can pass data to another of its dispatch."""
 
     @property
     def subgroup_range(self) -> tuple[int, int]:
@@ -153,6 +155,11 @@ class Capabilities:
     def narrow_subgroups(self) -> bool:
         """Subgroups this narrow are a CPU's vector lanes."""
         return self.subgroup_size < 16
+
+    @property
+    def few_registers(self) -> bool:
+        """A driver narrows its subgroups, as Intel's does, because its threads run out of them."""
+        return self.subgroup_sizes is not None and self.subgroup_sizes[0] < 32
 
     def within(self, limits: Limits) -> Capabilities:
         without = set(limits.without)

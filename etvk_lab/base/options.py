@@ -105,6 +105,11 @@ class Options:
         if self.shaders is not None:
             object.__setattr__(self, "shaders", str(user_path(self.shaders)))
 
+    @property
+    def stages_attention(self) -> bool:
+        """`align` pads score tensors, so it asks for the attention that has them."""
+        return self.attention == "staged" or (self.attention == "auto" and bool(self.align))
+
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Options:
         for name in keywords:

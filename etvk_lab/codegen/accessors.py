@@ -4,6 +4,8 @@ For a tensor `x` seen with index (i0, ..., ik), a body may use:
 
     x_load(i0, ..., ik)             one element
     x_load4(i0, ..., ik)            four from ik on, where ik is a multiple of 4; zero past the end
+    x_load2x4(i0, ..., ik)          eight floats likewise, as a mat2x4: one load, for aligned halves
+    x_load_halves(i0, ..., ik)      the same eight as halves, packed in a uvec4
     x_store(i0, ..., ik, value)
     x_store4(i0, ..., ik, values)   lanes past the end are dropped
     x_offset(i0, ..., ik)           for tuned kernels: the place in x_data[], the raw buffer
@@ -24,9 +26,10 @@ from ..base.sizes import Shape
 from . import glsl
 from .formats import Format
 from .glsl import literal
-from .views import View, lanes
+from .views import View, lanes, lies_in_runs
 
-_USES = ("load", "load4", "store", "store4", "offset", "data", "data4", "words")
+LOADS = frozenset({"load", "load4", "load2x4", "load_halves"})
+_USES = (*LOADS, "store", "store4", "offset", "data", "data4", "words")
 MIRROR = "_mirror"
 """Ends the name of a buffer that gets all that is stored to the texture of that name."""
 
@@ -71,7 +74,7 @@ class Binding:
 
     def serves(self, body: str) -> bool:
         """Whether the body can use this view as it lies. A texture is written in whole texels."""
-        allowed = {"load", "load4"} | ({"store4"} if self.lanes == "texel" else set())
+        allowed = LOADS | ({"store4"} if self.lanes == "texel" else set())
         return not self.format.is_texture or self.uses(body) <= allowed
 
 
@@ -95,9 +98,13 @@ class _Accessors:
     def text(self) -> str:
         form, uses = self.form, self.uses
         whole = self.binding.lanes in ("texel", "shared")
+        eights = not uses.isdisjoint({"load2x4", "load_halves"})
+        fours = "load4" in uses or (eights and not self._in_words())
         functions = {
-            "load": "load" in uses or ("load4" in uses and not whole),
-            "load4": "load4" in uses,
+            "load": "load" in uses or (fours and not whole),
+            "load4": fours,
+            "load2x4": eights,
+            "load_halves": "load_halves" in uses,
             "store": "store" in uses or ("store4" in uses and not form.is_texture),
             "store4": "store4" in uses,
         }
@@ -124,7 +131,10 @@ class _Accessors:
         return f"{self.name}_{suffix}({', '.join(index + ([value] if value else []))})"
 
     def _qualifiers(self) -> str:
-        return "" if self.binding.written else "readonly "
+        if not self.binding.written:
+            return "readonly "
+        # What a shader reads back may have been written by another of its workgroups.
+        return "coherent " if self.uses & LOADS else ""
 
     def _texture(self) -> str:
         kind = {"f": "", "i": "i", "ui": "u"}[self.texel_format.lstrip("rgba0123456789")]
@@ -204,6 +214,27 @@ class _Accessors:
             inside = f"lessThan({self.index[-1]} + ivec4(0, 1, 2, 3), ivec4({self.width}))"
             lines.append(f"values = mix({kind}(0), values, {inside});")
         return self._function(kind, "load4", [*lines, "return values;"])
+
+    def _in_words(self) -> bool:
+        binding = self.binding
+        halves = self.form.stored == torch.float16
+        return halves and lies_in_runs(self.form, binding.shape, binding.address, 8)
+
+    def _words(self) -> str:
+        return f"{self.name}_words[{self._call('offset')} >> 3]"
+
+    def _load2x4(self) -> str:
+        first, second = self._call("load4"), self._call("load4", 4)
+        if not sizes.divisible(self.binding.shape[-1], 8):
+            second = f"{self.index[-1]} + 4 < {self.width} ? {second} : vec4(0.0)"
+        eight = (
+            f"unpack_eight({self._words()})" if self._in_words() else f"mat2x4({first}, {second})"
+        )
+        return self._function("mat2x4", "load2x4", [f"return {eight};"])
+
+    def _load_halves(self) -> str:
+        words = self._words() if self._in_words() else f"pack_eight({self._call('load2x4')})"
+        return self._function("uvec4", "load_halves", [f"return {words};"])
 
     def _widened(self, kind: str, stored: str) -> str:
         if self.form.stored == torch.bfloat16:

@@ -51,6 +51,8 @@ class Builder:
         self.node = self.op = ""
         self.tuned: Mapping[str, Any] | None = None
         """The constants that tuning chose for this node's op on this device, if any."""
+        self.free_layout = False
+        """Whether the node may return its result in a layout of its own, at no cost in copies."""
         self.replacements: Replacements = ()
         """The files of `shaders=`."""
         self.dispatches: list[Dispatch] = []
@@ -360,7 +362,7 @@ class Builder:
                 arrange = View.rows
         reads = {name: arrange(view) for name, view in operands.items()}
         how.setdefault("flops", out.numel)
-        self._each_texel("pointwise", reads, arrange(out), statement=statement, **how)
+        self.each_texel("pointwise", reads, arrange(out), statement=statement, **how)
 
     def map(
         self, shader: str, out: View, reads: Views, shape: Sequence[Size] | None = None, **how: Any
@@ -369,9 +371,9 @@ class Builder:
         seen = tuple(map(sizes.simplify, out.shape if shape is None else shape))
         arrange = _texel_order(out)
         index = arrange(IndexMap(seen, indices(seen)).reshape(*out.shape)).address
-        self._each_texel(shader, reads, arrange(out), element_index=index, **how)
+        self.each_texel(shader, reads, arrange(out), element_index=index, **how)
 
-    def _each_texel(
+    def each_texel(
         self,
         shader: str,
         reads: Views,
@@ -380,6 +382,7 @@ class Builder:
         patch: int = 1,
         **how: Any,
     ) -> None:
+        """Run a shader with a thread for each texel of a matrix: see include/own_texel.glsl."""
         rows, columns = out.shape
         threads = threads or min(ELEMENTWISE_THREADS, self.device.max_threads)
         # A texture's neighbours in memory form a patch, so a workgroup covers several rows.

@@ -13,7 +13,7 @@ import torch
 from ..base import sizes
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError
-from .accessors import Binding
+from .accessors import LOADS, Binding
 from .views import View, flat_index, indices, split_index
 
 
@@ -37,7 +37,7 @@ def operand_to_move(crowded: Crowding, bindings: Iterable[Binding], code: str) -
         for binding in bindings
         if binding.format.is_texture == (crowded.kind == "image")
         and not binding.written
-        and binding.uses(code) <= {"load", "load4"}
+        and binding.uses(code) <= LOADS
         and binding.format.stored != torch.int64
         and sizes.largest(binding.format.elements)
     ]

@@ -225,13 +225,12 @@ def lanes(form: Format, shape: Shape, address: Shape) -> str:
     return "texel" if whole_rows or sizes.divisible(shape[-1], 4) else "shared"
 
 
-def lies_in_runs(view: View, length: int) -> bool:
+@functools.lru_cache(maxsize=8192)
+def lies_in_runs(form: Format, shape: Shape, address: Shape, length: int) -> bool:
     """Whether each `length` neighbours on the last axis are adjacent and aligned, in one buffer."""
-    if view.format.is_texture or view.format.page_elements:
+    if form.is_texture or form.page_elements or not sizes.divisible(shape[-1], length):
         return False
-    if not sizes.divisible(view.shape[-1], length):
-        return False
-    runs = view.reshape(*view.shape[:-1], sizes.divide(view.shape[-1], length), length)
+    runs = IndexMap(shape, address).reshape(*shape[:-1], sizes.divide(shape[-1], length), length)
     *outer, within = indices(runs.shape)
     (start,) = runs.at(*outer, 0)
     return sizes.expand(runs.address[0] - start - within) == 0 and sizes.divisible(start, length)

@@ -125,8 +125,9 @@ class _Lowering:
             pad |= own.pad
         if packing == "auto" and value in self.int8_images:
             packing = "channels"  # then a word holds four of the bytes that a convolution sums
-        if packing == "auto" and storage == "texture" and value in self.images and not own:
-            packing = "channels"  # then a convolution writes whole texels, however wide the image
+        stays_on_device = storage == "texture" or value not in self.graph.outputs
+        if packing == "auto" and value in self.images and stays_on_device and not own:
+            packing = "channels"  # then a convolution reads and writes rows of channels
         packing = INT8_PACKINGS.get(packing, packing)
         # Buffers are the faster on desktop GPUs, and have the fewest limits.
         return Layout(
@@ -185,6 +186,10 @@ class _Lowering:
         build, features = self.build, node.op.features
         build.node, build.op = node.name, node.label
         build.tuned = self.partition.tuned.get(node.op)
+        build.free_layout = not self.options.pad and all(
+            self._has_no_set_layout(value) and value not in self.graph.outputs
+            for value in node.outputs
+        )
         first = len(build.dispatches)
 
         def operand(argument: object) -> Any:
@@ -243,16 +248,14 @@ class _Lowering:
             self.build.copy(final, result)
         return final
 
+    def _has_no_set_layout(self, value: Value) -> bool:
+        plain = self.options.packing in ("auto", "width")
+        return plain and value not in self.writers and value.name not in self.pinned
+
     def _may_alias(self, value: Value, final: View, result: View) -> bool:
-        if (
-            value in self.writers
-            or result.tensor.role == "state"
-            or result.tensor in self.build.overwritten
-        ):
+        if result.tensor.role == "state" or result.tensor in self.build.overwritten:
             return False
-        if value.name in self.pinned or result.dtype != value.dtype:
-            return False
-        if self.options.packing not in ("auto", "width"):
+        if not self._has_no_set_layout(value) or result.dtype != value.dtype:
             return False
         multiples = padding_multiples(value.shape, self.options.pad)
         if max(multiples, default=1) > 1 and result.format.padded == result.format.shape:

@@ -173,6 +173,7 @@ class Adapter:
             int64="shaderInt64" in self.features,
             subgroups=subgroups,
             cooperative_matrix=self._matrix_size() if matrices else None,
+            device_scope="vulkanMemoryModelDeviceScope" in self.features,
             cooperative_matrix2=matrices and all(self._matrix2.features),
             keeps_nan=bool(second.shaderSignedZeroInfNanPreserveFloat32),
             integer_dot_product="shaderIntegerDotProduct" in self.features,

@@ -16,9 +16,7 @@ from .pipelines import DESCRIPTORS, Pipeline
 _USES = {
     "compute": (
         vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
-        vk.VK_ACCESS_SHADER_READ_BIT
-        | vk.VK_ACCESS_SHADER_WRITE_BIT
-        | vk.VK_ACCESS_UNIFORM_READ_BIT,
+        vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT,
     ),
     "transfer": (
         vk.VK_PIPELINE_STAGE_TRANSFER_BIT,
@@ -84,6 +82,9 @@ class Commands(Owner):
         (source, written), (target, accessed) = (
             map(sum, zip(*(_USES[use] for use in uses), strict=True)) for uses in (before, after)
         )
+        # Only copies write uniforms. Between two dispatches, clearing their cache would cost time.
+        if "transfer" in before and "compute" in after:
+            accessed |= vk.VK_ACCESS_UNIFORM_READ_BIT
         masks = {"srcAccessMask": written, "dstAccessMask": accessed}
         images = [
             struct(

@@ -11,10 +11,13 @@ from ..base import dtypes, sizes
 from ..base.sizes import Size
 from ..codegen.builder import Builder
 from ..codegen.views import View
-from .attention_kernels import Attention, attend, scores_layout, write_scores
+from .attention_kernels import attend
+from .attention_operands import Attention
 from .cases import Case, tensor
+from .decoding_kernels import NewRow, decode, takes_new_row
 from .registry import FLOAT_ROWS, Need, Operand, Spec, register
 from .shapes import need_broadcast
+from .staged_attention_kernels import scores_layout, write_scores
 
 Mask = torch.Tensor | None
 
@@ -210,6 +213,12 @@ def _lower_update(build: Builder, out: tuple[()], value: View, cache: View, pos:
     build.copy(cache.narrow(1, pos, value.shape[1]), value, kernel="update_cache")
 
 
+def cache_rows(call: CacheCall) -> dict[str, View]:
+    """Where the call's own keys and values go."""
+    caches = {"k_out": call.k_cache, "v_out": call.v_cache}
+    return {name: cache.narrow(1, call.pos, call.q.shape[1]) for name, cache in caches.items()}
+
+
 def _write_caches(build: Builder, call: CacheCall) -> None:
     if call.k is not None:
         _lower_update(build, (), call.k, call.k_cache, call.pos)
@@ -217,8 +226,12 @@ def _write_caches(build: Builder, call: CacheCall) -> None:
 
 
 def _lower_attention(build: Builder, out: View, call: CacheCall) -> None:
+    attention = over_cache(call)
+    if call.k is not None and takes_new_row(build, attention):
+        decode(build, out, attention, NewRow({"k": call.k, "v": call.v}, cache_rows(call)))
+        return
     _write_caches(build, call)
-    attend(build, out, over_cache(call))
+    attend(build, out, attention)
 
 
 def _lower_weights(build: Builder, out: View, call: CacheCall) -> View:
@@ -279,7 +292,7 @@ SDPA_WITH_KV_CACHE = register(
     shape=_cached_shape,
     lower=_lower_attention,
     mutates=("k_cache", "v_cache"),
-    cases=[*_CACHE_CASES, _cache_case(1, 7, 4, 2, 6, 9, window=5)],
+    cases=[*_CACHE_CASES, _cache_case(1, 7, 4, 2, 6, 9, window=5), _cache_case(1, 259, 1, 1, 6, 2)],
 )
 register(
     "llama.compute_attn_weight_with_kv_cache",

@@ -1,250 +1,152 @@
-"""How attention runs: staged through score tensors, or flash, with none."""
+"""Chooses how attention runs, and launches the flash kernels for many rows."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..base import sizes
-from ..base.options import Layout
 from ..base.sizes import Size
 from ..codegen.builder import Builder
 from ..codegen.views import View
-from .row_kernels import power_of_two
-from .softmax import softmax
+from .attention_operands import FLASH_NOTE, Attention
+from .decoding_kernels import can_decode, decode
+from .staged_attention_kernels import attend_in_stages
 
-DEFAULT_ALIGN = 4
-_BUSY_WORKGROUPS = 256
-_MAX_SPLITS = 32
-
-
-@dataclass(frozen=True)
-class Attention:
-    q: View
-    """[B, S, H, D]"""
-    k: View
-    """[B, L, KV_HEADS, D]"""
-    v: View
-    """[B, L, KV_HEADS, DV]"""
-    mask: View | None
-    """[B, H, S, L]: floats to add, or bools that are true where a key counts."""
-    position: Size | None
-    """Row s sees keys up to position + s. None if it sees all."""
-    scale: float | None
-    window: int | None = None
-    """Row s sees only this many keys, which end at position + s."""
-
-    @property
-    def constants(self) -> dict[str, Any]:
-        batches, length, heads, depth = self.q.shape
-        scale = "inversesqrt(float(D))" if self.scale is None else float(self.scale)
-        return {
-            "B": batches,
-            "S": length,
-            "H": heads,
-            "D": depth,
-            "L": self.k.shape[1],
-            "KV_HEADS": self.k.shape[2],
-            "DV": self.v.shape[3],
-            "POSITION": self.position,
-            "WINDOW": self.window,
-            "SCALE": scale,
-        }
-
-    @property
-    def scores_shape(self) -> tuple[Size, ...]:
-        return self.q.shape[0], self.q.shape[2], self.q.shape[1], self.k.shape[1]
-
-    def flops(self, depth: Size) -> Size:
-        return 2 * sizes.product(self.scores_shape) * depth
-
-    def rows(self, start: int, count: Size) -> Attention:
-        return replace(
-            self,
-            q=self.q.narrow(1, start, count),
-            mask=self.mask and self.mask.narrow(2, start, count),
-            position=None if self.position is None else self.position + start,
-        )
+_MAX_MATRIX_DEPTH = 128  # beyond it, the sums no longer fit in registers
+_FEW_WORKGROUPS = 96
+_SHARED_SLACK = 2048  # bytes, for the clusters' reductions
 
 
 def attend(build: Builder, out: View, attention: Attention) -> None:
     """Write [B, S, H, DV]."""
-    options = build.options
     if 0 in out.shape:
         return
-    staged = options.attention == "staged" or (options.attention == "auto" and options.align)
-    if staged or not _flash_tile(build, attention):
-        _staged(build, out, attention)
-    elif _suits_matrices(build, attention):
-        _flash_matrices(build, out, attention)
+    if can_decode(build, attention):
+        decode(build, out, attention)
+    elif build.options.stages_attention or not (shape := _flash_shape(build, attention)):
+        attend_in_stages(build, out, attention)
+    elif _suits_matrices(attention) and _suits_workgroup_matrices(build, attention):
+        _on_workgroup_matrices(build, out, attention)
+    elif _suits_matrices(attention) and (fragments := _fragment_shape(build, attention)):
+        _on_fragments(build, out, attention, *fragments)
     else:
-        _flash(build, out, attention)
+        _flash(build, out, attention, *shape)
 
 
-def scores_layout(build: Builder, storage: str) -> Layout:
-    align = build.options.align or DEFAULT_ALIGN
-    return Layout(storage, "width", {-2: align, -1: align})
-
-
-def write_scores(build: Builder, out: View, attention: Attention) -> None:
-    """Write [B, H, S, L]: scaled and masked, before the softmax."""
-    batches, heads, rows, keys = attention.scores_shape
-    reads = {"q": attention.q, "k": attention.k, "mask": attention.mask}
-    how = {"flops": attention.flops(attention.q.shape[3]), **attention.constants}
-    if build.options.attention == "auto" and build.options.align:
-        how["note"] = "staged attention, because align is set; without it, flash would run"
-    texels = sizes.divide_up(keys, 4)
-    if build.when(rows <= 1):
-        cluster_size = power_of_two(sizes.divide_up(attention.q.shape[3], 4), 1, 16)
-        groups = [sizes.divide_up(texels, 64 // cluster_size), rows, batches * heads]
-        build.dispatch(
-            "attention_scores_cooperative",
-            reads,
-            {"out": out},
-            groups,
-            [64],
-            CLUSTER_SIZE=cluster_size,
-            **how,
-        )
-    else:
-        groups = [sizes.divide_up(texels, 16), sizes.divide_up(rows, 64), batches * heads]
-        build.dispatch("attention_scores_tiled", reads, {"out": out}, groups, [128], **how)
-
-
-def _staged(build: Builder, out: View, attention: Attention) -> None:
-    layout = scores_layout(build, out.format.storage)
-    align = layout.pad[-1]
-    batches, heads, rows, keys = attention.scores_shape
-    row_bytes = 4 * sizes.largest(batches * heads * sizes.round_up(keys, max(align, 4)))
-    most = max(build.device.max_buffer_bytes // max(row_bytes, 1) // align, 1) * align
-    sliced = sizes.largest(rows) > most
-    note = f"holds {most} rows at a time, to fit one buffer" if sliced else ""
-    shape = (batches, heads, sizes.minimum(rows, most), keys)
-    # A half would overflow, or round a score of 50 by 2% of its weight.
-    scores = build.scratch("scores", shape, torch.float32, layout=layout, exact=True, note=note)
-    weights = build.scratch("softmax", shape, out.dtype, layout=layout, note=note)
-    for start in range(0, sizes.largest(rows), most):
-        if start and build.when(rows <= start):
-            break
-        count = sizes.minimum(sizes.maximum(rows - start, 0), most)
-        part = attention.rows(start, count)
-        write_scores(build, scores.narrow(2, 0, count), part)
-        softmax(build, weights.narrow(2, 0, count), scores.narrow(2, 0, count), "safe_softmax")
-        _write_output(build, out.narrow(1, start, count), weights.narrow(2, 0, count), part)
-
-
-def _write_output(build: Builder, out: View, weights: View, attention: Attention) -> None:
-    batches, rows, heads, depth = out.shape
-    # The fewer the rows, the more threads must share each one's keys to fill the device.
-    cluster_size, tile = (
-        (32, 1) if build.when(rows <= 1) else (8 if build.when(rows <= 256) else 1, 8)
-    )
-    cluster_size = min(cluster_size, build.device.subgroup_size)
-    clusters = sizes.divide_up(rows, tile) * sizes.divide_up(depth, 4)
+def _launch(
+    build: Builder, shader: str, out: View, attention: Attention, groups: list[Size], **how: Any
+) -> None:
     build.dispatch(
-        "attention_output",
-        {"weights": weights, "v": attention.v},
+        shader,
+        {"q": attention.q, "k": attention.k, "v": attention.v, "mask": attention.mask},
         {"out": out},
-        [sizes.divide_up(clusters, 128 // cluster_size), heads, batches],
-        [128],
-        flops=attention.flops(depth),
-        CLUSTER_SIZE=cluster_size,
-        TILE_ROWS=tile,
+        [*groups, out.shape[0]],
+        flops=attention.flops(attention.q.shape[3] + out.shape[3]),
+        note=FLASH_NOTE,
         **attention.constants,
+        **how,
     )
 
 
-def _flash_tile(build: Builder, attention: Attention, rows: int = 8) -> int:
-    """The most keys whose rows of K and V fit in shared memory beside the queries, or 0."""
+def _flash_shape(build: Builder, attention: Attention) -> tuple[int, int, int] | None:
+    """The most rows and keys whose tiles fit in shared memory, and the threads for four rows."""
     key, value = (
         16 * (sizes.largest(sizes.divide_up(view.shape[3], 4)) + 1)
         for view in (attention.k, attention.v)
     )
-    for keys in (64, 32, 16, 8):
-        if keys * (key + value) + rows * (key + 4 * keys) + 1024 <= build.device.max_shared_bytes:
-            return keys
-    return 0
+    for rows, keys, cluster_size in ((64, 32, 8), (32, 32, 16), (16, 16, 16), (8, 8, 8)):
+        needed = keys * (key + value) + rows * (key + 4 * keys)
+        if needed + _SHARED_SLACK <= build.device.max_shared_bytes:
+            return rows, keys, cluster_size
+    return None
 
 
-def _flash(build: Builder, out: View, attention: Attention) -> None:
-    batches, length, heads, depth = out.shape
-    keys, key_heads = attention.k.shape[1:3]
+def _flash(
+    build: Builder, out: View, attention: Attention, rows: int, keys: int, cluster_size: int
+) -> None:
+    length, heads, key_heads = *out.shape[1:3], attention.k.shape[2]
     # Heads that share a K and V share a workgroup, so the cache is read once for all of them.
-    rows = length * sizes.divide(heads, key_heads)
-    decoding = build.when(length <= 1)
-    tile_rows = power_of_two(sizes.divide(heads, key_heads), 4, 8) if decoding else 8
-    tile_keys = _flash_tile(build, attention)
-    tiles = sizes.divide_up(rows, tile_rows)
-    # A decode step has too few rows to fill a GPU, so the context is split as well.
-    splits = 1
-    if decoding:
-        room = _BUSY_WORKGROUPS // sizes.largest(batches * key_heads)
-        splits = max(min(sizes.largest(sizes.divide_up(keys, tile_keys)), room, _MAX_SPLITS), 1)
-    partition_keys = sizes.round_up(sizes.divide_up(sizes.maximum(keys, 1), splits), tile_keys)
-    writes: dict[str, View | None] = {"out": out, "partial": None, "totals": None}
-    if splits > 1:
-        partial, totals = (
-            build.scratch(name, (batches, heads, splits, width), torch.float32, exact=True)
-            for name, width in (("partial", depth), ("totals", 2))
-        )
-        writes = {"out": None, "partial": partial, "totals": totals}
-    cluster_size = min(32 if decoding else 16, tile_keys, build.device.max_threads // tile_rows)
-    build.dispatch(
-        "attention_flash",
-        {"q": attention.q, "k": attention.k, "v": attention.v, "mask": attention.mask},
-        writes,
-        [splits, tiles, batches * key_heads],
-        [tile_rows * cluster_size],
-        flops=attention.flops(attention.q.shape[3] + depth),
-        note="flash attention: no scores are stored",
+    groups = [key_heads, sizes.divide_up(length * sizes.divide(heads, key_heads), rows)]
+    how = {"TILE_ROWS": rows, "TILE_KEYS": keys, "CLUSTER_SIZE": cluster_size}
+    _launch(
+        build, "attention_flash", out, attention, groups, threads=[rows // 4 * cluster_size], **how
+    )
+
+
+def _suits_matrices(attention: Attention) -> bool:
+    return all(
+        view.format.stored == torch.float16
+        and isinstance(view.shape[3], int)
+        and 0 < view.shape[3] <= _MAX_MATRIX_DEPTH
+        for view in (attention.q, attention.k, attention.v)
+    )
+
+
+def _depths(attention: Attention, multiple: int) -> dict[str, int]:
+    views = {"DEPTH": attention.k, "VALUE_DEPTH": attention.v}
+    return {name: sizes.round_up(view.shape[3], multiple) for name, view in views.items()}
+
+
+def _fragment_shape(build: Builder, attention: Attention) -> tuple[int, int] | None:
+    """The rows and keys of a tile on KHR matrices, if the device has them and one fits."""
+    device = build.device
+    if not device.cooperative_matrix or device.few_registers:
+        return None
+    fragment_rows, *others = device.cooperative_matrix
+    rows, cluster_size = 4 * fragment_rows, device.subgroup_size // fragment_rows
+    halves = sum(_depths(attention, max(others)).values()) + 16  # of a key and a value, padded
+    for keys in (64, 32):
+        needed = 2 * keys * halves + rows * (6 * keys + 40)  # a score and a weight take six bytes
+        runs = 8 <= 8 * cluster_size <= keys and rows * cluster_size <= device.max_threads
+        if runs and needed <= device.max_shared_bytes:
+            return rows, keys
+    return None
+
+
+def _on_fragments(build: Builder, out: View, attention: Attention, rows: int, keys: int) -> None:
+    device = build.device
+    assert device.cooperative_matrix
+    cluster_size = device.subgroup_size // device.cooperative_matrix[0]
+    _launch(
+        build,
+        "attention_flash_fragments",
+        out,
+        attention,
+        [out.shape[2], sizes.divide_up(out.shape[1], rows)],
+        threads=[rows * cluster_size],
+        TILE_ROWS=rows,
+        TILE_KEYS=keys,
         CLUSTER_SIZE=cluster_size,
-        TILE_ROWS=tile_rows,
-        TILE_KEYS=tile_keys,
-        PARTITION_KEYS=partition_keys,
-        **attention.constants,
-    )
-    if splits > 1:
-        cluster_size = power_of_two(splits, 1, _MAX_SPLITS)
-        build.dispatch(
-            "attention_merge",
-            {"partial": partial, "totals": totals},
-            {"out": out},
-            [sizes.divide_up(sizes.divide_up(depth, 4), 128 // cluster_size), heads, batches],
-            [128],
-            CLUSTER_SIZE=cluster_size,
-            PARTITION_KEYS=partition_keys,
-            **attention.constants,
-        )
-
-
-def _suits_matrices(build: Builder, attention: Attention) -> bool:
-    views = (attention.q, attention.k, attention.v)
-    return (
-        build.device.cooperative_matrix2
-        and all(view.format.stored == torch.float16 for view in views)
-        and all(isinstance(view.shape[3], int) and view.shape[3] <= 128 for view in views)
-        and all(4 * sizes.largest(view.numel) <= build.device.max_buffer_bytes for view in views)
-        and not build.when(attention.q.shape[1] <= 1)
+        **_depths(attention, max(device.cooperative_matrix[1:])),
     )
 
 
-def _flash_matrices(build: Builder, out: View, attention: Attention) -> None:
-    batches, length, heads, _ = out.shape
-    reads: dict[str, View | None] = {
-        name: build.aligned(getattr(attention, name), 8) for name in "qkv"
-    }
-    with build.matrix_output(out, 64, sizes.round_up(out.shape[3], 32)) as target:
-        build.dispatch(
+def _suits_workgroup_matrices(build: Builder, attention: Attention) -> bool:
+    """They load straight from memory, so each operand must be one binding."""
+    largest = max(sizes.largest(view.numel) for view in (attention.q, attention.k, attention.v))
+    return build.device.cooperative_matrix2 and 4 * largest <= build.device.max_buffer_bytes
+
+
+def _on_workgroup_matrices(build: Builder, out: View, attention: Attention) -> None:
+    batches, length, heads, depth = out.shape
+    q, k, v = (build.aligned(view, 8) for view in (attention.q, attention.k, attention.v))
+    # With few workgroups, latency sets the time. So there are more, and each takes fewer steps.
+    workgroups = batches * heads * sizes.divide_up(length, 64)
+    shallow = max(depth, attention.k.shape[3]) <= 64
+    rows, keys = (32, 128) if shallow and build.when(workgroups <= _FEW_WORKGROUPS) else (64, 64)
+    depths = _depths(attention, 16)
+    with build.matrix_output(out, rows, depths["VALUE_DEPTH"]) as target:
+        _launch(
+            build,
             "attention_flash_matrix",
-            {**reads, "mask": attention.mask},
-            {"out": target},
-            [heads, sizes.divide_up(length, 64), batches],
-            [128],
-            flops=attention.flops(attention.q.shape[3] + out.shape[3]),
-            note="flash attention: no scores are stored",
-            TILE_ROWS=64,
-            TILE_KEYS=64,
-            **attention.constants,
+            target,
+            replace(attention, q=q, k=k, v=v),
+            [heads, sizes.divide_up(length, rows)],
+            threads=[128],
+            TILE_ROWS=rows,
+            TILE_KEYS=keys,
+            **depths,
         )

@@ -12,7 +12,7 @@ from ..base.options import Layout
 from ..base.sizes import Shape, Size
 from ..codegen import glsl
 from ..codegen.builder import Builder, is_constant
-from ..codegen.views import View
+from ..codegen.views import View, lanes
 from .cases import Case, tensor, weight
 from .epilogues import NO_EPILOGUE, Epilogue
 from .matmul import contract, row_sums
@@ -118,12 +118,39 @@ def _patches(build: Builder, x: View, call: Convolution, space: Shape) -> View:
     return patches.reshape(batches * groups, *map(sizes.product, (space, (*window.size, depth))))
 
 
+def _depthwise(build: Builder, out: View, x: View, call: Convolution, epilogue: Epilogue) -> None:
+    channels, space = out.shape[1], out.shape[2:]
+    multiplier, x = sizes.divide(channels, call.groups), x.move_last(1)
+    x = x.remap((*x.shape[:-1], channels), lambda *at: [*at[:-1], sizes.divide(at[-1], multiplier)])
+    w = call.weight.reshape(channels, *call.window.size).move_last(0)
+    operands = {
+        name: view.broadcast(*out.shape).move_last(1).rows()
+        for name, view in epilogue.operands.items()
+    }
+    target, width = out.move_last(1).rows(), call.window.size[-1]
+    # Where channels lie apart, neighbouring threads take neighbouring places instead.
+    apart = lanes(target.format, target.shape, target.address) == "apart"
+    build.each_texel(
+        "convolution_depthwise",
+        {"x": x, "w": build.in_rows(w) if is_constant(w) else w, **operands},
+        target,
+        threads=128,
+        patch=32 if apart else 1,
+        ZERO_POINT=call.zero_point,
+        flops=2 * out.numel * sizes.product(call.window.size),
+        RUN=width if isinstance(width, int) and width <= 8 else 1,
+        space=space,
+        **call.window._asdict(),
+        **epilogue.constants,
+    )
+
+
 def lower_convolution(
     build: Builder, out: View, call: Convolution, epilogue: Epilogue = NO_EPILOGUE
 ) -> None:
     if 0 in out.shape:
         return
-    x, w, window = call.input, call.weight, call.window
+    x, w = call.input, call.weight
     if x.rank < w.rank:
         out, x = (view.reshape(1, *view.shape) for view in (out, x))
     batches, channels, *space = out.shape
@@ -134,25 +161,22 @@ def lower_convolution(
     bias = call.bias and call.bias.reshape(channels, *[1] * len(space))
     epilogue = epilogue.after("product0 += bias;", bias=bias)
     if w.shape[1] == 1 and call.groups > 1 and not call.transposed:
-        operands = {name: view.broadcast(*out.shape) for name, view in epilogue.operands.items()}
-        build.map(
-            "convolution_depthwise",
-            out,
-            {"x": x, "w": w, **operands},
-            MULTIPLIER=sizes.divide(channels, call.groups),
-            ZERO_POINT=call.zero_point,
-            flops=2 * out.numel * sizes.product(window.size),
-            **window._asdict(),
-            **epilogue.constants,
-        )
+        _depthwise(build, out, x, call, epilogue)
         return
     filters = _filters(build, call)
     if call.zero_point:
         sums = row_sums(build, filters).reshape(channels, *[1] * len(space))
         epilogue = epilogue.after(f"product0 -= {call.zero_point} * weight_sum;", weight_sum=sums)
+    patches = _patches(build, x, call, tuple(space))
+    if call.groups == 1 and out.format.packing == "channels":
+        # The images of a batch are then simply more rows, which fill their tiles better.
+        operands = {n: v.broadcast(*out.shape).move_last(1) for n, v in epilogue.operands.items()}
+        rows = patches.reshape(1, *patches.rows().shape)
+        contract(build, out.move_last(1), rows, filters, Epilogue(epilogue.statement, operands))
+        return
     filters = filters.broadcast(batches, *filters.shape)
     filters = filters.reshape(batches * call.groups, *filters.shape[2:])
-    contract(build, out, filters, _patches(build, x, call, tuple(space)), epilogue)
+    contract(build, out, filters, patches, epilogue)
 
 
 def conv_with_clamp(

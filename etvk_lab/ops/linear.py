@@ -141,20 +141,28 @@ def lower_linear(
     if is_matvec(build, rows.shape[0]):
         matvec(build, out, rows.reshape(1, *rows.shape), weights, epilogue, norm)
         return
-    # With many rows, every tile would repeat the norm, and hold too many sums for several parts.
+    # With many rows, every tile would repeat the norm.
     if norm is not None:
         normed = build.scratch("normed", rows.shape, x.dtype, layout=Layout(x.format.storage))
         lower_rms_norm(build, normed, rows, *norm)
         rows = normed
-    rows = rows.reshape(1, *rows.shape)
-    if parts == 1:
-        multiply(build, out, rows, weights, epilogue)
-        return
-    shape = (*matrix[:2], parts * matrix[2])
-    wide = build.scratch("products", shape, x.dtype, layout=Layout(out.format.storage))
-    multiply(build, wide, rows, weights)
-    products = {f"product{i}": wide.narrow(2, i * matrix[2], matrix[2]) for i in range(parts)}
-    build.pointwise(out, statement, {**products, **epilogue.operands})
+    multiply(build, out, rows.reshape(1, *rows.shape), weights, epilogue)
+
+
+def _lower_float(
+    build: Builder, out: View, x: View, w: View, bias: View | None, epilogue: Epilogue = NO_EPILOGUE
+) -> View | None:
+    # Sequence-first models have results [S, 1, N]. As a texture that is one texel high, and slow.
+    thin = out.format.is_texture and out.rank > 2 and out.shape[-2] == 1 and out.shape[0] != 1
+    target = out
+    if thin and build.free_layout and epilogue is NO_EPILOGUE:
+        how: dict[str, Any] = {
+            "layout": Layout("texture"),
+            "exact": out.format.stored == torch.float32,
+        }
+        target = build.scratch("rows", out.rows().shape, out.dtype, **how).reshape(*out.shape)
+    lower_linear(build, target, x, float_weights(build, [w]), [bias], epilogue=epilogue)
+    return None if target is out else target
 
 
 _Q4_TYPES = (dtypes.FLOATS, frozenset({torch.uint8}), dtypes.FLOATS)
@@ -171,9 +179,7 @@ LINEAR = register(
     lambda input, weight, bias=None: linear(input, weight, bias),
     features=FLOAT_ROWS,
     shape=_linear_shape,
-    lower=lambda build, out, x, w, bias, **fused: lower_linear(
-        build, out, x, float_weights(build, [w]), [bias], **fused
-    ),
+    lower=_lower_float,
     takes_epilogue=True,
     cases=[
         Case(tensor(1, 1, 67), weight(13, 67), weight(13)),
@@ -193,7 +199,12 @@ LINEAR_Q4 = register(
         build, out, x, packed_weights(build, [w], [scales], group), [bias], **fused
     ),
     takes_epilogue=True,
-    cases=[_q4_case(1, 192, 13, 64), _q4_case(2, 36, 7, 12), _q4_case(37, 96, 35, 32)],
+    cases=[
+        _q4_case(1, 192, 13, 64),
+        _q4_case(2, 36, 7, 12),
+        _q4_case(37, 96, 35, 32),
+        _q4_case(259, 12, 5, 4),
+    ],
 )
 
 

@@ -134,6 +134,20 @@ def _rope_shape(
     return Spec(x.shape, x.dtype)
 
 
+def rotation_operands(
+    batch: Sequence[Size], cos: View, sin: View, pairing: str, norms: Mapping[str, Sequence[Any]]
+) -> tuple[dict[str, View], dict[str, Any]]:
+    """The views and the constants that `include/rotation.glsl` needs."""
+    rows, width = cos.shape[-2:]
+    reads = {
+        name: table.broadcast(*batch, rows, width).reshape(sizes.product(batch), rows, width)
+        for name, table in {"cosine": cos, "sine": sin}.items()
+    }
+    reads |= {f"{name}_weight": weight for name, (weight, _) in norms.items()}
+    epsilons = tuple((name, float(eps)) for name, (_, eps) in norms.items())
+    return reads, {"pairing": pairing, "epsilons": epsilons, "TABLE_WIDTH": width}
+
+
 def rotate(
     build: Builder,
     tensors: Mapping[str, tuple[View, View]],
@@ -162,38 +176,35 @@ def rotate(
     *batch, length, _, depth = next(iter(tensors.values()))[0].shape
     batches = sizes.product(batch)
 
-    def by_batch(view: View, rank: int) -> View:
-        return view.reshape(batches, *view.shape[-rank:])
+    def by_batch(view: View) -> View:
+        return view.reshape(batches, *view.shape[-3:])
 
-    cos, sin = (by_batch(table.broadcast(*batch, *table.shape[-2:]), 2) for table in (cos, sin))
-    sources = {name: by_batch(source, 3) for name, (source, _) in tensors.items()}
-    targets = {f"{name}_out": by_batch(target, 3) for name, (_, target) in tensors.items()}
+    reads, constants = rotation_operands(batch, cos, sin, pairing, norms)
+    sources = {name: by_batch(source) for name, (source, _) in tensors.items()}
+    targets = {f"{name}_out": by_batch(target) for name, (_, target) in tensors.items()}
     heads = tuple(view.shape[2] for view in sources.values())
     cluster_size = power_of_two(sizes.divide_up(depth, 4), 1, MAX_NORMED_DEPTH) if norms else None
     texels = batches * length * sum(heads) * (cluster_size or sizes.divide_up(depth, 4))
-    weights = {f"{name}_weight": weight for name, (weight, _) in norms.items()}
     threads = min(256, build.device.max_threads)
-    outside = f"a position lies outside the {cos.shape[1]} rows of the tables"
+    outside = f"a position lies outside the {cos.shape[-2]} rows of the tables"
     if positions is not None:
-        build.require_range(positions, 0, cos.shape[1], outside)
+        build.require_range(positions, 0, cos.shape[-2], outside)
     build.dispatch(
         "rotary",
-        {**sources, **weights, "cosine": cos, "sine": sin, "positions": positions},
+        {**sources, **reads, "positions": positions},
         targets,
         [sizes.divide_up(texels, threads)],
         [threads],
         flops=12 * texels,
         fault=outside,
         heads=tuple(zip(sources, heads, strict=True)),
-        pairing=pairing,
-        epsilons=tuple((name, float(eps)) for name, (_, eps) in norms.items()),
         CLUSTER_SIZE=cluster_size,
         B=batches,
         S=length,
         D=depth,
         HEADS=sum(heads),
-        TABLE_ROWS=cos.shape[1],
-        TABLE_WIDTH=cos.shape[2],
+        TABLE_ROWS=cos.shape[-2],
+        **constants,
     )
 
 

@@ -11,11 +11,12 @@ from ..base import dtypes
 from ..base.options import Layout
 from ..codegen.builder import Builder
 from ..codegen.views import View
-from .attention import CacheCall, over_cache, sdpa_with_kv_cache
+from .attention import CacheCall, cache_rows, over_cache, sdpa_with_kv_cache
 from .attention_kernels import attend
+from .decoding_kernels import NewRow, decode, takes_new_row
 from .registry import FLOAT_ROWS, Op
 from .rms_norm import rms_norm
-from .rotary import apply_rotary_emb, apply_rotary_emb_hf, rotate, rotation
+from .rotary import apply_rotary_emb, apply_rotary_emb_hf, rotate, rotation, rotation_operands
 
 
 def _reference(
@@ -46,12 +47,18 @@ def _lower(
     settings: dict[str, Any],
     norms: dict[str, list[Any]],
 ) -> None:
-    length, layout = q.shape[1], Layout(out.format.storage, pad=build.options.pad)
+    call = CacheCall(q, k_cache, v_cache, **settings)
+    attention, rows = over_cache(call), cache_rows(call)
+    cos, sin, pairing = rotation(q.shape[1], *tables)
+    if takes_new_row(build, attention):
+        reads, constants = rotation_operands(q.shape[:1], cos, sin, pairing, norms)
+        decode(build, out, attention, NewRow({"k": k, "v": v, **reads}, rows, constants))
+        return
+    layout = Layout(out.format.storage, pad=build.options.pad)
     rotated = build.scratch("q", q.shape, q.dtype, layout=layout)
-    k_rows, v_rows = (cache.narrow(1, settings["pos"], length) for cache in (k_cache, v_cache))
-    tensors = {"q": (q, rotated), "k": (k, k_rows), "v": (v, v_rows)}
-    rotate(build, tensors, *rotation(length, *tables), norms=norms)
-    attend(build, out, over_cache(CacheCall(rotated, k_cache, v_cache, **settings)))
+    tensors = {"q": (q, rotated), "k": (k, rows["k_out"]), "v": (v, rows["v_out"])}
+    rotate(build, tensors, cos, sin, pairing, norms=norms)
+    attend(build, out, replace(attention, q=rotated))
 
 
 ROTARY_ATTENTION = Op(

@@ -9,6 +9,7 @@ from ..base.sizes import Size
 from ..codegen.builder import Builder, Views
 
 MAX_CLUSTER_SIZE = 256
+_LONG_ROW = 32768
 
 
 def power_of_two(size: Size, low: int, high: int) -> int:
@@ -21,12 +22,14 @@ def _cluster_shape(build: Builder, rows: Size, length: Size, texture: bool) -> t
     device = build.device
     wide = device.subgroups and device.subgroup_size >= 8 and device.subgroup_range[0] >= 4
     interleave = 4 if texture and wide and sizes.largest(rows) >= 4 else 1
-    most = min(MAX_CLUSTER_SIZE * min(interleave, 2), device.max_threads)
-    # Each thread takes about two texels. With enough rows to occupy the GPU, one subgroup per row
-    # needs no barrier.
+    # Each thread takes about two texels. With enough rows to occupy the GPU it takes four, as
+    # smaller clusters need fewer barriers. Only a very long row repays the largest workgroup.
     crowded = sizes.largest(rows) >= 4 * device.subgroup_size**2
-    widest = device.subgroup_size if crowded else most
-    cluster_size = power_of_two(sizes.divide_up(length, 8), 1, widest // interleave)
+    most = MAX_CLUSTER_SIZE * (4 if sizes.largest(length) >= _LONG_ROW else min(interleave, 2))
+    most = min(most, device.max_threads)
+    wanted = sizes.divide_up(length, 16 if crowded else 8)
+    widest = device.subgroup_size if crowded and device.narrow_subgroups else most
+    cluster_size = power_of_two(wanted, 1, widest // interleave)
     return cluster_size, interleave, max(cluster_size * interleave, min(128, most))
 
 

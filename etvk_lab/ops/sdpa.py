@@ -7,11 +7,13 @@ from dataclasses import replace
 import torch
 
 from ..base import dtypes, sizes
+from ..base.options import Layout
 from ..base.sizes import Shape, Size
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .attention import Mask, check_dropout
-from .attention_kernels import Attention, attend
+from .attention_kernels import attend
+from .attention_operands import Attention
 from .cases import Case, tensor
 from .registry import FLOAT_ROWS, Need, Operand, Spec, register
 from .shapes import need_broadcast
@@ -59,7 +61,7 @@ def _lower_heads_first(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> None:
+) -> View | None:
     batch, kv_heads = out.shape[:-3], _kv_heads(k.shape, v.shape)
     q = q.broadcast(*out.shape[:-1], q.shape[-1])
     k, v = (view.broadcast(*batch, kv_heads, *view.shape[-2:]) for view in (k, v))
@@ -69,8 +71,18 @@ def _lower_heads_first(
         return view.broadcast(*batch, *inner).reshape(sizes.product(batch), *inner)
 
     mask = mask and four_axes(mask.broadcast(*q.shape[:-1], k.shape[-2]))
-    out, q, k, v = (four_axes(view).permute(0, 2, 1, 3) for view in (out, q, k, v))
-    attend(build, out, Attention(q, k, v, mask, 0 if is_causal else None, scale))
+    q, k, v = (four_axes(view).permute(0, 2, 1, 3) for view in (q, k, v))
+    attention = Attention(q, k, v, mask, 0 if is_causal else None, scale)
+    if out.rank != 4 or not build.free_layout or not sizes.divisible(out.shape[3], 8):
+        attend(build, four_axes(out).permute(0, 2, 1, 3), attention)
+        return None
+    # Models join each row's heads next. Stored in that order, the result needs no copy for it.
+    batches, heads, length, depth = out.shape
+    how = {"layout": Layout(out.format.storage), "exact": out.format.stored == torch.float32}
+    rows = build.scratch("heads", (batches, length, heads * depth), out.dtype, **how)
+    rows = rows.reshape(batches, length, heads, depth)
+    attend(build, rows, attention)
+    return rows.permute(0, 2, 1, 3)
 
 
 register(
@@ -110,8 +122,8 @@ def _sdpa(
 
 def _lower_sdpa(
     build: Builder, out: View, q: View, k: View, v: View, mask: View | None, scale: float
-) -> None:
-    _lower_heads_first(build, out, q, k, v, mask, scale=scale)
+) -> View | None:
+    return _lower_heads_first(build, out, q, k, v, mask, scale=scale)
 
 
 register(

@@ -1,10 +1,8 @@
-{% set parts = PARTS | default(1) %}
 {% set number = "int" if INT8_LENGTH is defined else "float" %}
+{% set given = bindings | selectattr("name", "in", operands) | list %}
+{% macro products(type="") %}{% for part in range(PARTS) %}{{ ", " if part else "" }}{{ type }}product{{ part }}{% endfor %}{% endmacro %}
 // What follows the product (a bias, an activation, a residual) is applied before it is stored.
-{{ out.type }} finish(int batch, int m, int n{% for part in range(parts) %}, {{ number }} product{{ part }}{% endfor %}) {
-{% for binding in bindings if binding.name in operands %}
-  {{ binding.type }} {{ binding.name }} = {{ binding.name }}_load(batch, m, n);
-{% endfor %}
+{{ out.type }} finish_values({{ products(number ~ " ") }}{% for x in given %}, {{ x.type }} {{ x.name }}{% endfor %}) {
   {{ out.type }} result;
   {{ epilogue | indent(2) }}
   return result;
@@ -13,10 +11,18 @@
 
 void finish4(int batch, int m, int n, {{ "ivec4" if number == "int" else "vec4" }} products) {
   if (m >= M || n >= N) return;
+{% for x in given %}
+  {{ x.type4 }} {{ x.name }} = {{ x.name }}_load4(batch, m, n);
+{% endfor %}
   {{ out.type4 }} results = {{ out.type4 }}(0);
-  [[unroll]] for (int lane = 0; lane < 4; lane++) {
-    if (n + lane < N) results[lane] = finish(batch, m, n + lane, products[lane]);
+  [[unroll]] for (int i = 0; i < 4; i++) {
+    if (N % 4 == 0 || n + i < N) results[i] = finish_values(products[i]{% for x in given %}, {{ x.name }}[i]{% endfor %});
   }
   out_store4(batch, m, n, results);
+}
+{% else %}
+
+{{ out.type }} finish(int batch, int m, int n, {{ products(number ~ " ") }}) {
+  return finish_values({{ products() }}{% for x in given %}, {{ x.name }}_load(batch, m, n){% endfor %});
 }
 {% endif %}

@@ -41,11 +41,8 @@ ivec4 {{ function }}(int batch, int row, int k) {
 }
 {% endfor %}
 {% else %}
-#define Number float
-#define Number4 vec4
+{% include "include/floats.glsl" %}
 {% include "include/weights.glsl" %}
 
 vec4 input4(int batch, int m, int k) { return x_load4(batch, m, k); }
-float dot4(vec4 a, vec4 b) { return dot(a, b); }
-vec4 times(vec4 a, float b) { return a * b; }
 {% endif %}

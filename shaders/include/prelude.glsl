@@ -36,8 +36,24 @@ float sum4(vec4 x) { return (x.x + x.y) + (x.z + x.w); }
 
 float max4(vec4 x) { return max(max(x.x, x.y), max(x.z, x.w)); }
 
+// Keeps the loads above it together. To save registers, a compiler may otherwise move each down to
+// its use, and wait for them one after another. No shared memory is involved, so it costs nothing.
+#define load_fence() memoryBarrierShared()
+
+float dot8(mat2x4 a, mat2x4 b) { return dot(a[0], b[0]) + dot(a[1], b[1]); }
+
+// sums + m * v, in the order that makes each product one fused multiply-add.
+vec4 multiply_add(mat4 m, vec4 v, vec4 sums) { return sums + m[0] * v.x + m[1] * v.y + m[2] * v.z + m[3] * v.w; }
+
 // Four halves from two 32-bit words.
 vec4 unpack_halves(uvec2 words) { return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y)); }
+
+// Eight halves in 16 bytes, and back.
+uvec4 pack_eight(mat2x4 m) {
+  return uvec4(packHalf2x16(m[0].xy), packHalf2x16(m[0].zw), packHalf2x16(m[1].xy), packHalf2x16(m[1].zw));
+}
+
+mat2x4 unpack_eight(uvec4 words) { return mat2x4(unpack_halves(words.xy), unpack_halves(words.zw)); }
 
 // GLSL's built-ins leave NaN, poles and arguments outside their domain undefined, and most promise
 // a small absolute error near the origin only. From here on, functions give PyTorch's values.

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import torch
 
-from ...graph.nodes import Node, Value
+from ...codegen.views import IndexMap, flat_index, indices
+from ...graph.nodes import Node, Value, with_sizes
 from ...ops.copies import COPIES
 from ...ops.linear import LINEAR, LINEAR_Q4
 from ...ops.quantization import limits_of
@@ -89,11 +90,33 @@ def quantize_once(graph: Rewriter, node: Node) -> bool:
     return True
 
 
+def _keeps_order(graph: Rewriter, node: Node) -> bool:
+    """Whether a node is a reshape by any name, such as a transposition of an axis of length 1."""
+    if node.op is VIEW:
+        return _is_plain_view(graph, node)
+    if not node.op.view or node.returns_list or len(node.inputs) != 1 or not graph.can_move(node):
+        return False
+    (result,), (_, *rest) = node.outputs, with_sizes(node.arguments).values()
+    x, out = (
+        IndexMap(shape, (flat_index(indices(shape), shape),))
+        for shape in (node.inputs[0].shape, result.shape)
+    )
+    same = out.numel == x.numel and node.op.view(out, x, *rest) == out
+    return same and result.name not in graph.keep
+
+
+def _feeds_pointwise(graph: Rewriter, value: Value) -> bool:
+    return any(
+        user.op.formula or (_keeps_order(graph, user) and _feeds_pointwise(graph, user.outputs[0]))
+        for user in graph.users[value]
+    )
+
+
 def _view_of_rows(graph: Rewriter, node: Node) -> Node | None:
     """The view that alone reads a node's result, if it leaves the last dim as it is."""
     result = node.outputs[0]
     view = next(iter(graph.users[result]), None)
-    if view is None or not _is_plain_view(graph, view) or graph.absorbable(result, view) is None:
+    if view is None or not _keeps_order(graph, view) or graph.absorbable(result, view) is None:
         return None
     return view if result.shape and view.outputs[0].shape[-1:] == result.shape[-1:] else None
 
@@ -123,8 +146,7 @@ def view_before_linear(graph: Rewriter, node: Node) -> bool:
     view, bias = _view_of_rows(graph, node), node.arguments["bias"]
     if view is None or (bias is not None and len(bias.shape) > 1):
         return False
-    feeds_pointwise = any(user.op.formula for user in graph.users[view.outputs[0]])
-    return feeds_pointwise and _view_first(graph, node, view)
+    return _feeds_pointwise(graph, view.outputs[0]) and _view_first(graph, node, view)
 
 
 def view_before_norm(graph: Rewriter, node: Node) -> bool:

@@ -14,8 +14,8 @@ from ...base.files import user_path
 from ...base.options import Options
 from ...gpu.device import open_device
 from ...graph.graph import Graph
-from ...ops.attention_kernels import DEFAULT_ALIGN
 from ...ops.registry import REGISTRY, Op
+from ...ops.staged_attention_kernels import DEFAULT_ALIGN
 
 Fingerprint = dict[str, object]
 """For each thing that can change under a graph, by name, a value that changes with it."""

@@ -1,0 +1,164 @@
+// out[b, 0, head] = sum over key of softmax(scores)[key] * values[b, key, head / SHARING], for one row.
+//
+// q: [B, 1, H, D]; keys: [B, L, KV_HEADS, D]; values: [B, L, KV_HEADS, DV]; out: [B, 1, H, DV]. One
+// row would leave a GPU idle, so the keys are shared out: among PARTITIONS workgroups, and in each
+// among clusters, whose threads hold eight elements of a head each. Every cluster keeps an online
+// softmax, as in attention_flash.glsl, for TILE_ROWS heads that share a KV head.
+{% if k %}
+// The step's own k and v, [B, 1, KV_HEADS, D], are the last key. They are written to the caches
+// here, and never read back, so no workgroup waits for another.
+{% endif %}
+{% set cluster_type = "vec4" %}
+{% include "include/cluster.glsl" %}
+{% include "include/score.glsl" %}
+{% include "include/partitions.glsl" %}
+{% if cosine %}
+{% set turned = ["q", "k"] %}
+{% include "include/rotation.glsl" %}
+{% endif %}
+
+#define CLUSTERS (THREADS / CLUSTER_SIZE)
+#define TEXELS ((DV + 3) / 4)
+#define OWN (8 * THREAD_IN_CLUSTER)  // a thread's first element in a head
+#define WITHIN(depth) (depth == 8 * CLUSTER_SIZE || OWN < depth)
+
+shared vec2 cluster_statistics[TILE_ROWS][CLUSTERS];
+shared vec4 cluster_sums[TILE_ROWS][CLUSTERS][2 * CLUSTER_SIZE + 1];
+shared bool is_last;
+
+mat2x4 queries[TILE_ROWS], sums[TILE_ROWS];
+float peaks[TILE_ROWS], totals[TILE_ROWS];
+
+// Halves stay packed until they are used. That saves registers, and nothing waits for them sooner.
+{% set held, load, unpack = ("uvec4", "load_halves", "unpack_eight") if halves else ("mat2x4", "load2x4", "") %}
+{{ held }} own_keys[4], own_values[4];
+{% for name in (["q", "k"] if k else ["q"]) %}
+
+mat2x4 new_{{ name }}(int b, int head) {
+  mat2x4 plain = WITHIN(D) ? {{ name }}_load2x4(b, 0, head, OWN) : mat2x4(0.0);
+{% if cosine %}
+  mat2x4 result = mat2x4(0.0);
+  if (WITHIN(D)) result[0] = turned_{{ name }}(b, 0, head, OWN, 0);
+  if (WITHIN(D) && (D % 8 == 0 || OWN + 4 < D)) result[1] = turned_{{ name }}(b, 0, head, OWN + 4, 0);
+{% for normed, epsilon in epsilons if normed == name %}
+  result *= inversesqrt(cluster_sum(vec4(dot8(plain, plain))).x / float(D) + {{ "%.9e" % epsilon }});
+{% endfor %}
+  return result;
+{% else %}
+  return plain;
+{% endif %}
+}
+{% endfor %}
+
+// A cluster takes four keys in each pass. Those past the end get no weight and no value.
+void fetch(int b, int key_head, int start) {
+  {{ gpu_unroll }} for (int i = 0; i < 4; i++) {
+    int wanted = start + i * CLUSTERS + CLUSTER_ID, key = min(wanted, CACHED_KEYS - 1);
+    own_keys[i] = WITHIN(D) ? keys_{{ load }}(b, key, key_head, OWN) : {{ held }}(0);
+    own_values[i] = WITHIN(DV) && key == wanted ? values_{{ load }}(b, key, key_head, OWN) : {{ held }}(0);
+  }
+}
+
+void add_keys(int b, int head, int row, int start) {
+  vec4 scores;
+  [[unroll]] for (int i = 0; i < 4; i++) scores[i] = dot8(queries[row], {{ unpack }}(own_keys[i]));
+  scores = cluster_sum(scores);
+  [[unroll]] for (int i = 0; i < 4; i++) {
+    int key = start + i * CLUSTERS + CLUSTER_ID;
+    scores[i] = key < CACHED_KEYS ? score(b, head, 0, key, scores[i]) : -INFINITY;
+  }
+  float peak = max(peaks[row], max4(scores)), shrink = exp(peaks[row] - peak);
+  vec4 weights = exp(scores - peak);
+  peaks[row] = peak;
+  totals[row] = totals[row] * shrink + sum4(weights);
+  sums[row] *= shrink;
+  [[unroll]] for (int i = 0; i < 4; i++) sums[row] += weights[i] * {{ unpack }}(own_values[i]);
+}
+{% if k %}
+
+void add_new_key(int b, int first_head) {
+  int key_head = first_head / SHARING;
+  mat2x4 key = new_k(b, key_head), value = WITHIN(DV) ? v_load2x4(b, 0, key_head, OWN) : mat2x4(0.0);
+  [[unroll]] for (int row = 0; row < TILE_ROWS; row++) {
+    float own_score = SCALE * cluster_sum(vec4(dot8(queries[row], key))).x;
+    if (CLUSTER_ID != 0) continue;
+    peaks[row] = max(own_score, LOWEST);
+    totals[row] = exp(own_score - peaks[row]);
+    sums[row] = totals[row] * value;
+  }
+  if (CLUSTER_ID != 0 || first_head % SHARING != 0) return;
+  [[unroll]] for (int i = 0; i < 2; i++) {
+    if (OWN + 4 * i < D) k_out_store4(b, 0, key_head, OWN + 4 * i, key[i]);
+    if (OWN + 4 * i < DV) v_out_store4(b, 0, key_head, OWN + 4 * i, value[i]);
+  }
+}
+{% endif %}
+
+#define OWN_CLUSTERS ((CLUSTERS + CLUSTER_SIZE - 1) / CLUSTER_SIZE)
+JOINER(join_clusters, OWN_CLUSTERS)
+
+// Joins the workgroup's clusters. Each now takes one texel, and its threads share the others' parts.
+void store_rows(int b, int first_head, int partitions) {
+  [[unroll]] for (int row = 0; row < TILE_ROWS; row++) {
+    if (THREAD_IN_CLUSTER == 0) cluster_statistics[row][CLUSTER_ID] = vec2(peaks[row], totals[row]);
+    [[unroll]] for (int i = 0; i < 2; i++) cluster_sums[row][CLUSTER_ID][2 * THREAD_IN_CLUSTER + i] = sums[row][i];
+  }
+  barrier();
+  for (int first = 0; first < TILE_ROWS * TEXELS; first += CLUSTERS) {
+    int own = min(first + CLUSTER_ID, TILE_ROWS * TEXELS - 1), row = own / TEXELS, texel = own % TEXELS;
+    Part parts[OWN_CLUSTERS];
+    [[unroll]] for (int i = 0; i < OWN_CLUSTERS; i++) {
+      int wanted = i * CLUSTER_SIZE + THREAD_IN_CLUSTER, at = min(wanted, CLUSTERS - 1);
+      vec2 statistics = cluster_statistics[row][at];
+      parts[i] = Part(wanted < CLUSTERS ? statistics.x : -INFINITY, statistics.y, cluster_sums[row][at][texel]);
+    }
+    Part part = join_clusters(parts);
+    if (THREAD_IN_CLUSTER != 0 || own != first + CLUSTER_ID) continue;
+#if HAS_OUT
+    if (partitions == 1) { store_result(b, first_head + row, 4 * texel, part); continue; }
+#endif
+#if HAS_PARTIAL
+    partial_store4(b, first_head + row, GROUP.y, 4 + 4 * texel, part.sums);
+    if (texel == 0) partial_store4(b, first_head + row, GROUP.y, 0, vec4(part.peak, part.total, 0.0, 0.0));
+#endif
+  }
+}
+
+void main() {
+  int first_head = GROUP.x * TILE_ROWS, key_head = first_head / SHARING, b = GROUP.z;
+  int start = GROUP.y * PASS_KEYS, partitions = partitions_for(CACHED_KEYS);
+  if (GROUP.y >= partitions || first_head >= H || b >= B || S == 0) return;
+
+  if (start < CACHED_KEYS) fetch(b, key_head, start);  // first, since it takes the longest
+  [[unroll]] for (int row = 0; row < TILE_ROWS; row++) {
+    queries[row] = new_q(b, first_head + row);
+    peaks[row] = LOWEST, totals[row] = 0.0, sums[row] = mat2x4(0.0);
+  }
+{% if k %}
+  if (GROUP.y == partitions - 1) add_new_key(b, first_head);
+{% endif %}
+  while (start < CACHED_KEYS) {
+    {{ gpu_unroll }} for (int row = 0; row < TILE_ROWS; row++) add_keys(b, first_head + row, row, start);
+    start += partitions * PASS_KEYS;
+    if (start < CACHED_KEYS) fetch(b, key_head, start);
+  }
+  store_rows(b, first_head, partitions);
+
+#if HAS_ARRIVALS
+  // The workgroup that finishes last joins the partitions, which saves a dispatch.
+  if (partitions == 1) return;
+  int counter = arrivals_offset(b, first_head);
+  memoryBarrierBuffer();
+  barrier();
+  if (THREAD == 0) is_last = atomicAdd(arrivals_data[counter], 1) == partitions - 1;
+  barrier();
+  if (!is_last) return;
+  memoryBarrierBuffer();
+  if (THREAD == 0) arrivals_data[counter] = 0;  // for the next call
+  for (int first = 0; first < TILE_ROWS * TEXELS; first += CLUSTERS) {
+    int own = min(first + CLUSTER_ID, TILE_ROWS * TEXELS - 1), head = first_head + own / TEXELS, d = 4 * (own % TEXELS);
+    Part whole = merged(b, head, d, partitions);
+    if (THREAD_IN_CLUSTER == 0 && own == first + CLUSTER_ID) store_result(b, head, d, whole);
+  }
+#endif
+}
