@@ -112,7 +112,7 @@ class Commands(Owner):
         resources: Sequence[Resource | BufferRange],
         groups: Sequence[int],
         push: bytes = bytes(4),
-        first: Sequence[int] = (0, 0, 0),
+        first: Sequence[int] | None = None,
     ) -> None:
         """Run a shader, with `push` as its push constants, from the workgroup `first` on."""
         key = (pipeline, *resources)
@@ -126,7 +126,7 @@ class Commands(Owner):
         lib.vkCmdPushConstants(
             self.handle, pipeline.layout, stage, 0, len(push), ffi.from_buffer(push)
         )
-        if any(first):
+        if first is not None:  # even for zeros: a driver may keep the base of the launch before
             lib.vkCmdDispatchBase(self.handle, *first, *groups)
         else:
             lib.vkCmdDispatch(self.handle, *groups)

@@ -59,7 +59,8 @@ def _flash_shape(build: Builder, attention: Attention) -> tuple[int, int, int] |
     )
     for rows, keys, cluster_size in ((64, 32, 8), (32, 32, 16), (16, 16, 16), (8, 8, 8)):
         needed = keys * (key + value) + rows * (key + 4 * keys)
-        if needed + _SHARED_SLACK <= build.device.max_shared_bytes:
+        few_sums = value <= 16 * (2 * cluster_size + 1) or rows < 64  # or they would spill
+        if few_sums and needed + _SHARED_SLACK <= build.device.max_shared_bytes:
             return rows, keys, cluster_size
     return None
 
@@ -98,7 +99,7 @@ def _fragment_shape(build: Builder, attention: Attention) -> tuple[int, int] | N
     fragment_rows, *others = device.cooperative_matrix
     rows, cluster_size = 4 * fragment_rows, device.subgroup_size // fragment_rows
     halves = sum(_depths(attention, max(others)).values()) + 16  # of a key and a value, padded
-    for keys in (64, 32):
+    for keys in (64, 32) if halves <= 144 else (32,):  # wide heads leave fewer registers for a tile
         needed = 2 * keys * halves + rows * (6 * keys + 40)  # a score and a weight take six bytes
         runs = 8 <= 8 * cluster_size <= keys and rows * cluster_size <= device.max_threads
         if runs and needed <= device.max_shared_bytes:

@@ -15,6 +15,7 @@ from ...base.errors import LabError
 from ...measure.comparison import judge
 from ...measure.profile import sample
 
+_WARM_UP_SECONDS = 0.3  # until an idle GPU's clocks have risen
 SAMPLES = {"cuda": 25, "cpu": 3}
 KHR_MATRICES: dict[str, Any] = {"limits": Limits(without=frozenset({"cooperative_matrix2"}))}
 NO_MATRICES: dict[str, Any] = {"limits": Limits(without=frozenset({"cooperative_matrix"}))}
@@ -70,7 +71,9 @@ def wall_microseconds(call: Callable[[], Any], fewest: int) -> np.ndarray:
         call()
         return (time.perf_counter() - start) * 1e6
 
-    sample(timed, 1)  # warms up
+    warm = time.perf_counter() + _WARM_UP_SECONDS
+    while time.perf_counter() < warm:
+        call()
     return sample(timed, fewest)
 
 
