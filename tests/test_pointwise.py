@@ -21,7 +21,9 @@ SIZES += [math.pi, 87, 100, 355, 4095.7, 1e5, 12345678, 1e20, math.inf]
 
 def special(dtype):
     if dtype.is_floating_point:
-        return torch.tensor([*SIZES, *(-float(size) for size in SIZES), math.nan]).to(dtype)
+        # Made in its dtype, since the sign of a NaN that is cast to bfloat16 depends on the CPU.
+        numbers = torch.tensor([*SIZES, *(-float(size) for size in SIZES)]).to(dtype)
+        return torch.cat([numbers, torch.tensor([math.nan], dtype=dtype)])
     if dtype == torch.bool:
         return torch.tensor([False, True])
     ends = torch.iinfo(dtype)
@@ -132,7 +134,7 @@ def test_every_core_pointwise_op_has_a_kernel():
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtypes.name)
 def test_special_values(dtype):
     calls = distinct_calls(dtype)
-    if dtype == torch.float32:  # GELU has a better oracle below
+    if dtype.is_floating_point:  # GELU has a better oracle below
         calls = [call for call in calls if call[0].short_name != "gelu"]
     assert len(calls) > 50
     assert "\n".join(disagreements(calls)) == ""
@@ -166,13 +168,22 @@ def test_functions_keep_a_relative_error_across_magnitudes():
     assert "\n".join(disagreements(calls)) == ""
 
 
-def test_both_gelus_are_right_in_their_tails():
+@pytest.mark.parametrize("dtype", sorted(dtypes.FLOATS, key=str), ids=dtypes.name)
+def test_both_gelus_are_right_in_their_tails(dtype):
     """PyTorch's own cancel there, even in doubles, so the oracle is their definitions."""
-    x = torch.cat([torch.linspace(-8, 8, 801), special(torch.float32)])
+    x = torch.cat([torch.linspace(-8, 8, 801).to(dtype), special(dtype)])
     plain, tanh = run([("gelu", [x], {"approximate": form}) for form in ("none", "tanh")])
     x = x.double()
     assert agrees(plain, 0.5 * x * torch.erfc(-x / math.sqrt(2))).all()
     assert agrees(tanh, x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))).all()
+
+
+@pytest.mark.parametrize("dtype", sorted(dtypes.FLOATS, key=str), ids=dtypes.name)
+def test_a_nan_keeps_its_sign(dtype):
+    x = torch.tensor([math.nan, math.nan], dtype=dtype)
+    x.view(torch.uint8)[-1] |= 0x80
+    signs, ones = run([("signbit", [x], {}), ("copysign", [torch.ones_like(x), x], {})])
+    assert (signs.tolist(), ones.tolist()) == ([False, True], [1, -1])
 
 
 def test_whole_quotients_are_exact():

@@ -21,11 +21,12 @@ vec4 round_half(vec4 x) {
 }
 float round_half(float x) { return round_half(vec4(x)).x; }
 
-// The nearest bfloat16, ties to even. A NaN is replaced, as rounding could carry out of it.
+// The nearest bfloat16, ties to even. A NaN keeps only its sign, as rounding could carry out of it.
 vec4 round_bfloat(vec4 x) {
   uvec4 bits = floatBitsToUint(x);
   uvec4 rounded = bits + 0x7fffu + (bits >> 16 & 1u) & 0xffff0000u;
-  return uintBitsToFloat(mix(rounded, uvec4(0x7fc00000u), greaterThan(bits & 0x7fffffffu, uvec4(0x7f800000u))));
+  uvec4 quiet = bits & 0x80000000u | 0x7fc00000u;
+  return uintBitsToFloat(mix(rounded, quiet, greaterThan(bits & 0x7fffffffu, uvec4(0x7f800000u))));
 }
 float round_bfloat(float x) { return round_bfloat(vec4(x)).x; }
 
