@@ -10,7 +10,9 @@ import functools
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from string import ascii_uppercase
 from typing import NamedTuple
+from unicodedata import east_asian_width
 
 from ..graph.graph import Graph
 from .boxes import Arrow, Box, boxes_and_arrows
@@ -28,6 +30,8 @@ _FILLS = {
     "output": "#dcebfd",
 }
 _MARGIN, _LONGEST_TEXT = 16, 40
+_EMS = {"fijlrtI .,:;'()[]-": 0.3, "mwMW": 0.85, ascii_uppercase: 0.68}
+_TITLE_EM, _DETAIL_EM = 12.6, 10  # a title is set at 11.5, and bold is a tenth wider
 _ROOMY_UP_TO, _QUICK_LAYOUT_FROM = 14, 300
 _graphviz_lock = threading.Lock()  # Graphviz keeps global state
 
@@ -92,11 +96,21 @@ def draw(
 
 
 def _extent(box: Box) -> Point:
-    """Text cannot be measured without the reader's fonts, so widths are generous guesses."""
     if box.kind == "output":
         return 60, 17
-    title, detail = (min(len(text), _LONGEST_TEXT) for text in (box.title, box.detail))
-    return round(max(6.4 * title, 4.7 * detail, 34)) + 18, 29
+    title, detail = _text_width(box.title, _TITLE_EM), _text_width(box.detail, _DETAIL_EM)
+    return max(title, detail, 34) + 18, 29
+
+
+def _text_width(text: str, em: float) -> int:
+    """About its width in Helvetica. The SVG holds it to that, as a reader's font may be wider."""
+    ems = (
+        next((width for letters, width in _EMS.items() if letter in letters), 0.56)
+        if letter.isascii()
+        else (1.0 if east_asian_width(letter) in "WF" else 0.6)
+        for letter in text[:_LONGEST_TEXT]
+    )
+    return round(em * sum(ems))
 
 
 @functools.lru_cache(maxsize=16)
@@ -183,12 +197,17 @@ def _box(box: Box, centre: Point, extent: Point, mark: Mark) -> str:
             shown = escape(content, _LONGEST_TEXT)
             parts.append(f'<text class="{role}" x="{x}" y="{y}" {style}>{shown}</text>')
 
+    def fitted(content: str, em: float) -> str:
+        return f'textLength="{_text_width(content, em)}" lengthAdjust="spacingAndGlyphs"'
+
     ink = f'fill="{_INK}" font-size'
     if box.kind == "output":
         text("title", box.title, width / 2, 12, f'{ink}="10.5" text-anchor="middle"')
     else:
-        text("title", box.title, 9, 12.5, f'{ink}="11.5" font-weight="600"')
-    text("detail", box.detail, 9, 24, f'fill="{_FAINT_INK}" font-size="10"')
+        bold = f'{ink}="11.5" font-weight="600"'
+        text("title", box.title, 9, 12.5, f"{bold} {fitted(box.title, _TITLE_EM)}")
+    faint = f'fill="{_FAINT_INK}" font-size="10"'
+    text("detail", box.detail, 9, 24, f"{faint} {fitted(box.detail, _DETAIL_EM)}")
     for role, content, y, fill in (
         ("figure", mark.figure, -9.5, "#39465a"),
         ("badge", mark.badge, 19, "#7b46b0"),
