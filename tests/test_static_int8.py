@@ -291,7 +291,6 @@ def test_per_token_ops_match_pytorchs(storage):
     def round_trip(x):
         scales, zeros = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
         levels = ops.quantize_per_token(x, scales, zeros, *byte)
-        zeros = zeros.int()  # the lab's have 32 bits, and a trace refuses another dtype
         return zeros, levels, ops.dequantize_per_token(levels, scales, zeros, *byte, x.dtype)
 
     x = torch.randn(2, 4, 37, generator=torch.Generator().manual_seed(0)) * 50
@@ -299,4 +298,19 @@ def test_per_token_ops_match_pytorchs(storage):
     x[0, 3] = torch.tensor([-1, 254, *torch.arange(35) + 0.5])  # ties, with an odd zero point
     with on_vulkan(lab.trace(round_trip, (x,)), storage=storage) as program:
         for found, expected in zip(program(x), round_trip(x), strict=True):
-            torch.testing.assert_close(found, expected, check_dtype=False)
+            torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.slow
+def test_chosen_parameters_leave_a_traced_model_in_pytorchs_dtypes():
+    importlib.import_module("torch.ao.quantization.fx._decomposed")
+
+    def choose(x):
+        ops = torch.ops.quantized_decomposed
+        scales, zeros = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
+        return scales, zeros + 128, *ops.choose_qparams.tensor(x, -128, 127, 1e-7, torch.int8)
+
+    x = torch.randn(3, 37, generator=torch.Generator().manual_seed(0))
+    with pytest.warns(lab.FallbackWarning), lab.compile(lab.trace(choose, (x,))) as program:
+        assert (program.support.runs_on == "cpu").sum() == 2  # the casts to float64
+        torch.testing.assert_close(program(x), choose(x), rtol=1e-6, atol=0)

@@ -30,6 +30,11 @@ from .placeholders import Example, declare_inputs, require
 aten = torch.ops.aten
 _IDENTITIES = {aten.alias, aten.detach, aten.detach_, aten.lift_fresh_copy, aten.lift_fresh}
 _IGNORED = {aten._assert_tensor_metadata}
+# As in ET-VK, their results have 32 bits where PyTorch's have 64.
+_NARROWING = {
+    "quantized_decomposed.choose_qparams.tensor",
+    "quantized_decomposed.choose_qparams_per_token_asymmetric.default",
+}
 _INLINED = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
@@ -105,6 +110,7 @@ class _Importer:
     def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         values: dict[fx.Node, Any] = {}
         given = iter(inputs)
+        narrowed: set[fx.Node] = set()  # by one of those ops, or by an argument that was
 
         def imported(argument: object) -> Any:
             if isinstance(argument, torch.device):
@@ -112,9 +118,13 @@ class _Importer:
             return values[argument] if isinstance(argument, fx.Node) else argument
 
         for node in module.graph.nodes:
-            args, kwargs = map_arguments(imported, [node.args, node.kwargs])
             if node.op == "output":
-                return args[0]
+                for result in filter(narrowed.__contains__, node.all_input_nodes):
+                    values[result] = self._as_exported(result, values[result])
+                return map_arguments(imported, node.args[0])
+            args, kwargs = map_arguments(imported, [node.args, node.kwargs])
+            if str(node.target) in _NARROWING or narrowed.intersection(node.all_input_nodes):
+                narrowed.add(node)
             for value in leaves([args, kwargs]):
                 if isinstance(value, Value) and value in self.writable:
                     self._readers[value].discard(node)
@@ -132,6 +142,15 @@ class _Importer:
                     raise LabError(text) from error.__cause__
             if isinstance(values[node], Value) and values[node] in self.writable:
                 self._readers[values[node]].update(node.users)
+
+    def _as_exported(self, node: fx.Node, value: Any) -> Any:
+        """The value, in the dtype that PyTorch gives it."""
+        if not (isinstance(value, Value) and value.is_tensor):
+            return value
+        self._name, dtype = node.name, node.meta["val"].dtype
+        if value.dtype == dtype:
+            return value
+        return self._add_decomposed(aten._to_copy.default, value, dtype=dtype)
 
     def finish(self, results: list[tuple[Value | None, Any]]) -> None:
         """Each result is an output, or the new contents of a state or an input."""
