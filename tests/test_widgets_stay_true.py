@@ -96,8 +96,11 @@ def test_pins_keep_their_own_graph_and_times(open_workbench):
 
 
 def test_a_sweep_draws_each_pin_and_all_fits_a_narrow_page(open_workbench, jupyterlab):
-    bench = open_workbench()
-    bench.label("Presets").select_option("One linear layer")
+    # An op with no scratch, so that the memory is its input and output whatever kernel runs.
+    jupyterlab.execute(
+        "g = lab.Graph(); g.output(g.op('neg', g.input('x', (1, lab.Dim('S', max=64), 256))))"
+    )
+    bench = open_workbench("g")
     bench.measured()
     for multiple in ("4", "8", "16"):
         bench.press("Pin run")
@@ -116,6 +119,7 @@ def test_a_sweep_draws_each_pin_and_all_fits_a_narrow_page(open_workbench, jupyt
     bench.press("Sweep")
     bench.expect(bench.root.locator(".wb-charts circle")).to_have_count(2 * 4 * 5)
     bench.shows(".wb-charts", "Pin 2: pad S: 4")
+    bench.shows(".wb-charts", "Pin 1, S = 5: 10 KiB")
     bench.shows(".wb-charts", "Pin 2, S = 5: 16 KiB")
     bench.toggle("Storage", "texture")
     bench.expect(bench.root.get_by_text("changed since this sweep")).to_be_visible()
@@ -147,7 +151,6 @@ def test_without_their_kernel_widgets_say_so_and_reopen_as_pictures(jupyterlab):
     shown = page.locator(".jp-OutputArea").inner_text()
     assert "widget" not in shown and "variant" not in shown and "above" in shown
     assert "40 bytes (25%)" in shown and "Matches PyTorch" in shown  # as they were last left
-    jupyterlab.problems[:] = [text for text in jupyterlab.problems if "not found" not in text]
 
     # A driver that crashes takes the kernel with it, and the host marks no widget for that.
     jupyterlab.run("import etvk_lab as lab; lab.LayoutView((2, 3))")
@@ -159,3 +162,7 @@ def test_without_their_kernel_widgets_say_so_and_reopen_as_pictures(jupyterlab):
     expect(warnings).to_have_count(1)
     jupyterlab.wait_for_kernel()
     jupyterlab.execute("import torch, etvk_lab as lab")
+
+    # JupyterLab's own parts, such as its debugger, may have asked something of a kernel that ended.
+    expected = ("not found", "Canceled future for")
+    jupyterlab.problems[:] = [t for t in jupyterlab.problems if not any(e in t for e in expected)]

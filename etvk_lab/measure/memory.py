@@ -87,7 +87,7 @@ def memory_report(executor: Executor) -> MemoryReport:
 
 
 def live_bytes(executor: Executor, call: Call) -> int:
-    """The most that a call's activations fill at once, padding included.
+    """The most that a call's activations and scratch fill at once, padding included.
 
     Memory is allocated for the largest dims, so only this figure follows a call's sizes.
     """

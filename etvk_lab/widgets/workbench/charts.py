@@ -30,7 +30,7 @@ def charts(curves: Curves) -> dict[str, object]:
         sizes = table.assign(amount=table["activation_bytes"] / per_unit, spread=0)
         drawn = [
             _chart("GPU time", time_unit, curves.name, times, colours),
-            _chart("Activations in use, with padding", size_unit, curves.name, sizes, colours),
+            _chart("Activations and scratch, padded", size_unit, curves.name, sizes, colours),
         ]
     return {
         "charts": drawn,
