@@ -39,8 +39,8 @@ void main() {
 {% for tile, binding, texels, depth in [("keys", "k", "KEY_TEXELS", "D"), ("values", "v", "VALUE_TEXELS", "DV")] %}
     {{ gpu_unroll }} for (int pass = 0; pass < TILE_KEYS * {{ texels }}; pass += THREADS) {
       int key = (pass + THREAD) / {{ texels }}, i = (pass + THREAD) % {{ texels }};
-      vec4 texel = start + key < end && 4 * i < {{ depth }} ? {{ binding }}_load4(b, start + key, key_head, 4 * i) : vec4(0.0);
-      if (pass + THREADS <= TILE_KEYS * {{ texels }} || key < TILE_KEYS) {{ tile }}[key][i] = texel;
+      vec4 texel = 4 * i < {{ depth }} ? {{ binding }}_load4(b, min(start + key, end - 1), key_head, 4 * i) : vec4(0.0);
+      if (pass + THREADS <= TILE_KEYS * {{ texels }} || key < TILE_KEYS) {{ tile }}[key][i] = mix(vec4(0.0), texel, bvec4(start + key < end));
     }
 {% endfor %}
     barrier();

@@ -26,21 +26,22 @@ Sums sums[VALUE_DEPTH / FRAGMENT_N];
 uvec4 next_{{ tile }}[(TILE_KEYS * {{ words }} + THREADS - 1) / THREADS];
 {% endfor %}
 
+// Keys past the end repeat the last, which saves a branch here. `stage` puts zeros in their place.
 void fetch(int b, int key_head, int start, int end) {
 {% for tile, binding, words, depth in tiles %}
   {{ gpu_unroll }} for (int i = 0; i < next_{{ tile }}.length(); i++) {
-    int key = start + (THREAD + i * THREADS) / {{ words }}, d = 8 * ((THREAD + i * THREADS) % {{ words }});
-    bool inside = key < end && ({{ depth }} == 8 * {{ words }} || d < {{ depth }});
+    int key = min(start + (THREAD + i * THREADS) / {{ words }}, end - 1), d = 8 * ((THREAD + i * THREADS) % {{ words }});
+    bool inside = {{ depth }} == 8 * {{ words }} || d < {{ depth }};
     next_{{ tile }}[i] = inside ? {{ binding }}_load_halves(b, key, key_head, d) : uvec4(0);
   }
 {% endfor %}
 }
 
-void stage() {
+void stage(int count) {
 {% for tile, _, words, _ in tiles %}
   {{ gpu_unroll }} for (int i = 0; i < next_{{ tile }}.length(); i++) {
     int at = THREAD + i * THREADS;
-    if (at < TILE_KEYS * {{ words }}) {{ tile }}[at + at / {{ words }}] = next_{{ tile }}[i];
+    if (at < TILE_KEYS * {{ words }}) {{ tile }}[at + at / {{ words }}] = mix(uvec4(0), next_{{ tile }}[i], bvec4(at / {{ words }} < count));
   }
 {% endfor %}
 }
@@ -69,7 +70,7 @@ void main() {
   [[unroll]] for (int j = 0; j < sums.length(); j++) sums[j] = Sums(0.0);
 
   for (; start < end; start += TILE_KEYS) {
-    stage();
+    stage(end - start);
     barrier();
     if (start + TILE_KEYS < end) fetch(b, head / SHARING, start + TILE_KEYS, end);
 

@@ -77,6 +77,24 @@ def test_long_work_is_cut_into_pieces_and_grouped_by_its_time(monkeypatch, submi
     assert (program.profile().table["us"] > 0).all()
 
 
+def test_a_users_shader_keeps_its_indices_when_it_is_cut(monkeypatch):
+    monkeypatch.setattr(specialization, "_slow_seconds", lambda *_: 10.0)
+    body = """void main() {
+      int i = int(gl_GlobalInvocationID.x);
+      if (i < 1000) out_store(i, x_load(i) + float(gl_WorkGroupID.x));
+    }"""
+
+    @lab.custom_op(
+        glsl=body, threads=lambda out: out.numel(), workgroup=64, example=(torch.ones(1000),)
+    )
+    def add_workgroup(x):
+        return x + torch.arange(x.shape[0]) // 64
+
+    g, x = lab.Graph(), torch.randn(1000)
+    g.output(g.op("add_workgroup", g.input("x", x.shape)))
+    assert_close(on_vulkan(g)(x), x + torch.arange(1000) // 64)
+
+
 def test_a_launch_that_counts_its_workgroups_stays_whole(monkeypatch):
     monkeypatch.setattr(specialization, "_slow_seconds", lambda flops, *_: flops / 1e5)
     program = on_vulkan(product(), limits=lab.Limits(max_workgroup_count=3))

@@ -50,6 +50,8 @@ class ShaderKey:
     replacements: Replacements = ()
     mirrors: tuple[Binding, ...] = ()
     """Buffers that get all that is stored to a texture. The body knows nothing of them."""
+    sliced: bool = False
+    """Whether a launch is a part of the whole, whose first workgroup is a push constant."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,7 @@ def assemble(key: ShaderKey) -> Shader:
         THREADS=math.prod(key.threads),
         uses_subgroups=uses_subgroups,
         pinned=pinned,
+        sliced=key.sliced,
         slots=slots,
         can_fault=can_fault,
         printf=printf if formats else None,

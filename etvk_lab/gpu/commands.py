@@ -112,9 +112,8 @@ class Commands(Owner):
         resources: Sequence[Resource | BufferRange],
         groups: Sequence[int],
         push: bytes = bytes(4),
-        first: Sequence[int] | None = None,
     ) -> None:
-        """Run a shader, with `push` as its push constants, from the workgroup `first` on."""
+        """Run a shader, with `push` as its push constants."""
         key = (pipeline, *resources)
         if key not in self._sets:
             self._sets[key] = self._descriptor_set(pipeline, resources)
@@ -126,10 +125,7 @@ class Commands(Owner):
         lib.vkCmdPushConstants(
             self.handle, pipeline.layout, stage, 0, len(push), ffi.from_buffer(push)
         )
-        if first is not None:  # even for zeros: a driver may keep the base of the launch before
-            lib.vkCmdDispatchBase(self.handle, *first, *groups)
-        else:
-            lib.vkCmdDispatch(self.handle, *groups)
+        lib.vkCmdDispatch(self.handle, *groups)
 
     def _descriptor_set(
         self, pipeline: Pipeline, resources: Sequence[Resource | BufferRange]

@@ -37,8 +37,6 @@ class Interface(NamedTuple):
     """Whether to require the device's usual subgroup size."""
     captures: bool = False
     """Whether the driver should keep its statistics and assembly, for `executables.py`."""
-    sliced: bool = False
-    """Whether a launch may start at another workgroup than the first."""
 
 
 GENERATED = Interface()
@@ -151,8 +149,6 @@ class Pipeline(Owner):
         cache, handle = pipeline_cache(device), ffi.new("VkPipeline*")
         if interface.captures:
             info.flags |= _CAPTURE
-        if interface.sliced:
-            info.flags |= lib.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT  # `vk` lacks the name
         cached = NULL if interface.captures else cache.handle  # cached code has lost its text
         code = lib.vkCreateComputePipelines(device.handle, cached, 1, info, NULL, handle)
         check(code, "build the shader")

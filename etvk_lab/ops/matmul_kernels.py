@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from .tilings import (
     Tile,
     Tiling,
     choose_tiling,
+    conversion_microseconds,
     subgroup_matrix_tiles,
 )
 
@@ -32,6 +34,7 @@ _EXPANDED_ROWS = (
     256  # only more rows repay expanding 4-bit weights in memory, for workgroup matrices
 )
 _VOCABULARY = 32768
+_TEXTURE_TILE_SUMS = 64 * 64
 
 
 @dataclass(frozen=True)
@@ -260,14 +263,24 @@ def _workgroup_matrices(build: Builder, out: View, x: View, w: Weights, epilogue
         build.dispatch("dequantize", w.reads, {"out": values}, [groups], [256], **how)
     x, values = build.aligned(x, 8), build.aligned(values, 8)
     w = Weights(values)
-    tiling = _tiling(build, out, x, w, epilogue, WORKGROUP_MATRIX_TILES)
+    # A tile reaches a texture through shared memory. A large one would take that from the driver's
+    # own loads and halve their speed, so it goes to a buffer, which is then converted.
+    most = _TEXTURE_TILE_SUMS // _parts(out, w)
+    after = conversion_microseconds(out.numel) if out.format.is_texture else 0.0
+    tiles = [
+        tile._replace(after=after) if tile.rows * tile.columns > most else tile
+        for tile in WORKGROUP_MATRIX_TILES
+    ]
+    tiling = _tiling(build, out, x, w, epilogue, tiles)
     tile = tiling.tile
+    # A small tile gains too little from unrolling for the time that it takes to compile.
     how = {
-        "UNROLL": 32
-        if tile.rows >= 128
-        else 16,  # small tiles gain too little for the compile time
+        "UNROLL": 32 if tile.rows >= 128 else 16,
         "whole_m": build.when(out.shape[1] >= tile.rows),
         "whole_n": sizes.divisible(out.shape[2], 4) and build.when(out.shape[2] >= tile.columns),
     }
-    with build.matrix_output(out, tile.rows, tile.columns) as target:
+    output: AbstractContextManager[View] = nullcontext(out)  # the sum of partitions writes any view
+    if tiling.splits == 1:
+        output = build.aligned_output(out, 8) if tile.after else build.matrix_output(out, *tile[:2])
+    with output as target:
         _in_tiles(build, "linear_workgroup_matrix", target, x, w, epilogue, tiling, **how)

@@ -31,6 +31,9 @@ class Tile(NamedTuple):
     crowd: float = 1.0
     """The workgroups that make a core busy. Fewer take as long, since each waits for its loads."""
 
+    after: float = 0.0
+    """The microseconds of a conversion that must follow it, unless K is split."""
+
     @property
     def launch(self) -> dict[str, Any]:
         """Arguments for `Builder.dispatch`."""
@@ -81,6 +84,10 @@ def subgroup_matrix_tiles(device: Capabilities) -> list[Tile]:
     return [tile for tile in tiles if 2 * (tile.rows + tile.columns) * (tile.depth + 8) <= room]
 
 
+def conversion_microseconds(elements: Size) -> float:
+    return _DISPATCH_US + 3 * sizes.largest(elements) / _ADDED_PER_US
+
+
 def _most_rows(build: Builder, rows: Size) -> int:
     """A changing M is priced at the next of a few bounds, so that lengths share their shaders."""
     most = sizes.largest(rows)
@@ -91,8 +98,8 @@ def _microseconds(tile: Tile, splits: int, shape: Shape, depth: int) -> float:
     waves = sizes.divide_up(splits * sizes.product(tile.counts(shape)), _CORES)
     summing = sizes.round_up(depth // splits, tile.depth) / 64 * tile.microseconds
     ends = _START_US + tile.rows * tile.columns / _STORED_PER_US
-    adding = _DISPATCH_US + splits * sizes.product(shape) / _ADDED_PER_US if splits > 1 else 0
-    return max(waves, tile.crowd) * summing + waves * ends + adding
+    adding = _DISPATCH_US + splits * sizes.product(shape) / _ADDED_PER_US
+    return max(waves, tile.crowd) * summing + waves * ends + (adding if splits > 1 else tile.after)
 
 
 def choose_tiling(

@@ -6,13 +6,14 @@ import functools
 import math
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ..base import sizes
 from ..base.errors import LabError, ShaderFault
 from ..base.sizes import Size
 from ..codegen.blocks import Block
 from ..codegen.dispatch import Dispatch
-from ..codegen.source import ForeignShader, Shader
+from ..codegen.source import ForeignShader, Shader, assemble
 from ..codegen.views import Tensor
 from ..compiler.lowering import Plan, Segment
 from ..compiler.schedule import Phase, Schedule
@@ -133,8 +134,10 @@ class Specialization:
 
     def pipeline(self, dispatch: Dispatch, sliced: bool = False) -> Pipeline:
         if (dispatch, sliced) not in self._pipelines:
-            shader = dispatch.shader
-            interface = interface_of(shader)._replace(sliced=sliced)
+            shader, interface = dispatch.shader, interface_of(dispatch.shader)
+            if sliced and dispatch.key:
+                shader = assemble(replace(dispatch.key, sliced=True))
+                interface = interface._replace(push_bytes=16)
             try:
                 self._pipelines[dispatch, sliced] = pipeline(
                     self.device, shader.source, shader.descriptors, dispatch.robust, interface
@@ -215,8 +218,9 @@ class Specialization:
         seconds = _slow_seconds(dispatch.flops, dispatch.bytes_moved, tuple(dims.items()))
         if self.device.adapter.kind == "discrete GPU":
             seconds /= _DISCRETE_SPEEDUP
-        # A part of a launch would see that part's size as gl_NumWorkGroups.
-        if seconds <= SUBMISSION_S or 0 in groups or "gl_NumWorkGroups" in shader.source:
+        # Only generated shaders run in parts, and gl_NumWorkGroups would be a part's size.
+        whole = dispatch.key is None or "gl_NumWorkGroups" in shader.source
+        if seconds <= SUBMISSION_S or 0 in groups or whole:
             commands.expect(seconds)
             commands.dispatch(self.pipeline(dispatch), resources, groups, push)
             return
@@ -224,7 +228,8 @@ class Specialization:
             commands.expect(seconds * math.prod(part) / math.prod(groups))
             if any(first):
                 commands.barrier()  # the parts share their resources
-            commands.dispatch(self.pipeline(dispatch, sliced=True), resources, part, push, first)
+            placed = struct.pack("3I", *first) + push
+            commands.dispatch(self.pipeline(dispatch, sliced=True), resources, part, placed)
 
     def record_downloads(
         self,

@@ -4,6 +4,13 @@
 spirv_execution_mode(capabilities = [4466], 4461, 32);
 {% endif %}
 layout(local_size_x = {{ threads[0] }}, local_size_y = {{ threads[1] }}, local_size_z = {{ threads[2] }}) in;
+{% if sliced %}
+
+// Long work is launched in parts. NVIDIA's driver 580 ignores the base of vkCmdDispatchBase here.
+layout(push_constant) uniform Tag { uvec3 first_group; int this_dispatch; };
+#define gl_WorkGroupID (gl_WorkGroupID + first_group)
+#define gl_GlobalInvocationID (gl_WorkGroupID * gl_WorkGroupSize + gl_LocalInvocationID)
+{% endif %}
 
 #define INFINITY uintBitsToFloat(0x7f800000u)
 #define NAN uintBitsToFloat(0x7fc00000u)
@@ -44,7 +51,9 @@ layout(binding = {{ first_free_binding + (1 if slots else 0) }}) buffer Faults {
   uint printed[];
 {% endif %}
 };
+{% if not sliced %}
 layout(push_constant) uniform Tag { int this_dispatch; };
+{% endif %}
 void fault() { faulty_dispatch = this_dispatch; }
 {% endif %}
 {% if printf %}

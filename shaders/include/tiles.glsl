@@ -10,7 +10,16 @@
 #define FOUR(line, at) Number4(line[at], line[at + 1], line[at + 2], line[at + 3])
 
 // The spare elements spread the threads that fill a tile over the memory banks.
+{% set two_tiles = TILE_K <= 8 and device.max_shared_bytes >= 32768 and not device.few_registers %}
+{% if two_tiles %}
+// Steps this short would spend much of their time at barriers. Two tiles, used by turns, save half.
+shared Number left_tiles[2][TILE_K][TILE_M + 4], right_tiles[2][TILE_K][TILE_N + 4];
+int turn = 0;
+#define left_tile left_tiles[turn]
+#define right_tile right_tiles[turn]
+{% else %}
 shared Number left_tile[TILE_K][TILE_M + 4], right_tile[TILE_K][TILE_N + 4];
+{% endif %}
 Number4 next_left[TILE_M * QUADS / THREADS], next_right[TILE_N * QUADS / THREADS], sums[ROWS][2];
 
 // Where sums[i][j] lies in the tile. Each 32 threads form a block of 4 x 8, in which pairs read the
@@ -47,7 +56,11 @@ void sum_tile(int begin, int end) {
     if (!ahead) fetch(start);
     stage();
     barrier();
+{% if two_tiles %}
+    if (start + TILE_K < end) fetch(start + TILE_K);
+{% else %}
     if (ahead) fetch(start + TILE_K < end ? start + TILE_K : start);  // a branch would wait for it
+{% endif %}
     {{ "[[dont_unroll]]" if device.few_registers else gpu_unroll }} for (int k = 0; k < TILE_K; k++) {
       Number4 rights[2] = {FOUR(right_tile[k], own_column(0)), FOUR(right_tile[k], own_column(1))};
       [[unroll]] for (int i = 0; i < ROWS; i += 4) {
@@ -55,6 +68,6 @@ void sum_tile(int begin, int end) {
         [[unroll]] for (int j = 0; j < 8; j++) sums[i + j / 2][j % 2] += times(rights[j % 2], lefts[j / 2]);
       }
     }
-    barrier();
+    {{ "turn ^= 1;" if two_tiles else "barrier();" }}
   }
 }
