@@ -1,5 +1,6 @@
 """Every test runs under the validation layer, with synchronisation checks, and leaves it silent."""
 
+import gc
 import signal
 
 import pytest
@@ -14,6 +15,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Exports keep millions of objects, and at Python's default a sixth of their time goes here.
+    gc.set_threshold(50_000)
     # A job that a shell puts in the background ignores interrupts, and some tests send them.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("--no-validation"):

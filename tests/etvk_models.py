@@ -3,6 +3,7 @@
 python etvk_models.py FOLDER    # the folder that the ops were exported to
 """
 
+import gc
 import importlib
 import sys
 from pathlib import Path
@@ -138,6 +139,7 @@ def lowered(model, shapes=None, **options):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # as in conftest.py
     folder = Path(sys.argv[1])
     sys.modules["etvk_lab"] = None  # so that importing it fails
     sys.path.append(str(folder))

@@ -7,6 +7,7 @@ not a LabError. It is a program because importing the database changes PyTorch's
 """
 
 import argparse
+import gc
 import random
 import sys
 import traceback
@@ -194,4 +195,5 @@ def main():
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # as in conftest.py
     sys.exit(main())

@@ -22,6 +22,7 @@ def refused(explanation):
 
 def test_a_file_is_explained_quietly_and_logging_is_left_alone():
     code = """
+import gc; gc.disable()
 import logging, etvk_lab as lab
 table = lab.explain(lab.load("data/pte/cpu_fallback.pte"))
 print(table.delegates, table.graph_breaks, table.refusals.values.tolist(), set(table.runs_on))

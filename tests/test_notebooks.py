@@ -27,7 +27,8 @@ def test_it_runs_unsolved_and_solved(path):
     solutions = SOLUTION.findall("\n".join(cell.source for cell in notebook.cells))
     solved = [new_code_cell(f"{s}\n{c.source}") for c in checks for s in solutions]
     assert len(solved) == len(checks)
-    notebook.cells += solved
+    sooner = new_code_cell("import gc; gc.set_threshold(50_000); del gc")  # as in conftest.py
+    notebook.cells = [sooner, *notebook.cells, *solved]
     execute(notebook)
     assert not any("Right" in printed(cell) for cell in checks)
     assert all("Right" in printed(cell) for cell in solved)

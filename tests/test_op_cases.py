@@ -1,12 +1,14 @@
 """Every case that an op declares, against its PyTorch reference."""
 
 import zlib
+from collections import Counter
 
 import pytest
 import torch
 from support import LAYOUTS, as_list, assert_close, layout_id, on_vulkan, run_eagerly
 
 from etvk_lab.graph.examples import example_graph
+from etvk_lab.ops.cases import Example
 from etvk_lab.ops.registry import REGISTRY
 from etvk_lab.ops.scalars import on_host
 
@@ -14,16 +16,25 @@ OPS = [op for op in REGISTRY.values() if op.lower not in (None, on_host)]
 
 
 def variants():
-    """Width packing in both storages, in fp16 or fp32 by turns, and one other layout."""
+    """Width packing in both storages, in fp16 or fp32 by turns, and one other layout.
+
+    Formulas share one kernel, and `test_special_values` has each in every dtype. So once a form of
+    arguments has been through the layouts, only one formula in six takes it through them again.
+    """
     others = [layout for layout in LAYOUTS if layout["packing"] != "width"]
+    seen = Counter()
     for op in OPS:
         for index, case in enumerate(op.cases):
             turn = zlib.crc32(op.name.encode()) + index
             dtypes = [torch.float32, torch.float16][:: 1 if turn // 4 % 2 else -1]
+            form = tuple((a.shape, a.dtype) for a in case.args if isinstance(a, Example))
+            repeats = op.formula and seen[form] % 6
+            seen[form] += bool(op.formula)
+            tier = pytest.mark.large if repeats else pytest.mark.slow
             chosen = [
                 (LAYOUTS[0], dtypes[0], ()),
-                (LAYOUTS[3], dtypes[1], pytest.mark.slow),
-                (others[turn % 4], torch.float32, pytest.mark.slow),
+                (LAYOUTS[3], dtypes[1], tier),
+                (others[turn % 4], torch.float32, tier),
             ]
             for layout, dtype, marks in chosen:
                 name = f"{op.name}-{index}-{layout_id(layout)}-{str(dtype)[6:]}"

@@ -1,6 +1,7 @@
 """Where each node runs, why, and how an op without a kernel is decomposed."""
 
 import cProfile
+import gc
 import pstats
 
 import pytest
@@ -235,12 +236,17 @@ def calls_to_compile(blocks):
         y = graph.op("softmax", graph.op("mul", graph.op("silu", y), y), -1)
         x = graph.op("add", x, y)
     graph.output(x)
-    with cProfile.Profile() as profile:
-        on_vulkan(graph).close()
+    gc.disable()  # the finalizers of other tests' garbage would count
+    try:
+        with cProfile.Profile() as profile:
+            on_vulkan(graph).close()
+    finally:
+        gc.enable()
     return pstats.Stats(profile).total_calls
 
 
 @pytest.mark.slow
 def test_compiling_takes_work_in_proportion_to_the_nodes():
     calls_to_compile(2)  # fills the caches
-    assert calls_to_compile(500) < 11 * calls_to_compile(50)
+    few, some, many = map(calls_to_compile, (10, 30, 130))
+    assert (many - some) / 100 < 1.02 * (some - few) / 20  # the cost of one more block

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import zlib
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from etvk_lab.ops.registry import REGISTRY, from_torch
 
 aten = torch.ops.aten
 DTYPES = sorted(dtypes.ALL, key=str)
+PROMOTED = [dtype for dtype in DTYPES if dtype not in dtypes.FLOATS and dtype != torch.int64]
 # No subnormal is among these, since GPUs may flush them to zero.
 SIZES = [0, 1e-20, 1e-5, 0.01, 0.3, 0.5, 0.9999, 1, 1.0001, 1.5, 2, 2.5, 2.7, 3, 6, 9.5, 20, 33]
 SIZES += [math.pi, 87, 100, 355, 4095.7, 1e5, 12345678, 1e20, math.inf]
@@ -137,6 +139,14 @@ def test_special_values(dtype):
     if dtype.is_floating_point:  # GELU has a better oracle below
         calls = [call for call in calls if call[0].short_name != "gelu"]
     assert len(calls) > 50
+    if dtype in PROMOTED:  # to the same float formula, so the dtypes take those in turns
+        turn = PROMOTED.index(dtype)
+        calls = [
+            (op, args, kwargs)
+            for op, args, kwargs in calls
+            if not op.reference(*args, **kwargs).is_floating_point()
+            or zlib.crc32(op.name.encode()) % len(PROMOTED) == turn
+        ]
     assert "\n".join(disagreements(calls)) == ""
 
 

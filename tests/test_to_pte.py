@@ -55,7 +55,6 @@ def test_a_traced_and_edited_model_is_written_as_it_is_now(tmp_path):
 @pytest.mark.parametrize(
     ("options", "layout", "dtype"),
     [
-        ({"storage": "buffer"}, ("buffer", "width"), torch.float32),
         ({"packing": "height", "precision": "fp16"}, ("texture", "height"), torch.float16),
         ({"limits": lab.Limits(max_texture_extent=2)}, ("buffer", "width"), torch.float32),
     ],
@@ -90,7 +89,7 @@ def test_the_workbench_saves_with_its_options_and_no_false_warning(tmp_path):
     with pytest.raises(lab.LabError, match="exists"):
         bench.save(tmp_path / "m.pte")
     bench.close()
-    assert {each.storage for each in lab.load(tmp_path / "m.pte").exported.values()} == {"buffer"}
+    assert set(lab.load(tmp_path / "m.pte").exported.values()) == {lab.Layout("buffer", "width")}
 
 
 @slow

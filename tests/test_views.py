@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from browser import jupyterlab, jupyterlab_session  # noqa: F401
 
 import etvk_lab as lab
 from etvk_lab.base.options import PACKINGS
@@ -73,35 +72,3 @@ def test_attention_shows_what_the_device_holds(storage):
     bundle, _ = view._repr_mimebundle_()
     assert '<img src="data:image/svg+xml' in bundle["text/html"]
     ElementTree.fromstring(view.to_svg())
-
-
-@pytest.mark.slow
-def test_the_views_in_jupyterlab(jupyterlab):  # noqa: F811
-    from playwright.sync_api import expect
-
-    page = jupyterlab.run("view = lab.LayoutView((3, 2, 5)); view")
-    card, tip = page.locator(".etvk-picture"), page.locator(".etvk-picture-tip")
-    expect(card).to_contain_text("72 bytes (38%)")
-    card.get_by_role("button", name="channels").click()
-    expect(card).to_contain_text("40 bytes (25%)")
-    card.locator('[data-tip^="Element [2, 1, 3]"]').first.hover()
-    expect(tip).to_have_text("Element [2, 1, 3] lies in texel (3, 1, 0), component b.")
-    expect(card.locator(".linked")).to_have_count(2)
-    expect(card.locator(".grouped")).to_have_count(7)
-
-    shape = card.get_by_role("textbox", name="Shape")
-    shape.fill("<img/onerror=alert(1)>")
-    shape.press("Enter")
-    expect(card.get_by_role("alert")).to_contain_text("<img/onerror=alert")
-    assert card.locator("img").count() == 0
-    shape.fill("4 x 1 x 1")
-    shape.press("Enter")
-    expect(card).to_contain_text("0 bytes (0%)")
-    expect(card.get_by_role("alert")).to_be_hidden()
-    assert jupyterlab.execute("print(view.shape, view.packing)") == "(4, 1, 1) channels"
-
-    jupyterlab.run("lab.AttentionView()")
-    card.get_by_role("button", name="decode").first.click()
-    expect(card).to_contain_text("[1, 4, 1, 6] in [1, 4, 4, 8]")
-    card.get_by_role("group", name="Align").get_by_role("button", name="1").click()
-    expect(card).to_contain_text("[1, 4, 1, 6] in [1, 4, 1, 6]")

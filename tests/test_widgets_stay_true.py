@@ -125,6 +125,37 @@ def test_a_sweep_draws_each_pin_and_all_fits_a_narrow_page(open_workbench, jupyt
     bench.expect(bench.root.get_by_text("changed since this sweep")).to_be_visible()
 
 
+def test_the_views_in_jupyterlab(jupyterlab):
+    from playwright.sync_api import expect
+
+    page = jupyterlab.run("view = lab.LayoutView((3, 2, 5)); view")
+    card, tip = page.locator(".etvk-picture"), page.locator(".etvk-picture-tip")
+    expect(card).to_contain_text("72 bytes (38%)")
+    card.get_by_role("button", name="channels").click()
+    expect(card).to_contain_text("40 bytes (25%)")
+    card.locator('[data-tip^="Element [2, 1, 3]"]').first.hover()
+    expect(tip).to_have_text("Element [2, 1, 3] lies in texel (3, 1, 0), component b.")
+    expect(card.locator(".linked")).to_have_count(2)
+    expect(card.locator(".grouped")).to_have_count(7)
+
+    shape = card.get_by_role("textbox", name="Shape")
+    shape.fill("<img/onerror=alert(1)>")
+    shape.press("Enter")
+    expect(card.get_by_role("alert")).to_contain_text("<img/onerror=alert")
+    assert card.locator("img").count() == 0
+    shape.fill("4 x 1 x 1")
+    shape.press("Enter")
+    expect(card).to_contain_text("0 bytes (0%)")
+    expect(card.get_by_role("alert")).to_be_hidden()
+    assert jupyterlab.execute("print(view.shape, view.packing)") == "(4, 1, 1) channels"
+
+    jupyterlab.run("lab.AttentionView()")
+    card.get_by_role("button", name="decode").first.click()
+    expect(card).to_contain_text("[1, 4, 1, 6] in [1, 4, 4, 8]")
+    card.get_by_role("group", name="Align").get_by_role("button", name="1").click()
+    expect(card).to_contain_text("[1, 4, 1, 6] in [1, 4, 1, 6]")
+
+
 def test_without_their_kernel_widgets_say_so_and_reopen_as_pictures(jupyterlab):
     from playwright.sync_api import expect
 
