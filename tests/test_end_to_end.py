@@ -71,17 +71,6 @@ def test_an_overflow_that_ends_finite_is_found():
     assert "overflows fp16" in repr(report) and "overflows fp16" in report._repr_html_()
 
 
-@pytest.mark.slow
-def test_a_force_fp16_file_passes_only_if_it_is_right(tmp_path):
-    from pte_exports import lower
-
-    model, x = nn.RMSNorm(96).eval(), 500 + torch.randn(2, 96)
-    lower(tmp_path / "norm.pte", torch.export.export(model, (x,)), {"force_fp16": True})
-    for fuse in (True, False):
-        program = lab.compile(lab.load(tmp_path / "norm.pte"), fuse=fuse)
-        assert program.check(x).ok == torch.allclose(program(x), model(x), 1e-2)
-
-
 def test_coordinates_too_fine_for_halves_are_reported():
     def model(image, shift):
         columns = torch.linspace(-1, 1, 1280) + shift

@@ -75,22 +75,3 @@ def test_a_file_without_delegates_says_how_to_export(tmp_path):
     path = lower(tmp_path / "cpu.pte", exported(lambda self, x: x.tanh()), partitioned=False)
     with pytest.raises(lab.LabError, match="no delegate.*VulkanPartitioner"):
         lab.load(path)
-
-
-def _twice(self, x):
-    y = x.tanh()
-    return y, y.clone()
-
-
-def _counting(self, x):
-    self.count.add_(x)
-    return self.count * 2
-
-
-@pytest.mark.parametrize(
-    ("forward", "cause"), [(_twice, r"y and y\.clone"), (_counting, "alias_buffer_mutations")]
-)
-def test_the_output_count_fault_is_named(forward, cause, tmp_path):
-    path = lower(tmp_path / "faulty.pte", exported(forward, count=torch.zeros(3, 4)))
-    with pytest.raises(lab.LabError, match=f"output count.*{cause}"):
-        lab.load(path)

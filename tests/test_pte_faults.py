@@ -52,10 +52,34 @@ def float8():
     return Module(lambda self, x: x.tanh() * self.scales.float(), scales=scales), X
 
 
+def returned_twice():
+    def forward(self, x):
+        y = x.tanh()
+        return y, y.clone()
+
+    return Module(forward), X
+
+
+def counting():
+    def forward(self, x):
+        self.count.add_(x)
+        return self.count * 2
+
+    return Module(forward, count=torch.zeros(3, 4)), X
+
+
+def norm_in_fp16():
+    """The squares overflow a half."""
+    torch.manual_seed(0)
+    return nn.RMSNorm(96).eval(), 500 + torch.randn(2, 96)
+
+
 RIGHT = [circular_convolution, channels_last_strides, written_product]
 REFUSED = {
     written_clone: r"writes into part of its clone\. Write y \* 1",
     float8: "dtype float8_e4m3fn",
+    returned_twice: r"output count.*y and y\.clone",
+    counting: "output count.*alias_buffer_mutations",
 }
 
 
@@ -72,7 +96,15 @@ def test_a_file_is_refused_for_its_true_cause(make):
         lab.load(FOLDER / f"{make.__name__}.pte")
 
 
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_force_fp16_file_passes_only_if_it_is_right(fuse):
+    model, x = norm_in_fp16()
+    program = lab.compile(lab.load(FOLDER / "norm_in_fp16.pte"), fuse=fuse)
+    assert program.check(x).ok == torch.allclose(program(x), model(x), 1e-2)
+
+
 if __name__ == "__main__":
-    for make in (*RIGHT, *REFUSED):
+    for make in (*RIGHT, *REFUSED, norm_in_fp16):
         model, x = make()
-        lower(FOLDER / f"{make.__name__}.pte", torch.export.export(model, (x,)))
+        options = {"force_fp16": True} if make is norm_in_fp16 else None
+        lower(FOLDER / f"{make.__name__}.pte", torch.export.export(model, (x,)), options)
