@@ -34,7 +34,7 @@ GEMMA = {
 MODELS = {
     "qwen2.5": ("qwen2", {**WINDOW, "use_sliding_window": True, "max_window_layers": 1}, 0),
     "qwen3": ("qwen3", {"head_dim": 32, "attention_bias": True, "tie_word_embeddings": True}, 0),
-    "smollm3": ("smollm3", {**WINDOW, "use_sliding_window": True, "no_rope_layer_interval": 2}, 1),
+    "smollm3": ("smollm3", {**WINDOW, "use_sliding_window": True, "no_rope_layer_interval": 2}, 0),
     "mistral": ("mistral", {**WINDOW, "head_dim": 10}, 0),
     "ministral": ("ministral", {**MIXED, "head_dim": 16}, 0),
     "phi-3": ("phi3", WINDOW, 0),

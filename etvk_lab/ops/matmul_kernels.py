@@ -178,9 +178,10 @@ def _matvec_shape(
     if sizes.largest(out.shape[2]) >= _VOCABULARY:
         chunks //= 2 if w.scales else 4
     cluster_size = power_of_two(chunks, 4, most)
-    # Columns share the work on x, which is much for a norm or beside 4-bit weights. A texel must
-    # be written whole.
-    each = 4 if w.scales or out.format.is_texture else 2 if normed and _parts(out, w) == 1 else 1
+    # Columns share the work on x, which is much for a norm, or beside 4-bit weights if there are
+    # threads to spare. A texel must be written whole.
+    many = w.scales is not None and sizes.largest(out.shape[2]) * cluster_size >= 2**17
+    each = 4 if many or out.format.is_texture else 2 if normed and _parts(out, w) == 1 else 1
     return cluster_size, each, max(cluster_size, min(128, device.max_threads))
 
 
