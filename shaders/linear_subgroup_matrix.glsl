@@ -39,7 +39,7 @@ void main() {
   Sums sums[DOWN * ACROSS];
   [[unroll]] for (int i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0.0);
 
-  fetch(0);
+  if (K > 0) fetch(0);
   for (int start = 0; start < K; start += TILE_K) {
     {{ gpu_unroll }} for (int i = 0; i < LOADS; i++) {
       if (TILE_M * WORDS % THREADS != 0 && row_of(i) >= TILE_M) break;

@@ -39,6 +39,7 @@ BLOCKS = [
     ("fp16", 128, {}),
     ("fp16", 64, {"attention": "staged"}),
     ("fp16", 64, {"storage": "texture"}),
+    ("fp16", 64, {"limits": "android-2025"}),  # with few bindings, decoding merges apart
 ]
 
 

@@ -12,12 +12,14 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 from support import LAYOUTS
 
 import etvk_lab as lab
 from etvk_lab.base.capabilities import Capabilities, Limits
 from etvk_lab.base.options import Options
 from etvk_lab.codegen import prelude, source, templates
+from etvk_lab.codegen.views import linear_terms
 from etvk_lab.compiler.lowering import lower
 from etvk_lab.compiler.partition import partition
 from etvk_lab.custom.diagnosis import shared_bytes
@@ -249,3 +251,38 @@ def test_lowering_a_custom_op_needs_no_device_and_no_disk():
         (dispatch,) = lower(partition(graph, Options(), DESKTOP), {}, {}).dispatches
     negated.remove()
     lint(dispatch, DESKTOP)
+
+
+def planned(op, shapes, device):
+    graph = lab.Graph()
+    inputs = (graph.input(f"x{i}", shape, torch.float16) for i, shape in enumerate(shapes))
+    graph.output(graph.op(op, *inputs))
+    return lower(partition(graph, Options(), device), {}, {}).dispatches
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "device", "limits"),
+    [
+        ("linear", [(64, 64)] * 2, "wave64", {"max_threads": 128}),
+        ("linear", [(8192, 2), (2, 2)], "matrix2", {"max_buffer_bytes": 1 << 16}),
+        (
+            "sdpa",
+            [(2, 4096, 16), (2, 64, 16), (2, 64, 128)],
+            "matrix2",
+            {"max_buffer_bytes": 1 << 20},
+        ),
+    ],
+)
+def test_matrix_kernels_give_way_where_they_do_not_fit(op, shapes, device, limits):
+    limited = DEVICES[device].within(Limits(**limits))
+    for dispatch in planned(op, shapes, limited):
+        lint(dispatch, limited)
+
+
+def test_workgroup_matrices_never_get_overlapping_rows():
+    (*_, product) = (
+        d for d in planned("conv1d", [(1, 64, 300), (64, 64, 3)], DESKTOP) if "matrix" in d.kernel
+    )
+    for binding in product.bindings:
+        _, (_, pitch, _) = linear_terms(binding.address[0], binding.shape)
+        assert pitch >= binding.shape[2]

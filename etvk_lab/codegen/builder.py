@@ -176,6 +176,19 @@ class Builder:
         mirrored = self._mirrored(view, multiple) if view.format.is_texture else None
         return mirrored or self.converted(view, Layout("buffer", "width", {-1: multiple}))
 
+    def as_matrices(self, view: View) -> View:
+        """`aligned` for workgroup matrices, whose rows, along axis 1, must also not overlap."""
+        aligned = self.aligned(view, 8)
+        assert aligned.strided
+        apart = aligned.shape[1] == 1 or sizes.decided(aligned.strided[1][1] >= view.shape[-1])
+        return aligned if apart else self.converted(view, Layout("buffer", "width", {-1: 8}))
+
+    def fits_matrices(self, *shapes: Sequence[Size]) -> bool:
+        """Workgroup matrices go straight to memory, so each tensor must be one binding."""
+        padded = (sizes.product((*shape[:-1], sizes.round_up(shape[-1], 8))) for shape in shapes)
+        fits = 4 * max(map(sizes.largest, padded)) <= self.device.max_buffer_bytes
+        return self.device.cooperative_matrix2 and fits
+
     def in_rows(self, constant: View) -> View:
         """A constant, or a copy in the same storage, whose rows can be read in whole vectors."""
         form = constant.format

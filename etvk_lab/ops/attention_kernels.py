@@ -24,11 +24,12 @@ def attend(build: Builder, out: View, attention: Attention) -> None:
     """Write [B, S, H, DV]."""
     if 0 in out.shape:
         return
+    views = (attention.q, attention.k, attention.v, out)
     if can_decode(build, attention):
         decode(build, out, attention)
     elif build.options.stages_attention or not (shape := _flash_shape(build, attention)):
         attend_in_stages(build, out, attention)
-    elif _suits_matrices(attention) and _suits_workgroup_matrices(build, attention):
+    elif _suits_matrices(attention) and build.fits_matrices(*(view.shape for view in views)):
         _on_workgroup_matrices(build, out, attention)
     elif _suits_matrices(attention) and (fragments := _fragment_shape(build, attention)):
         _on_fragments(build, out, attention, *fragments)
@@ -125,15 +126,9 @@ def _on_fragments(build: Builder, out: View, attention: Attention, rows: int, ke
     )
 
 
-def _suits_workgroup_matrices(build: Builder, attention: Attention) -> bool:
-    """They load straight from memory, so each operand must be one binding."""
-    largest = max(sizes.largest(view.numel) for view in (attention.q, attention.k, attention.v))
-    return build.device.cooperative_matrix2 and 4 * largest <= build.device.max_buffer_bytes
-
-
 def _on_workgroup_matrices(build: Builder, out: View, attention: Attention) -> None:
     batches, length, heads, depth = out.shape
-    q, k, v = (build.aligned(view, 8) for view in (attention.q, attention.k, attention.v))
+    q, k, v = map(build.as_matrices, (attention.q, attention.k, attention.v))
     # With few workgroups, latency sets the time. So there are more, and each takes fewer steps.
     workgroups = batches * heads * sizes.divide_up(length, 64)
     shallow = max(depth, attention.k.shape[3]) <= 64

@@ -31,7 +31,7 @@ class Attention:
     @property
     def constants(self) -> dict[str, Any]:
         batches, length, heads, depth = self.q.shape
-        scale = "inversesqrt(float(D))" if self.scale is None else float(self.scale)
+        scale = "inversesqrt(float(max(D, 1)))" if self.scale is None else float(self.scale)
         return {
             "B": batches,
             "S": length,

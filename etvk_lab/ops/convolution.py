@@ -58,6 +58,8 @@ def convolution_shape(need: Need, call: Convolution) -> Spec:
     reads, writes = (w.shape[1] * groups, w.shape[0])[:: -1 if call.transposed else 1]
     message = f"the weight takes {reads} channels, and the input has {channels}"
     need(sizes.equal(channels, reads), message)
+    for length in x.shape[-rank:]:
+        need(length > 0, "the input must not be empty along a spatial dim")
     need(call.bias is None or call.bias.shape == (writes,), f"the bias must be [{writes}]")
     space = _transposed_space(need, call) if call.transposed else None
     return Spec((*batch, writes, *(space or call.window.places(need, x.shape[-rank:]))), x.dtype)

@@ -73,8 +73,9 @@ def multiply(
         _workgroup_matrices(build, out, x, w, epilogue)
     elif _parts(out, w) > 1:
         _side_by_side(build, out, x, w, epilogue)
-    elif halves and build.device.cooperative_matrix:
-        _subgroup_matrices(build, out, x, w, epilogue)
+    elif halves and (tiles := subgroup_matrix_tiles(build.device)):
+        tiling = _tiling(build, out, x, w, epilogue, tiles)
+        _in_tiles(build, "linear_subgroup_matrix", out, x, w, epilogue, tiling)
     else:
         tiling = _tiling(build, out, x, w, epilogue, PLAIN_TILES)
         _in_tiles(build, "linear_tiled", out, x, w, epilogue, tiling)
@@ -234,22 +235,13 @@ def _in_tiles(
     build.pointwise(out, statement, {**sums, **epilogue.operands}, shader_name="sum_runs")
 
 
-def _subgroup_matrices(build: Builder, out: View, x: View, w: Weights, epilogue: Epilogue) -> None:
-    tiling = _tiling(build, out, x, w, epilogue, subgroup_matrix_tiles(build.device))
-    _in_tiles(build, "linear_subgroup_matrix", out, x, w, epilogue, tiling)
-
-
 def _suits_workgroup_matrices(build: Builder, out: View, x: View, w: Weights) -> bool:
-    """They load straight from memory, so each operand must be one binding."""
-    device = build.device
-    # Matrices are stored as halves or floats.
-    if not device.cooperative_matrix2 or out.dtype == torch.bfloat16 or _parts(out, w) > 2:
+    if not build.fits_matrices(out.shape, x.shape, (*w.values.shape[:2], x.shape[2])):
+        return False
+    if out.dtype == torch.bfloat16 or _parts(out, w) > 2:  # they store halves or floats
         return False
     # A gathered operand, such as a convolution's patches, would have to be written out whole.
     if any(not view.strided and sizes.largest(view.numel) > 2**26 for view in (x, w.values)):
-        return False
-    weights = sizes.product((*w.values.shape[:2], x.shape[2]))
-    if 4 * max(map(sizes.largest, (out.numel, x.numel, weights))) > device.max_buffer_bytes:
         return False
     return w.scales is None or build.when(x.shape[1] > _EXPANDED_ROWS)
 
@@ -262,7 +254,7 @@ def _workgroup_matrices(build: Builder, out: View, x: View, w: Weights, epilogue
         groups = sizes.divide_up(shape[1] * sizes.divide_up(shape[2], 8), 256)
         how: dict[str, Any] = {"N": shape[1], "K": shape[2], "GROUP_SIZE": w.group}
         build.dispatch("dequantize", w.reads, {"out": values}, [groups], [256], **how)
-    x, values = build.aligned(x, 8), build.aligned(values, 8)
+    x, values = build.as_matrices(x), build.as_matrices(values)
     w = Weights(values)
     # A tile reaches a texture through shared memory. A large one would take that from the driver's
     # own loads and halve their speed, so it goes to a buffer, which is then converted.

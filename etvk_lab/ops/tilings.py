@@ -67,8 +67,9 @@ WORKGROUP_MATRIX_TILES = (
 
 
 def subgroup_matrix_tiles(device: Capabilities) -> list[Tile]:
-    """Four subgroups share each of these."""
-    assert device.cooperative_matrix
+    """Four subgroups share each of these. A device that cannot run that gets none."""
+    if not device.cooperative_matrix or 4 * device.subgroup_size > device.max_threads:
+        return []
     rows, columns, _ = device.cooperative_matrix
     threads, side = 4 * device.subgroup_size, 4 * min(rows, columns)
     # Sixteen matrices to a subgroup pay only if they are large, and there are registers for them.
