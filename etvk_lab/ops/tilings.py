@@ -18,6 +18,7 @@ from ..codegen.builder import Builder
 _CORES = 132
 _START_US, _STORED_PER_US = 0.2, 4000  # a tile's first load, and the elements that it stores
 _DISPATCH_US, _ADDED_PER_US = 2.8, 1.5e6  # the dispatch that adds partitions, and its elements
+_CPU_PARTITION = 512
 _ROW_BOUNDS = (32, 64, 128, 256, 512, 1024)
 
 
@@ -108,6 +109,8 @@ def choose_tiling(
 ) -> Tiling:
     """For a result [batch, M, N]."""
     rows = _most_rows(build, shape[1])
+    if build.device.narrow_subgroups:  # a CPU has few cores to occupy
+        most_splits = min(most_splits, sizes.largest(depth) // _CPU_PARTITION)
     largest = sizes.largest(shape[0]), rows, sizes.largest(shape[2])
     choices = [
         (tile, splits)
