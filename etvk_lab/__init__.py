@@ -6,7 +6,6 @@ import importlib
 import sys
 from typing import Any
 
-from .base import sizes as sizes
 from .base.capabilities import Limits
 from .base.errors import FallbackWarning, LabError
 from .base.options import Layout
@@ -27,9 +26,9 @@ _LAZY = {
     "trace": "tools.trace",
     "load": "importers.load",
     "explain": "tools.explain",
-    "native": "etvk.native",
-    "read_etdump": "etvk.etdump",
-    "fits": "etvk.fits",
+    "native": "etvk.runtime.native",
+    "read_etdump": "etvk.runtime.etdump",
+    "fits": "etvk.pte.fits",
     "llama": "models.llama",
     "trace_decoder": "tools.trace_decoder",
     "generate": "tools.generate",

@@ -52,7 +52,7 @@ def main():
                 }
             )
     print(pd.DataFrame(rows).round(2).to_string(index=False))
-    copy = f"a plain copy reaches {result.ceilings.gb_per_s:.0f} GB/s"
+    copy = f"a plain copy reaches {result.roofline_peaks.gb_per_s:.0f} GB/s"
     print(f"{result.device}, {chosen.tokens} tokens; {copy}")
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import pandas as pd
 import torch
-from test_shader_lint import CASES, KERNELS, dispatches
+from shader_lint import CASES, KERNELS, dispatches
 
 import etvk_lab as lab
 from etvk_lab.base.options import Options

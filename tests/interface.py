@@ -81,7 +81,7 @@ def describe():
             "custom_op": doubled,
             "verification": comparison.verification,
             "comparison": comparison,
-            "ceilings": comparison.ceilings,
+            "ceilings": comparison.roofline_peaks,
             "tuning": doubled.tune(progress=False),
             "workbench": bench,
             "run": bench.pin(),

@@ -1,4 +1,4 @@
-"""What `test_other_drivers.py` runs, in a process that has loaded the driver under test."""
+"""What `gpu/test_other_drivers.py` runs, in a process that has loaded the driver under test."""
 
 import os
 import warnings
@@ -6,9 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import STORAGES, as_list, assert_close, on_vulkan, run_eagerly
-from test_masked_features import OPS as FAMILIES
-from test_op_cases import OPS
+from support import KERNEL_OPS, OP_FAMILIES, STORAGES, as_list, assert_close, on_vulkan, run_eagerly
 
 import etvk_lab as lab
 from etvk_lab.gpu.device import open_device
@@ -16,7 +14,7 @@ from etvk_lab.graph.examples import example_graph
 from etvk_lab.graph.nodes import map_arguments
 from etvk_lab.ops.cases import Case, Example
 
-CASES = [(op, case) for op in OPS for case in op.cases]
+CASES = [(op, case) for op in KERNEL_OPS for case in op.cases]
 
 
 def test_the_driver_is_the_one_asked_for():
@@ -62,7 +60,7 @@ def test_every_case(index):
             pytest.skip("its result is int64")
 
 
-@pytest.mark.parametrize("op", FAMILIES.values(), ids=lambda op: op.name)
+@pytest.mark.parametrize("op", OP_FAMILIES.values(), ids=lambda op: op.name)
 def test_every_family_in_fp16(op):
     assert assert_right(example_graph(op, op.cases[0], torch.float16), STORAGES[len(op.name) % 2])
 

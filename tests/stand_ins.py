@@ -12,7 +12,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from etvk_lab.etvk import wheel_runner
+from etvk_lab.etvk.runtime import wheel_runner
 
 RUNNER = """
 import json, os, socket, sys, threading

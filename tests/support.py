@@ -1,17 +1,30 @@
 """What the tests share."""
 
+import json
+import queue
+from pathlib import Path
+
 import torch
 
 import etvk_lab as lab
 from etvk_lab.graph.eager import run_node
+from etvk_lab.ops.registry import REGISTRY
+from etvk_lab.ops.scalars import on_host
 from etvk_lab.runtime.executor import initial_state
 
+TESTS = Path(__file__).parent
+ROOT, DATA = TESTS.parent, TESTS / "data"
 LAYOUTS = [
     {"storage": storage, "packing": packing}
     for storage in ("buffer", "texture")
     for packing in ("width", "height", "channels")
 ]
 STORAGES = ["buffer", "texture"]
+KERNEL_OPS = [op for op in REGISTRY.values() if op.lower not in (None, on_host)]
+OP_FAMILIES = {
+    getattr(op.lower, "func", op.lower).__code__: op for op in REGISTRY.values() if op.cases
+}
+"""One op for each lowering."""
 
 
 def layout_id(layout):
@@ -61,3 +74,32 @@ def run_eagerly(graph, inputs, numbers=None):
 
 def as_list(result):
     return list(result) if isinstance(result, tuple) else [result]
+
+
+def replace_calls(monkeypatch, module, **functions):
+    """Stand between a module and the Vulkan library, to fail as a driver would."""
+    real = module.lib
+
+    class Library:
+        def __getattr__(self, name):
+            return functions.get(name) or getattr(real, name)
+
+    monkeypatch.setattr(module, "lib", Library())
+
+
+def product_graph(rows=70, columns=200, depth=48, dtype=torch.float32):
+    g = lab.Graph()
+    x, w = g.input("x", (rows, depth), dtype), g.input("w", (columns, depth), dtype)
+    g.output(g.op("softmax", g.op("linear", x, w), -1))
+    return g
+
+
+def ask(bench, request, **details):
+    """Send a Workbench a request as its page would, and give the reply."""
+    replies = queue.Queue()
+    bench.send = replies.put
+    bench._handle_custom_msg({"id": 1, "request": request, "details": details}, [])
+    reply = replies.get(timeout=120)
+    bench.wait()
+    json.dumps([reply, bench.get_state()], allow_nan=False)  # or it would never reach the page
+    return reply

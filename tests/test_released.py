@@ -5,13 +5,14 @@ Everything in data/released was written by the release itself, and is never writ
 
 import json
 import pickle
+import re
 from pathlib import Path
 
 import interface
 import numpy as np
 import pytest
 import torch
-from support import assert_close, on_vulkan
+from support import ROOT, assert_close, on_vulkan
 
 import etvk_lab as lab
 
@@ -66,11 +67,20 @@ def test_the_timeout_is_where_the_manual_says():
 
 @pytest.mark.slow
 def test_the_interface_only_grows():
-    """Parameters keep their places and defaults. New parameters and columns may follow."""
+    """Parameters keep their places and defaults. New parameters and columns may follow.
+
+    Only what the changelog gives an upgrade step for may go.
+    """
     today = interface.describe()
+    changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    first_cells = " ".join(re.findall(r"(?m)^\|([^|]*)", changelog))
+    removed = set(re.findall(r"`([\w.]+)(?:\(\))?`", first_cells))
     for record in RELEASED.glob("interface-*.json"):
         for name, items in json.loads(record.read_text()).items():
+            if name.removesuffix("()") in removed:
+                continue
             assert name in today
+            items = [item for item in items if item not in removed or item in today[name]]
             assert [item for item in today[name] if item in items] == items, name
             if name.endswith("()"):
                 added = [item for item in today[name] if item not in items]

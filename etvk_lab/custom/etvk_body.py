@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ..base.errors import LabError
-from ..etvk.export_spec import Operand
+from ..etvk.ops.description import Operand
 from ..gpu.shaderc import ShaderError, compile_glsl
 from . import language
 from .clusters import FIRST_NAMES

@@ -17,10 +17,10 @@ from ..base.errors import LabError
 from ..base.options import STORAGES, Options
 from ..base.sizes import Shape
 from ..codegen.views import View
-from ..etvk import export_text
-from ..etvk.export_reference import portable_source
-from ..etvk.export_spec import DTYPE_NAMES, MAX_RANK, Number, Operand, OpSpec, axis_symbol
-from ..etvk.template_files import Template
+from ..etvk.ops import export_text
+from ..etvk.ops.description import DTYPE_NAMES, MAX_RANK, Number, Operand, OpSpec, axis_symbol
+from ..etvk.ops.portable_source import portable_source
+from ..etvk.ops.template_files import Template
 from ..gpu.shaderc import ShaderError
 from ..measure.op_reports import Constants
 from . import diagnosis, etvk_body, etvk_shapes, launch

@@ -14,7 +14,7 @@ import torch
 from ..base import sizes
 from ..base.errors import LabError
 from ..base.sizes import Size
-from ..etvk.export_spec import MAX_RANK, OutputShape, axis_symbol
+from ..etvk.ops.description import MAX_RANK, OutputShape, axis_symbol
 from .kernel import Kernel
 from .reference import Arguments, Reference
 

@@ -16,7 +16,7 @@ from ..base.errors import LabError, check_choice, suggest
 from ..base.files import user_path
 from ..base.options import OPTION_NAMES, Options
 from ..compiler.passes import CUSTOM_RULES, chosen_rules
-from ..etvk.export_spec import etvk_name
+from ..etvk.ops.description import etvk_name
 from ..gpu.device import open_device
 from ..gpu.shaderc import ShaderError
 from ..measure.op_reports import Comparison, Constants, Tuning, Verification

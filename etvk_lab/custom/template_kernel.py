@@ -23,8 +23,8 @@ from ..codegen.dispatch import Dispatch
 from ..codegen.formats import Format
 from ..codegen.source import ForeignShader
 from ..codegen.views import Tensor, View
-from ..etvk.template_files import Expansion, Template
-from ..etvk.template_metadata import describe
+from ..etvk.ops.template_files import Expansion, Template
+from ..etvk.ops.template_metadata import describe
 from ..gpu.spirv import Member, Resource
 from ..measure.op_reports import Constants
 from ..ops.copies import cast_into

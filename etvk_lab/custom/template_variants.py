@@ -10,7 +10,7 @@ from ..base import dtypes, sizes
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError, suggest
 from ..codegen.views import View
-from ..etvk.template_files import Expansion
+from ..etvk.ops.template_files import Expansion
 from ..gpu.spirv import Reflection, Resource
 
 _SAMPLED = {

@@ -36,7 +36,7 @@ class Graph(BaseGraph):
         warns of whatever did not take effect.
         """
         # The exporter is built on graphs, so it is found by name, and only when it is needed.
-        importlib.import_module("etvk_lab.etvk.export").to_pte(self, path, options)
+        importlib.import_module("etvk_lab.etvk.pte.to_pte").to_pte(self, path, options)
 
     def to_python(self, **options: Any) -> str:
         """A script that builds this graph and compiles it. Large weights get random stand-ins."""

@@ -1,7 +1,7 @@
 """The exercise that ends each notebook.
 
 The truth comes from the compiler, the device or PyTorch. Cases are chosen so that each usual
-mistake changes at least one answer; tests/test_exercises.py lists those mistakes.
+mistake changes at least one answer; tests/lessons/test_exercises.py lists those mistakes.
 """
 
 from __future__ import annotations

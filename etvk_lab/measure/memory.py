@@ -77,10 +77,8 @@ def memory_report(executor: Executor) -> MemoryReport:
     totals["activations"] = sum(block.size for block in blocks)
     totals["staging"] = staging = specialization.staging.buffer.allocated_bytes
     rows.append(("staging", "staging", staging, 0, staging, 0, 0, schedule.steps))
-    columns = "name kind logical_bytes padding_bytes allocated_bytes offset first_wave last_wave"
+    columns = "name kind logical_bytes padding_bytes allocated_bytes offset first_phase last_phase"
     table = pd.DataFrame(rows, columns=columns.split())
-    # The names that the manual uses.
-    table["first_phase"], table["last_phase"] = table["first_wave"], table["last_wave"]
     return MemoryReport(
         executor.peak_bytes, table, pd.Series(totals), executor.device.adapter.label
     )

@@ -115,8 +115,6 @@ class Comparison:
     def roofline_peaks(self) -> RooflinePeaks:
         return roofline_peaks(self.options.device)
 
-    ceilings = roofline_peaks  # its first name, which released programs use
-
     def _speedup(self, baseline: str) -> float | None:
         times = self.table["us"]
         return float(times[baseline] / times[CUSTOM]) if baseline in times else None

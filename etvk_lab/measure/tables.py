@@ -128,9 +128,8 @@ def dispatch_table(specialization: Specialization, dims: Mapping[str, int]) -> D
         for d in specialization.dispatches
     ]
     table = DispatchTable(
-        rows, columns=["node", "kernel", "workgroups", "workgroup_size", "wave", "note"]
+        rows, columns=["node", "kernel", "workgroups", "workgroup_size", "phase", "note"]
     )
-    table["phase"] = table["wave"]  # the name that the manual uses
     table._shaders = [(dispatch.shader, dispatch.robust) for dispatch in specialization.dispatches]
     table._device = specialization.device.adapter.index
     return table

@@ -16,7 +16,7 @@ from ..codegen.builder import Builder, is_constant
 from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .epilogues import NO_EPILOGUE, Epilogue
-from .four_bit import dequantize_4bit, quantize_4bit  # noqa: F401 (programs import both from here)
+from .four_bit import dequantize_4bit
 from .matmul_kernels import Weights, is_matvec, matvec, multiply
 from .registry import FLOAT_ROWS, Need, Op, Operand, Spec, register
 from .rms_norm import lower_rms_norm, rms_norm

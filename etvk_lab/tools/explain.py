@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..etvk.partitioner import (
+from ..etvk.pte.partitioner import (
     Refusal,
     Verdict,
     ask_about_nodes,

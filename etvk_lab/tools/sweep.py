@@ -23,8 +23,8 @@ import torch
 from ..base.errors import LabError, suggest
 from ..base.options import OPTION_NAMES
 from ..base.progress import progress_bar
-from ..etvk.native import NativeProgram, native
-from ..etvk.runners import TIMEOUT, Runner, open_runner
+from ..etvk.runtime.native import NativeProgram, native
+from ..etvk.runtime.runners import TIMEOUT, Runner, open_runner
 from ..gpu.device import open_device
 from ..graph.graph import Graph
 from ..graph.scalars import scalar_inputs

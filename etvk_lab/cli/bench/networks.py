@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...etvk.quantizer import convert_to_int8
+from ...etvk.pte.quantizer import convert_to_int8
 from ...graph.graph import Graph
 from ...importers.export.trace import trace
 from ...program import compile

@@ -14,7 +14,7 @@ from torch.nn import functional
 from ...base.options import Layout
 from ...graph.graph import Graph
 from ...measure.profile import gpu_microseconds, median_and_spread
-from ...ops.linear import dequantize_4bit, quantize_4bit
+from ...ops.four_bit import dequantize_4bit, quantize_4bit
 from ...program import compile
 from .timing import KHR_MATRICES, SAMPLES, Measurement, Row, checked_error, torch_microseconds
 

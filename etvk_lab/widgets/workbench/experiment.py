@@ -17,7 +17,7 @@ import pandas as pd
 from ...base.errors import LabError, suggest
 from ...base.files import Location, user_path
 from ...base.options import OPTION_NAMES
-from ...etvk.export import warn_of
+from ...etvk.pte.to_pte import warn_of
 from ...graph.graph import Graph
 from ...graph.serialize.python_source import to_python
 from ...importers.load import load

@@ -10,10 +10,10 @@ import pandas as pd
 
 from ...base.errors import FallbackWarning, LabError
 from ...base.files import Location
-from ...etvk.etdump import DumpProfile, read_etdump
-from ...etvk.export import LAB_ONLY_OPTIONS, open_runnable, write_pte
-from ...etvk.native import NativeProgram
-from ...etvk.runners import open_runner
+from ...etvk.pte.to_pte import LAB_ONLY_OPTIONS, open_runnable, write_pte
+from ...etvk.runtime.etdump import DumpProfile, read_etdump
+from ...etvk.runtime.native import NativeProgram
+from ...etvk.runtime.runners import open_runner
 from ...graph.graph import Graph
 from ...measure.check import Check
 from ...measure.tables import DispatchTable

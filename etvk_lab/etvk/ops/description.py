@@ -1,0 +1,118 @@
+"""An op as the files of an ET-VK export need it: plain data, with nothing of the lab's in it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ...base import sizes
+from ...base.sizes import Shape
+
+MAX_RANK = 4
+DTYPE_NAMES = {
+    torch.int64: "int32",
+    torch.int32: "int32",
+    torch.int8: "int8",
+    torch.uint8: "uint8",
+    torch.bool: "bool",
+}
+"""ET-VK's names for the dtypes that are not floats. It narrows int64."""
+
+
+def etvk_name(name: str) -> str:
+    """The prefix keeps an op and its files apart from ET-VK's own, present and future."""
+    return f"custom_{name}"
+
+
+def axis_symbol(tensor: str, axis: int) -> sizes.Bounded:
+    """The length of an axis of a tensor, as the body sees it."""
+    return sizes.Bounded(f"{tensor}.{axis}", min=0)
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    role: str
+    """One of "input", "output" and "updated", which is an input that is written in place."""
+    example: torch.Tensor
+    rank: int
+    """The rank that the body sees."""
+    merges: bool
+    """Whether the tensor may have more dims than that, which are merged into the first."""
+    accessors: tuple[tuple[str, int], ...]
+    """Each that the body calls, such as "load4", with its number of indices."""
+    always_buffer: bool = False
+    """Threads cannot share a texel, so a tensor that is stored by element is never a texture."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.example.is_floating_point()
+
+    def is_flat(self, indices: int) -> bool:
+        """Whether one index runs over all rows, so that four neighbours may span two texels."""
+        return indices <= 1 and (self.rank != 1 or self.merges)
+
+
+class Number(NamedTuple):
+    name: str
+    glsl_name: str
+    example: float | int | bool
+    default: float | int | bool | None
+
+    @property
+    def type(self) -> str:
+        return type(self.example).__name__
+
+
+class OutputShape(NamedTuple):
+    leading: str | None
+    """The input whose leading dims take the place of the first of `shape`, if any."""
+    shape: Shape
+    """Over `axis_symbol`s, and symbols named for the int arguments."""
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    name: str
+    summary: str
+    parameters: tuple[str, ...]
+    operands: tuple[Operand, ...]
+    """In the order of their bindings: outputs, updated tensors, inputs."""
+    numbers: tuple[Number, ...]
+    elementwise: bool
+    output_shapes: Mapping[str, OutputShape]
+    """Empty for an elementwise op, whose outputs have the shape that its inputs broadcast to."""
+    threads: Shape
+    workgroup: Shape
+    constants: Mapping[str, float]
+    body: str
+    """GLSL with a `main`; for an elementwise op, the function `compute_element`."""
+    python: str
+    """Source that defines the function `reference`, after all that it needs."""
+    imports: tuple[str, ...]
+
+    @property
+    def etvk_name(self) -> str:
+        return etvk_name(self.name)
+
+    def with_role(self, *roles: str) -> list[Operand]:
+        return [operand for operand in self.operands if operand.role in roles]
+
+    def operand(self, name: str) -> Operand:
+        return next(operand for operand in self.operands if operand.name == name)
+
+    @property
+    def arguments(self) -> list[Operand]:
+        """The tensors that a call passes, in its order."""
+        given = self.with_role("input", "updated")
+        return sorted(given, key=lambda operand: self.parameters.index(operand.name))
+
+    def numbers_of(self, *types: str) -> list[Number]:
+        return [number for number in self.numbers if number.type in types]
+
+    @property
+    def has_textures(self) -> bool:
+        return not all(operand.always_buffer for operand in self.operands)

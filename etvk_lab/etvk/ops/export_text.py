@@ -1,0 +1,186 @@
+"""Writes an op as ET-VK's shader template, C++, Python and test, from `export_files/`."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import functools
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import torch
+
+from ...base import sizes
+from ...base.errors import LabError
+from ...base.sizes import Size
+from ...codegen import glsl, prelude
+from ...codegen.templates import without_comments
+from .description import DTYPE_NAMES, MAX_RANK, Operand, OpSpec
+from .portable_source import python_literal
+
+_BACKEND = "backends/vulkan"
+# C++'s keywords that Python allows as names, and the names that the C++ file has uses for.
+_TAKEN_IN_CPP = (
+    "auto bool case catch char const default delete do double enum explicit export extern false "
+    "float friend goto inline int long mutable namespace new operator private protected public "
+    "register short signed sizeof static struct switch template this throw true typedef typename "
+    "union unsigned using virtual void volatile xor args graph kernel_name outputs resize_args "
+    "shader sizes utils vkapi std"
+)
+
+
+def _cpp_name(name: str) -> str:
+    return f"{name}_ref" if name in _TAKEN_IN_CPP.split() else name
+
+
+def _lengths(operand: Operand, indices: int) -> list[str]:
+    """GLSL for each length of a tensor that is seen with this many indices."""
+    dims = [f"{operand.name}_sizes.{lane}" for lane in "wzyx"]
+    own = dims if operand.merges else dims[MAX_RANK - max(operand.rank, 1) :]
+    rank = min(indices, max(operand.rank, 1))
+    cut = len(own) - rank + 1
+    return ["1"] * (indices - rank) + [" * ".join(own[:cut]), *own[cut:]] if indices else []
+
+
+def _row(lengths: Sequence[str]) -> str:
+    """GLSL for the row that all indices but the last give."""
+    row = "i0" if len(lengths) > 1 else "0"
+    for axis, length in enumerate(lengths[1:-1], 1):
+        row = f"({row} * {length} + i{axis})"
+    return row
+
+
+def _size_code(op: OpSpec, language: str, size: Size) -> str:
+    def name(symbol: sizes.Bounded) -> str:
+        tensor, _, axis = symbol.name.partition(".")
+        if not axis:
+            return tensor if language == "python" else f"graph->read_symint({_cpp_name(tensor)})"
+        rank = op.operand(tensor).rank
+        if axis == "0" and op.operand(tensor).merges:
+            if language == "python":
+                return f"leading_shape({tensor}, {rank}).numel()"
+            return f"leading_size(graph, {_cpp_name(tensor)}, {rank})"
+        if language == "python":
+            return f"{tensor}.shape[{int(axis) - rank}]"
+        return f"graph->size_at<int64_t>({int(axis) - rank}, {_cpp_name(tensor)})"
+
+    code = sizes.to_code(
+        size, name, lambda _: "({} // {})" if language == "python" else "({} / {})"
+    )
+    code = code if language == "python" else re.sub(r"\b(min|max)\(", r"std::\1<int64_t>(", code)
+    return code[1:-1] if code.startswith("(") else code
+
+
+def _names_in(*lengths: Size) -> set[str]:
+    return {symbol.name.partition(".")[0] for symbol in sizes.symbols_in(*lengths)}
+
+
+def _render(file: str, op: OpSpec, **context: Any) -> str:
+    return _environment().get_template(f"{file}.jinja").render(op=op, **context)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("export_files")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"cpp": _cpp_name, "literal": glsl.literal, "repr": python_literal}
+    environment.globals |= {"lengths": _lengths, "row": _row, "DTYPE_NAMES": DTYPE_NAMES}
+    return environment
+
+
+def shader_template(op: OpSpec) -> str:
+    helpers = re.sub(r"^#line .*\n", "", prelude.link(without_comments(op.body)), flags=re.M)
+    words = set(re.findall(r"\w+", without_comments(helpers + op.body)))
+    return _render("shader.glsl", op, helpers=helpers, words=words).replace("\n\n\n", "\n\n")
+
+
+def shader_variants(op: OpSpec) -> str:
+    return _render("shader.yaml", op)
+
+
+def _cpp(op: OpSpec) -> str:
+    shapes = op.output_shapes.values()
+    resized = _names_in(*(size for own in shapes for size in own.shape[bool(own.leading) :]))
+    resized |= {own.leading for own in shapes if own.leading} | op.output_shapes.keys()
+    references = [own.name for own in op.operands] + [own.name for own in op.numbers_of("int")]
+    context = {
+        "size": functools.partial(_size_code, op, "cpp"),
+        "references": references,
+        "in_resize": references[: len(op.operands)] if op.elementwise else resized,
+        "in_launch": _names_in(*op.threads),
+    }
+    text = _render("op.cpp", op, helpers="", **context)
+    helpers = [name for name in ("leading_sizes", "leading_size") if f"{name}(" in text]
+    return _render("op.cpp", op, helpers=helpers, **context)
+
+
+def _schema(op: OpSpec) -> str:
+    declared = {operand.name: f"Tensor {operand.name}" for operand in op.with_role("input")}
+    for letter, operand in zip("abcdefgh", op.with_role("updated"), strict=False):
+        declared[operand.name] = f"Tensor({letter}!) {operand.name}"
+    for number in op.numbers:
+        default = "" if number.default is None else f"={type(number.example)(number.default)!r}"
+        kind = "SymInt" if number.type == "int" else number.type
+        declared[number.name] = f"{kind} {number.name}{default}"
+    count = len(op.with_role("output"))
+    results = f"({', '.join(['Tensor'] * count)})" if count > 1 else "Tensor"
+    return f"{op.etvk_name}({', '.join(declared[name] for name in op.parameters)}) -> {results}"
+
+
+def _python(op: OpSpec) -> str:
+    equal = collections.defaultdict(list)
+    for operand in () if op.elementwise else op.arguments:
+        for axis, length in enumerate(operand.example.shape):
+            if length > 1 and (axis or not operand.merges):
+                equal[length].append(f"{operand.name}.shape[{axis - operand.rank}]")
+    text = _render(
+        "op.py",
+        op,
+        schema=_schema(op),
+        size=functools.partial(_size_code, op, "python"),
+        equal=[lengths for lengths in equal.values() if len(lengths) > 1],
+    )
+    meanings = collections.defaultdict(list)
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names = [alias.asname or alias.name for alias in node.names]
+        elif isinstance(node, ast.Assign):
+            names = [ast.unparse(node.targets[0])]
+        else:
+            names = [node.name] if isinstance(node, ast.FunctionDef | ast.ClassDef) else []
+        for name in names:
+            meanings[name].append(node)
+    for name, nodes in meanings.items():
+        if len(nodes) > 1:
+            raise LabError(f"{op.name}_etvk.py has a use of its own for {name!r}. Rename yours.")
+    return text
+
+
+def files(op: OpSpec, expected: dict[str, torch.Tensor]) -> dict[str, bytes]:
+    """Each file of the export by its path. `expected` has what the op writes for the example."""
+    vectors = io.BytesIO()
+    arrays = {f"input_{operand.name}": operand.example for operand in op.arguments}
+    arrays |= {f"expected_{name}": tensor for name, tensor in expected.items()}
+    named: dict[str, Any] = {key: tensor.numpy() for key, tensor in arrays.items()}
+    np.savez_compressed(vectors, **named)
+    camel_case = "".join(word[:1].upper() + word[1:] for word in op.etvk_name.split("_"))
+    texts = {
+        f"{_BACKEND}/runtime/graph/ops/glsl/{op.etvk_name}.glsl": shader_template(op),
+        f"{_BACKEND}/runtime/graph/ops/glsl/{op.etvk_name}.yaml": shader_variants(op),
+        f"{_BACKEND}/runtime/graph/ops/impl/{camel_case}.cpp": _cpp(op),
+        f"{op.name}_etvk.py": _python(op),
+        f"{_BACKEND}/test/test_{op.etvk_name}.py": _render("test.py", op, camel_case=camel_case),
+    }
+    texts[f"README_{op.name}.md"] = _render("README.md", op, paths=list(texts), schema=_schema(op))
+    encoded = {path: text.encode() for path, text in texts.items()}
+    return encoded | {f"{_BACKEND}/test/test_{op.etvk_name}.npz": vectors.getvalue()}

@@ -1,0 +1,30 @@
+"""Whether a model will load on a device, judged from the device's limits alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+
+from ...base.capabilities import Limits, as_limits
+from ...importers.pte import Data
+from .tensors import Excess, excesses, gpu_tensors
+from .to_pte import Model, open_method
+
+
+def fits(
+    graph: Model,
+    limits: Limits | str,
+    *,
+    data: Data = None,
+    method: str = "forward",
+    **options: Any,
+) -> pd.DataFrame:
+    """A row for each tensor that passes a limit, with the export option that would cure it.
+
+    The table is empty if the model fits. A `.pte` is judged as it was exported, and any other
+    graph as `to_pte(**options)` would export it. No GPU is used.
+    """
+    limits = as_limits(limits)
+    found, *_ = open_method(graph, data, method, options)
+    return pd.DataFrame(excesses(gpu_tensors(found), limits), columns=Excess._fields)

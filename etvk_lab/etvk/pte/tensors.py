@@ -1,0 +1,165 @@
+"""The tensors that ET-VK would make for a `.pte`, and which of them pass a device's limits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from ...base import dtypes, sizes
+from ...base.capabilities import Limits
+from ...base.options import Layout
+from ...graph.nodes import Node
+from ...importers.pte import Method
+from ...importers.pte.files import Call, DelegateCall, Members, Stored
+
+_AXES = ("width", "height", "depth")
+_FEATURES = {
+    torch.float16: "fp16",
+    torch.int64: "int64",
+    **dict.fromkeys((torch.int8, torch.uint8, torch.bool), "int8"),
+}
+_FEATURE_CURES = {
+    "fp16": "export a float32 model, without precision='fp16' (ExecuTorch's force_fp16)",
+    "int64": "export with partitioner={'downcast_64_bit': True}",
+    "int8": "keep its ops on the CPU, with partitioner={'operator_blocklist': [...]}",
+}
+
+
+class GpuTensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    layout: Layout | None
+    """None for a weight that its op lays out itself."""
+    staged: torch.dtype | None
+    """Its dtype in a staging buffer, through which inputs, outputs and weights pass."""
+    op: str
+
+    @property
+    def extents(self) -> tuple[int, int, int]:
+        """Of its texture, in texels. Batches are stacked along the depth."""
+        assert self.layout is not None
+        batch, *lengths = (1, 1, 1, 1, *self.shape)[-4:]
+        packed = {"channels": 0, "height": 1}.get(self.layout.packing, 2)
+        lengths[packed] = -(-lengths[packed] // 4)
+        return lengths[2], lengths[1], lengths[0] * batch
+
+
+class Excess(NamedTuple):
+    name: str
+    limit: str
+    needed: int
+    allowed: int
+    what: str
+    suggestion: str
+
+
+def gpu_tensors(method: Method) -> Iterator[GpuTensor]:
+    """Each under the name of the graph's value that it holds, or else of the node that uses it."""
+    nodes = {node.name: node for node in method.graph.nodes}
+    for delegate in method.body.calls:
+        if not isinstance(delegate, DelegateCall):
+            continue
+        body = delegate.body
+        outside = [method.body.values[index] for index in delegate.arguments]
+        edges = dict(zip((*body.inputs, *body.outputs), outside, strict=False))
+        seen: dict[int, GpuTensor] = {}
+        for call in body.calls:
+            assert isinstance(call, Call)
+            node = nodes.get(method.nodes.get((delegate.id, call.id), ""))
+            for argument in call.arguments:
+                listed = body.values[argument]
+                for index in listed.ids if isinstance(listed, Members) else [argument]:
+                    stored = body.values[index]
+                    if not isinstance(stored, Stored) or index in seen or index < 0:
+                        continue
+                    if node is None and call.name == "et_vk.prepack.default":
+                        continue  # its result is named by the first node that reads it
+                    is_result = argument == call.arguments[-1]
+                    name = _name(node, stored, is_result) if node else call.name
+                    source = edges.get(index) if stored.data is None else stored
+                    staged = source.dtype if isinstance(source, Stored) else None
+                    if staged == torch.int64:
+                        staged = stored.dtype  # the host narrows it first
+                    layout = None if stored.data is not None else stored.layout
+                    seen[index] = GpuTensor(
+                        name, stored.shape, stored.dtype, layout, staged, call.name
+                    )
+                    yield seen[index]
+            if "sdpa_with_kv_cache" in call.name:
+                yield from _attention_tensors([seen[i] for i in call.arguments[:5]], node)
+
+
+def _name(node: Node, stored: Stored, is_result: bool) -> str:
+    for value in (*node.outputs, *node.inputs) if is_result else node.inputs:
+        if value.is_tensor and tuple(map(sizes.largest, value.shape)) == stored.shape:
+            return value.name
+    return node.name
+
+
+def _attention_tensors(operands: list[GpuTensor], node: Node | None) -> Iterator[GpuTensor]:
+    """The file tags neither the caches nor the scores. The runtime stores them as it does q."""
+    q, _, _, *caches = operands
+    states = [value.name for value in node.mutated] if node else []
+    for cache, name in zip(
+        caches, states if len(states) == 2 else ["k_cache", "v_cache"], strict=True
+    ):
+        yield cache._replace(name=name, layout=q.layout, staged=None)
+    if q.layout and q.layout.storage == "texture":  # a buffer of scores is made to fit
+        rows, columns = (4 * -(-length // 4) for length in (q.shape[1], caches[0].shape[1]))
+        name = f"{node.name if node else q.name} (scores)"
+        yield q._replace(name=name, shape=(1, q.shape[2], rows, columns), staged=None)
+
+
+def excesses(tensors: Iterable[GpuTensor], limits: Limits) -> Iterator[Excess]:
+    lacking: dict[str, list[GpuTensor]] = {}
+    rows: dict[Excess, None] = {}
+    for tensor in tensors:
+        rows |= dict.fromkeys((*_texture_excesses(tensor, limits), *_buffer_excess(tensor, limits)))
+        feature = _FEATURES.get(tensor.dtype)
+        four_bit = tensor.dtype == torch.uint8 and tensor.layout is None  # read as 32-bit words
+        if feature in limits.without and not four_bit:
+            lacking.setdefault(str(feature), []).append(tensor)
+    yield from rows
+    for feature, (first, *others) in lacking.items():
+        what = f"{dtypes.name(first.dtype)} elements"
+        if others:
+            what += f", here and in {len(others):,} more"
+        cure = _FEATURE_CURES[feature]
+        if all(tensor.dtype == torch.bool for tensor in (first, *others)):
+            cure = "export with limits= (ExecuTorch's skip_bool_tensors)"
+        yield Excess(first.name, feature, 1, 0, what, cure)
+
+
+def _texture_excesses(tensor: GpuTensor, limits: Limits) -> Iterator[Excess]:
+    allowed = limits.max_texture_extent
+    if allowed is None or tensor.layout is None or tensor.layout.storage != "texture":
+        return
+    cure = f"export with limits= (ExecuTorch's texture_limits={(allowed,) * 3})"
+    if "sdpa_with_kv_cache" in tensor.op or tensor.name.endswith("(scores)"):
+        cure = "export with limits= or storage='buffer' (ExecuTorch's texture_limits=(1, 1, 1))"
+    for axis, needed in zip(_AXES, tensor.extents, strict=True):
+        if needed > allowed:
+            yield Excess(
+                tensor.name, "max_texture_extent", needed, allowed, f"texture {axis}", cure
+            )
+
+
+def _buffer_excess(tensor: GpuTensor, limits: Limits) -> Iterator[Excess]:
+    is_buffer = tensor.layout is not None and tensor.layout.storage == "buffer"
+    dtype, allowed = tensor.staged or (tensor.dtype if is_buffer else None), limits.max_buffer_bytes
+    if dtype is None or allowed is None:
+        return
+    needed = math.prod(tensor.shape) * dtype.itemsize
+    # fp16 halves weights and intermediates, but inputs and outputs are staged as they are.
+    halves = dtype == torch.float32 and (tensor.layout is None or not tensor.staged)
+    if halves and needed <= 2 * allowed and "fp16" not in limits.without:
+        cure = "export with precision='fp16' (ExecuTorch's force_fp16)"
+    else:
+        cure = f"keep {tensor.op} on the CPU, with partitioner={{'operator_blocklist': [...]}}"
+    if needed > allowed:
+        what = "staging buffer" if tensor.staged else "buffer"
+        yield Excess(tensor.name, "max_buffer_bytes", needed, allowed, what, cure)

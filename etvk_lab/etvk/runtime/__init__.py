@@ -1,0 +1,1 @@
+"""Runs a `.pte` on ExecuTorch's runtime, and reads what that records."""

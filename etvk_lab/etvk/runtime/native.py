@@ -1,0 +1,170 @@
+"""`native`: a program that runs on ExecuTorch's own runtime, here or on a phone."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import torch
+
+from ...base import sizes
+from ...base.errors import LabError
+from ...base.files import Location
+from ...base.text import counted
+from ...graph.arguments import Input
+from ...graph.graph import Graph
+from ...graph.nodes import Value
+from ...importers.pte import Data, Method
+from ...measure.inputs import draw_inputs
+from ...runtime.calls import Call, Signature
+from ..pte.lowering import Settings
+from ..pte.to_pte import Model, open_runnable, warn_of
+from .diagnosis import NativeCheck, diagnose
+from .etdump import DumpProfile, profile_of, read_runs
+from .runners import TIMEOUT, Runner, open_runner
+from .session import Session
+
+_PROFILED_RUNS = 11  # the first is the warm-up
+
+
+class NativeProgram:
+    """A `.pte` on a runner. Call it with the graph's inputs, in order."""
+
+    def __init__(self, method: Method, settings: Settings, runner: Runner, owns: bool) -> None:
+        self._session, self._settings, self._owns_runner = Session(method, runner), settings, owns
+        self._signature = Signature(method.graph, method.graph)
+        self._dims = {name: dim.max for name, dim in method.graph.dims.items()}
+        self._history: list[Call] = []
+        """The calls since the state was new."""
+        self._probes: dict[int, Method] = {}
+        self._lock, self._closed = threading.RLock(), False
+
+    @property
+    def graph(self) -> Graph:
+        return self._session.method.graph
+
+    @property
+    def device(self) -> str:
+        """Where it runs."""
+        return self._session.runner.device
+
+    def __repr__(self) -> str:
+        return f"<NativeProgram: {counted(len(self.graph.nodes), 'node')} on {self.device}>"
+
+    def __call__(self, *inputs: Input) -> Any:
+        with self._calling(inputs) as call:
+            results = self._step(call) if self.graph.states else self._session.run(call)
+        for value in self._signature.written:
+            call.tensors[value].copy_(results[value])
+        outputs = [_output(value, results, call) for value in self.graph.outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _step(self, call: Call) -> dict[Value, torch.Tensor]:
+        self._check_state_carries()
+        session = self._session
+        try:
+            results = session.step(call) if session.runner.has_server_mode else session.run(call)
+        finally:
+            if not session.holds_state:  # a failure ends the process
+                self._history.clear()
+        kept = Call(call.key, call.dims, {v: tensor.clone() for v, tensor in call.tensors.items()})
+        kept.numbers = dict(call.numbers)
+        self._history.append(kept)
+        return results
+
+    def _check_state_carries(self) -> None:
+        if self._history and not self._session.runner.has_server_mode:
+            raise LabError(
+                "This model has state, and this runner cannot carry state to a second call: it "
+                "lacks --server_mode. Use a newer executor_runner, or call reset() to start again."
+            )
+
+    def example_inputs(self, /, **sizes: int) -> list[Input]:
+        """Seeded inputs, at the dims and scalars that are named."""
+        return draw_inputs(self.graph, self._signature, self._dims, sizes)
+
+    def profile(self, *inputs: Input) -> DumpProfile:
+        """Time a call shader by shader, in a process of its own. State is left as it was."""
+        with self._calling(inputs or self.example_inputs()) as call:
+            runs = read_runs(self._session.dump(call, _PROFILED_RUNS))
+        return profile_of(runs, self._session.method, self.device, "The dump", call.numbers)
+
+    def check(self, *inputs: Input) -> NativeCheck:
+        """Find the first node that is wrong on this runtime, or that makes it abort.
+
+        For a model with state, the calls since `reset` are made again first, and judged too.
+        """
+        with self._calling(inputs or self.example_inputs()) as call:
+            self._check_state_carries()
+            if self._history:
+                self._session.check_shapes(call)
+            return diagnose(self._session, self._settings, [*self._history, call], self._probes)
+
+    def reset(self) -> None:
+        """Give every state its first value again."""
+        with self._lock:
+            self._session.reset()
+            self._history.clear()
+
+    def close(self) -> None:
+        """End the runner's process, and delete the files that it was given."""
+        with self._lock:
+            self._closed = True
+            self._session.reset()
+            if self._owns_runner:
+                self._session.runner.close()
+            self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _calling(self, inputs: Sequence[Input]) -> Iterator[Call]:
+        with self._lock:
+            if self._closed:
+                raise LabError("This program is closed. Make another with lab.native.")
+            call = self._signature.bind(inputs)
+            self._dims = call.dims
+            yield call
+
+
+def _output(value: Value, results: dict[Value, torch.Tensor], call: Call) -> Any:
+    if value in results:
+        return results[value]
+    if value.is_tensor:
+        return value.data
+    if any(symbol.name not in call.numbers for symbol in sizes.symbols_in(value.size)):
+        raise LabError(f"executor_runner writes only tensors, and {value.name!r} is an integer.")
+    return sizes.evaluate(value.size, call.numbers)
+
+
+def native(
+    graph_or_pte: Model,
+    runner: Location | Runner | None = None,
+    adb: bool | str | None = None,
+    *,
+    timeout: float = TIMEOUT,
+    data: Data = None,
+    method: str = "forward",
+    **options: Any,
+) -> NativeProgram:
+    """A program that runs on ExecuTorch's runtime, always in another process.
+
+    `runner` is your `executor_runner`. With `adb=True`, or a phone's serial, it is pushed to that
+    phone and run there. `timeout` is in seconds, for each run. A `.pte` runs as it is, and any
+    other graph as `to_pte(**options)` would write it.
+    """
+    opened = runner if isinstance(runner, Runner) else open_runner(runner, adb, timeout)
+    try:
+        found, settings, notes = open_runnable(graph_or_pte, data, method, options)
+        warn_of(notes, stacklevel=2)
+        return NativeProgram(found, settings, opened, owns=opened is not runner)
+    except BaseException:
+        if opened is not runner:
+            opened.close()
+        raise
