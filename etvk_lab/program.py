@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import pandas as pd
 
@@ -27,6 +27,23 @@ from .measure.profile import Profile, profile
 from .measure.read import read
 from .runtime.executor import Executor
 from .runtime.planning import list_cpu_nodes, partition_for_device
+
+
+class Runnable(Protocol):
+    """What sweeps and the Workbench need of a program, on the lab's runtime or on ExecuTorch's."""
+
+    @property
+    def graph(self) -> Graph: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def support(self) -> pd.DataFrame: ...
+    @property
+    def memory(self) -> MemoryReport | None: ...
+    def example_inputs(self, /, **sizes: int) -> list[Input]: ...
+    def profile(self, *inputs: Input) -> Profile: ...
+    def check(self, *inputs: Input) -> Check: ...
+    def close(self) -> None: ...
 
 
 class Program:
@@ -83,7 +100,7 @@ class Program:
     @property
     def support(self) -> pd.DataFrame:
         """Where each node runs, and why if that is the CPU."""
-        return tables.support_table(self._executor.partition)
+        return tables.support_table(self.graph, self._executor.partition.reasons)
 
     @property
     def tensors(self) -> pd.DataFrame:

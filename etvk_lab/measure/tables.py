@@ -12,6 +12,7 @@ from ..codegen.source import Shader
 from ..codegen.views import Tensor
 from ..compiler.partition import Partition
 from ..gpu.device import open_device
+from ..graph.graph import Graph
 from ..runtime.specialization import Specialization, group_counts
 from ..runtime.storage import Allocation
 from . import machine_code
@@ -22,8 +23,8 @@ SWEEP_RESULTS = (*SWEEP_TIMES, *_SWEEP_COUNTS, "relative_error", "error", "devic
 """The columns of a sweep's table that follow its axes."""
 
 
-def support_table(partition: Partition) -> pd.DataFrame:
-    reasons = partition.reasons
+def support_table(graph: Graph, reasons: Mapping[str, str]) -> pd.DataFrame:
+    """`reasons` has an entry for each node that runs on the CPU."""
     rows = [
         (
             node.name,
@@ -31,7 +32,7 @@ def support_table(partition: Partition) -> pd.DataFrame:
             "cpu" if node.name in reasons else "vulkan",
             reasons.get(node.name, ""),
         )
-        for node in partition.original.nodes
+        for node in graph.nodes
     ]
     return pd.DataFrame(rows, columns=["node", "op", "runs_on", "reason"])
 

@@ -74,7 +74,8 @@ def explain(
     `compile`'s. A graph from a `.pte` shows what the file has, unless `partitioner` is given.
     """
     check_partitioner_options(partitioner)
-    table = support_table(partition_for_device(graph, graph_options(graph, options)))
+    split = partition_for_device(graph, graph_options(graph, options))
+    table = support_table(split.original, split.reasons)
     verdict, origins = _verdict(graph, partitioner)
     reasons = _reasons(graph.nodes, origins, verdict.refusals)
     table["executorch_runs_on"] = ["cpu" if name in reasons else "vulkan" for name in table["node"]]

@@ -23,13 +23,13 @@ import torch
 from ..base.errors import LabError, suggest
 from ..base.options import OPTION_NAMES
 from ..base.progress import progress_bar
-from ..etvk.runtime.native import NativeProgram, native
+from ..etvk.runtime.native import native
 from ..etvk.runtime.runners import TIMEOUT, Runner, open_runner
 from ..gpu.device import open_device
 from ..graph.graph import Graph
 from ..graph.scalars import scalar_inputs
 from ..measure.tables import SWEEP_RESULTS, SWEEP_TIMES
-from ..program import Program, compile
+from ..program import Runnable, compile
 
 Point = dict[str, Any]
 Row = dict[str, Any]
@@ -86,7 +86,7 @@ class _Bench(threading.local):
     """Keeps a thread's last program, for the next point that differs only in its sizes."""
 
     key: Any = None
-    program: Program | NativeProgram | None = None
+    program: Runnable | None = None
     runners: dict[tuple[Any, ...], Runner] | None = None
     """While a sweep runs in this thread, its programs share these, so a phone gets each once."""
 
@@ -95,7 +95,7 @@ class _Bench(threading.local):
         if program:
             program.close()
 
-    def _open(self, job: _Job, point: Point, row: Row) -> Program | NativeProgram:
+    def _open(self, job: _Job, point: Point, row: Row) -> Runnable:
         options = {name: value for name, value in point.items() if name in OPTION_NAMES}
         place = {name: point[name] for name in _NATIVE if name in point.keys() - job.arguments}
         runner, adb = place.get("runner"), place.get("adb")
@@ -126,10 +126,9 @@ class _Bench(threading.local):
         profile = program.profile(*inputs)
         row |= {name: getattr(profile, name) for name in SWEEP_TIMES}
         row["dispatches"] = profile.dispatch_count
-        if isinstance(program, Program):  # ExecuTorch's runtime does not report its memory
-            row["peak_bytes"] = program.memory.peak_bytes
-        places = program.support if isinstance(program, Program) else check.table
-        row["cpu_nodes"] = int((places["runs_on"] == "cpu").sum())
+        if memory := program.memory:
+            row["peak_bytes"] = memory.peak_bytes
+        row["cpu_nodes"] = int((program.support["runs_on"] == "cpu").sum())
 
 
 _bench = _Bench()

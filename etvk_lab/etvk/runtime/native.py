@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import pandas as pd
 import torch
 
 from ...base import sizes
@@ -18,6 +19,7 @@ from ...graph.graph import Graph
 from ...graph.nodes import Value
 from ...importers.pte import Data, Method
 from ...measure.inputs import draw_inputs
+from ...measure.tables import support_table
 from ...runtime.calls import Call, Signature
 from ..pte.lowering import Settings
 from ..pte.to_pte import Model, open_runnable, warn_of
@@ -27,6 +29,7 @@ from .runners import TIMEOUT, Runner, open_runner
 from .session import Session
 
 _PROFILED_RUNS = 11  # the first is the warm-up
+LEFT_ON_CPU = "ExecuTorch leaves it there; see lab.explain"
 
 
 class NativeProgram:
@@ -49,6 +52,18 @@ class NativeProgram:
     def device(self) -> str:
         """Where it runs."""
         return self._session.runner.device
+
+    @property
+    def support(self) -> pd.DataFrame:
+        """Where each node runs."""
+        calls = self._session.method.nodes.items()
+        delegated = {name for (_, inner), name in calls if inner is not None}
+        reasons = {name: LEFT_ON_CPU for _, name in calls if name not in delegated}
+        return support_table(self.graph, reasons)
+
+    @property
+    def memory(self) -> None:
+        """ExecuTorch's runtime does not report its memory."""
 
     def __repr__(self) -> str:
         return f"<NativeProgram: {counted(len(self.graph.nodes), 'node')} on {self.device}>"
