@@ -51,8 +51,11 @@ class Program:
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
+        self.state_version = 0
+        """It grows with each call and each reset: whenever the state may have changed."""
 
     def __call__(self, *inputs: Input) -> Any:
+        self.state_version += 1
         outputs = self._executor(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -140,6 +143,7 @@ class Program:
 
     def reset(self) -> None:
         """Give every state its first value again."""
+        self.state_version += 1
         self._executor.reset()
 
     def close(self) -> None:

@@ -120,9 +120,9 @@ def token_list(tokens: int | Collection[int] | None, what: str) -> list[int]:
     if tokens is None:
         return []
     found = list(tokens) if isinstance(tokens, Collection) else [tokens]
-    if not all(isinstance(token, int) for token in found):
+    if not all(isinstance(token, numbers.Integral) for token in found):
         raise LabError(f"{what} must be an int or a list of ints; got {tokens!r}.")
-    return found
+    return list(map(int, found))
 
 
 def declare_end_tokens(graph: Graph, tokens: int | Collection[int] | None) -> None:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -29,8 +28,8 @@ class Family:
     bias_flags: tuple[str, ...] = ()
     """The fields of the config that give linears a bias."""
     always_biased: tuple[str, ...] = ()
-    windows: str = "none"
-    """Which layers have `sliding_window`: "none", "all", or those that "layer_types" marks."""
+    windows: Literal["none", "all", "layer_types"] = "none"
+    """Which layers have `sliding_window`."""
     head_norms: bool = False
     """Each head of Q and K has an RMS norm before the rotary embedding."""
     skips_rotary: bool = False
@@ -120,6 +119,8 @@ class Architecture:
             if family.skips_rotary
             else [True] * text.num_hidden_layers
         )
+        self.short_limit = self._short_limit()
+        """The longest text that takes long rotary's short factors, if the context is longer."""
         self.score_scale = self.logit_cap = None
         if family.gemma:
             scalar = _positive("query_pre_attn_scalar", text.query_pre_attn_scalar, float)
@@ -164,21 +165,38 @@ class Architecture:
         """The key of this layer's `rope_parameters`, if layers have different ones."""
         return self.layer_types[layer] if self.family.gemma else None
 
-    def rotary_tables(self, rotary_type: str | None) -> tuple[torch.Tensor, torch.Tensor]:
-        """cos and sin, [context, the width that is rotated]."""
+    def _rope(self, rotary_type: str | None) -> Any:
+        parameters = self.config.rope_parameters
+        return parameters[rotary_type] if rotary_type else parameters
+
+    @reading("The config's rope_parameters")
+    def _short_limit(self) -> int | None:
+        field = "original_max_position_embeddings"
+        ropes = map(self._rope, map(self.rotary_type, range(len(self.layer_types))))
+        limits = {
+            _positive(field, rope[field], int)
+            for rope in ropes
+            if rope["rope_type"] == "longrope" and rope[field] < self.context
+        }
+        if len(limits) > 1:
+            raise _refusal(field, limits)
+        return min(limits, default=None)
+
+    def rotary_tables(self, rotary_type: str | None, length: int) -> tuple[torch.Tensor, ...]:
+        """cos and sin, [context, the width that is rotated], for a text of this length."""
         with reading("The config's rope_parameters"):
-            frequencies, scale = self._frequencies(rotary_type)
+            frequencies, scale = self._frequencies(rotary_type, length)
         if not frequencies.isfinite().all():
             raise _refusal("rope_parameters", self.config.rope_parameters)
         angles = rotary_angles(self.context, frequencies).repeat(1, 2)
         return angles.cos() * scale, angles.sin() * scale
 
-    def _frequencies(self, rotary_type: str | None) -> tuple[torch.Tensor, float]:
+    def _frequencies(self, rotary_type: str | None, length: int) -> tuple[torch.Tensor, float]:
         # Importing transformers' own rotary layer would take seconds.
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         config, context = self.config, self.context
-        rope = config.rope_parameters[rotary_type] if rotary_type else config.rope_parameters
+        rope = self._rope(rotary_type)
         kind, share = rope["rope_type"], rope.get("partial_rotary_factor", 1.0)
         if share != 1 and not self.family.partial_rotary and kind != "proportional":
             raise _refusal("partial_rotary_factor", share)
@@ -192,14 +210,7 @@ class Architecture:
                 f"RoPE of type 'dynamic' changes at every step past "
                 f"{config.max_position_embeddings} tokens. Keep context within that."
             )
-        if kind == "longrope" and context > (short := rope["original_max_position_embeddings"]):
-            warnings.warn(
-                f"context={context} passes {short}, so the long RoPE factors apply from the first "
-                f"token. transformers uses the short ones until a text passes {short} tokens; for "
-                f"its results on such texts, use context={short} or less.",
-                stacklevel=2,
-            )
-        return ROPE_INIT_FUNCTIONS[kind](config, seq_len=context, layer_type=rotary_type)
+        return ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=rotary_type)
 
 
 def _refusal(field: str, value: object) -> LabError:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..base import dtypes
+from ..base import dtypes, sizes
 from ..base.errors import LabError, check_choice, host_memory
 from ..base.progress import progress_bar
 from ..base.sizes import Dim
@@ -78,12 +78,20 @@ def llama(
     with progress_bar(total=count + 2, desc="Building", delay=1, disable=not progress) as bar:
         x = parts.embedding(tokens, tables[0])
         bar.update()
+        if architecture.short_limit:
+            # A text that passes the limit takes the long factors from its first token, which
+            # changes all that the caches hold. So it runs with both sets, as a batch of two.
+            x = graph.op("expand", x, [2, -1, -1], name="short_and_long")
         for layer in range(count):
             rotary, window = parts.rotary(layer, pos), architecture.window(layer)
             x = decoder.layer(x, pos, rotary, window, f"layers.{layer}.")
             bar.update()
-        x = parts.norm(graph.op("select", x, 1, -1, name="select_last"), "norm")
-        graph.output(parts.logits(x, tables[1]))
+        x = graph.op("select", x, 1, -1, name="select_last")
+        if architecture.short_limit:
+            excess = pos.size + tokens.shape[1] - architecture.short_limit
+            is_long = sizes.minimum(sizes.maximum(excess, 0), 1)
+            x = graph.op("narrow", x, 0, is_long, 1, name="short_or_long")
+        graph.output(parts.logits(parts.norm(x, "norm"), tables[1]))
     return graph
 
 
@@ -184,12 +192,17 @@ class _Parts:
         return self.graph.op("et_vk.rms_norm", x, weight, eps, name=name)
 
     def rotary(self, layer: int, pos: Value) -> Rotary | None:
-        if not self.architecture.rotates[layer]:
+        graph, architecture = self.graph, self.architecture
+        if not architecture.rotates[layer]:
             return None
-        graph, kind = self.graph, self.architecture.rotary_type(layer)
+        kind = architecture.rotary_type(layer)
         names = [f"{kind}.{table}" if kind else table for table in ("cos", "sin")]
         if names[0] not in graph.values:
-            for name, table in zip(names, self.architecture.rotary_tables(kind), strict=True):
+            tables = architecture.rotary_tables(kind, architecture.context)
+            if architecture.short_limit:
+                short = architecture.rotary_tables(kind, architecture.short_limit)
+                tables = tuple(map(torch.stack, zip(short, tables, strict=True)))
+            for name, table in zip(names, tables, strict=True):
                 graph.constant(name, table)
         cos, sin = (graph[name] for name in names)
         return lambda q, k, name: graph.op("apply_rotary_emb_hf", q, k, cos, sin, pos, name=name)

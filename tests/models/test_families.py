@@ -1,12 +1,14 @@
 """Each family of decoders through `lab.llama`, against transformers' logits."""
 
 import functools
+import itertools
 
 import pytest
 from decoders import TINY, TOKENS, Numbers, assert_same_logits, random_model, with_noise
 from support import STORAGES, on_vulkan
 
 import etvk_lab as lab
+from etvk_lab.measure.comparison import relative_error
 from etvk_lab.ops.four_bit import dequantize_4bit, quantize_4bit
 
 pytestmark = pytest.mark.slow
@@ -104,12 +106,21 @@ def test_the_text_model_of_a_gemma_with_images(tmp_path):
     assert_same_logits(on_vulkan(lab.llama(tmp_path, 40, 19, "fp32")), model, lengths=(9, 1))
 
 
-def test_a_long_context_takes_the_long_rope_factors(tmp_path):
+@pytest.mark.parametrize("storage", STORAGES)
+def test_long_rotary_follows_the_length_of_the_text(tmp_path, storage):
+    """Against one pass over the text so far, which is also what Phi-3's `generate` computes."""
     model = random_model("phi3", **LONG_ROPE, original_max_position_embeddings=16)
     model.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="context=16 or less"):
-        graph = lab.llama(tmp_path, 40, 19, "fp32")
-    assert_same_logits(on_vulkan(graph), model, lengths=(9, 1, 9, 1))
+    program = on_vulkan(lab.llama(tmp_path, 40, 19, "fp32"), storage=storage)
+    for lengths in [(9, 6, 1, 1, 1), (19, 1), (9, 9, 9), (16, 3)]:
+        for pos, end in itertools.pairwise([0, *itertools.accumulate(lengths)]):
+            expected = model(TOKENS[:, :end]).logits[:, -1]
+            assert relative_error(program(TOKENS[:, pos:end], pos), expected) < 1e-5
+    prompt = TOKENS[:, :13]
+    pieces = lab.generate(program, Numbers(), Numbers().decode(prompt[0].tolist()), 8)
+    assert list(map(int, pieces)) == model.generate(prompt, max_new_tokens=8)[0, 13:].tolist()
+    if storage == "buffer":
+        assert len(program.dispatches) <= 2 * 5 + 3
 
 
 @pytest.mark.parametrize(("name", "storage"), [("qwen3", "buffer"), ("phi-3", "texture")])

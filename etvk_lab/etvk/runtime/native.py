@@ -43,6 +43,7 @@ class NativeProgram:
         """The calls since the state was new."""
         self._probes: dict[int, Method] = {}
         self._lock, self._closed = threading.RLock(), False
+        self.state_version = 0
 
     @property
     def graph(self) -> Graph:
@@ -69,6 +70,7 @@ class NativeProgram:
         return f"<NativeProgram: {counted(len(self.graph.nodes), 'node')} on {self.device}>"
 
     def __call__(self, *inputs: Input) -> Any:
+        self.state_version += 1
         with self._calling(inputs) as call:
             results = self._step(call) if self.graph.states else self._session.run(call)
         for value in self._signature.written:
@@ -122,6 +124,7 @@ class NativeProgram:
         with self._lock:
             self._session.reset()
             self._history.clear()
+            self.state_version += 1
 
     def close(self) -> None:
         """End the runner's process, and delete the files that it was given."""
