@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import importlib.util
 import re
 import subprocess
 import sys
@@ -36,8 +37,14 @@ ORDER = [
     "cli",
     "__main__",
 ]
+# A graph exports itself and a result draws itself, so these two import upwards, by name.
+EXCEPTIONS = {
+    ("etvk_lab.graph.graph", "etvk_lab.etvk.pte.to_pte"),
+    ("etvk_lab.base.display_hook", "etvk_lab.display.__init__"),
+}
 PURE = {"codegen", "ops", "graph", "importers", "models", "compiler"}
 ONLY_IN = {"vulkan": "gpu", "executorch": "etvk", "anywidget": "widgets"}
+IMPORTERS = r"(import_module|__import__)$"
 HEAVY = ("executorch", "ipywidgets", "anywidget", "pygraphviz", "matplotlib", "transformers")
 
 
@@ -53,8 +60,20 @@ def module_of(name):
     return name if path.with_suffix(".py").is_file() else module_of(name.rpartition(".")[0])
 
 
+def named_module(call, package):
+    """What a call of `import_module` loads. Of a computed name, the package that it starts with."""
+    name = call.args[0]
+    first = name.values[0] if isinstance(name, ast.JoinedStr) else name
+    if isinstance(first, ast.Constant):
+        return importlib.util.resolve_name(first.value, package).rstrip(".")
+    if ast.unparse(first) == "{__name__}":
+        return package
+    assert "OP_LIBRARIES" in ast.unparse(name) or ast.unparse(name) == "library", ast.unparse(call)
+    return "torch"  # libraries that register PyTorch ops
+
+
 def imports():
-    """(importing module, imported module), those within functions too."""
+    """(importing module, imported module), those within functions and those by name too."""
     for path in sorted(PACKAGE.rglob("*.py")):
         parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
@@ -63,12 +82,14 @@ def imports():
             elif isinstance(node, ast.ImportFrom):
                 origin = [*parts[: -node.level], *filter(None, [node.module])]
                 yield from ((".".join(parts), ".".join([*origin, a.name])) for a in node.names)
+            elif isinstance(node, ast.Call) and re.search(IMPORTERS, ast.unparse(node.func)):
+                yield ".".join(parts), named_module(node, ".".join(parts[:-1]))
 
 
 def own_imports():
     own = {(user, module_of(used)) for user, used in imports() if used.startswith("etvk_lab")}
-    assert len(own) > 500
-    return own
+    assert len(own) > 500 and own > EXCEPTIONS
+    return {(user, used) for user, used in own - EXCEPTIONS if user != used}
 
 
 def test_every_module_has_a_known_place():

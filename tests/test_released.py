@@ -12,7 +12,7 @@ import interface
 import numpy as np
 import pytest
 import torch
-from support import ROOT, assert_close, on_vulkan
+from support import ROOT, as_list, assert_close, on_vulkan
 
 import etvk_lab as lab
 
@@ -57,6 +57,54 @@ def test_a_pickle_opens():
     assert graph.options == {"layouts": {"q": layout}, "limits": limits}
     assert type(graph) is lab.Graph and type(error) is lab.LabError
     assert_runs_as_recorded(graph, "attention")
+
+
+STATEFUL_OPTIONS = {
+    "precision": None,
+    "attention": "staged",
+    "reuse_memory": False,
+    "weight_storage": "texture",
+    "layouts": {"even": lab.Layout("texture", "height", {0: 4})},
+    "limits": lab.Limits(max_buffer_bytes=1 << 20, max_threads=128, without={"fp16", "subgroups"}),
+}
+
+
+def assert_calls_as_recorded(program, name, calls):
+    recorded = np.load(RELEASED / f"{name}.npz")
+    for call in range(calls):
+        inputs, outputs = (
+            [recorded[key] for key in sorted(recorded) if key.startswith(f"call_{call}_{part}")]
+            for part in ("input", "output")
+        )
+        found = program(*(x if x.ndim else int(x) for x in inputs))
+        assert_close(as_list(found), list(map(torch.from_numpy, outputs)))
+
+
+@pytest.mark.parametrize("suffix", ["etvk", "pickle"])
+def test_state_and_derived_sizes_open_whole(suffix):
+    file = RELEASED / f"stateful.{suffix}"
+    if suffix == "etvk":
+        graph = lab.load(file)
+    else:
+        graph, limits = pickle.loads(file.read_bytes())
+        assert limits == lab.Limits.named("android-15")
+    length = lab.Dim("S", max=6, min=2)
+    assert [value.shape for value in graph.inputs] == [(length, 4), (2 * length + 1, 4), ()]
+    assert (graph.options, graph.saved_sizes) == (STATEFUL_OPTIONS, {"S": 3, "pos": 2})
+    assert_calls_as_recorded(on_vulkan(graph), "stateful", 3)
+
+
+def test_int8_and_bfloat16_open_whole():
+    graph = lab.load(RELEASED / "narrow.etvk")
+    assert (graph["bytes"].dtype, graph["gains"].dtype) == (torch.int8, torch.bfloat16)
+    assert graph.options == {"limits": lab.Limits.named("android-2025")}
+    assert_calls_as_recorded(on_vulkan(graph), "narrow", 1)
+
+
+def test_a_saved_folder_of_shaders_opens(tmp_path):
+    graph = lab.load(RELEASED / "edited.etvk")
+    assert graph.options == {"shaders": "edits", "storage": "texture"}
+    assert_calls_as_recorded(on_vulkan(graph, shaders=tmp_path), "edited", 1)
 
 
 def test_the_timeout_is_where_the_manual_says():

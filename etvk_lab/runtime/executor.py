@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from ..base import sizes
-from ..base.errors import LabError
+from ..base.errors import LabError, host_memory
 from ..base.options import Options
 from ..codegen.views import Tensor
 from ..compiler.lowering import Plan, Segment, fits_device
@@ -300,4 +300,7 @@ class Executor:
 
 
 def initial_state(state: Value) -> torch.Tensor:
-    return torch.zeros(state.shape, dtype=state.dtype) if state.data is None else state.data.clone()
+    with host_memory(f"The state {state.name!r} is {state.type}; make it smaller."):
+        if state.data is None:
+            return torch.zeros(state.shape, dtype=state.dtype)
+        return state.data.clone()

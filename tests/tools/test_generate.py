@@ -1,4 +1,4 @@
-"""`lab.generate`: its arguments, the text of each kind of tokenizer, and streams that take turns."""
+"""`lab.generate`: its arguments, each kind of tokenizer, and streams that take turns."""
 
 from concurrent.futures import ThreadPoolExecutor
 
