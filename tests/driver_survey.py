@@ -61,7 +61,7 @@ def of_cases(device):
 
 
 def describe(device, where, dispatch):
-    numbers = pd.Series(statistics(device, dispatch.shader, robust=False))
+    numbers = pd.Series(statistics(device, dispatch.shader))
     return {
         "shader": dispatch.shader_name,
         "where": where,

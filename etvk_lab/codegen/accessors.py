@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -28,6 +29,7 @@ from .formats import Format
 from .glsl import literal
 from .views import View, lanes, lies_in_runs
 
+Descriptor = Literal["buffer", "image", "sampler", "uniform"]
 LOADS = frozenset({"load", "load4", "load2x4", "load_halves"})
 _USES = (*LOADS, "store", "store4", "offset", "data", "data4", "words")
 MIRROR = "_mirror"
@@ -45,6 +47,8 @@ class Binding:
     written: bool
     sampled: bool = False
     """Whether a texture is read through a sampler, as in ET-VK. That is a little faster."""
+    checked: bool = False
+    """Whether its accessors guard every index."""
 
     @classmethod
     def of(cls, name: str, view: View, written: bool, sampled: bool = False) -> Binding:
@@ -64,10 +68,10 @@ class Binding:
         return lanes(self.format, self.shape, self.address)
 
     @property
-    def descriptors(self) -> tuple[str, ...]:
+    def descriptors(self) -> tuple[Descriptor, ...]:
         if self.format.is_texture:
             return ("sampler" if self.sampled else "image",)
-        return ("buffer",) * len(self.format.page_bytes)
+        return tuple("buffer" for _ in self.format.page_bytes)
 
     def uses(self, body: str) -> set[str]:
         return set(re.findall(rf"\b{self.name}_({'|'.join(_USES)})\b", body))
@@ -78,17 +82,17 @@ class Binding:
         return not self.format.is_texture or self.uses(body) <= allowed
 
 
-def generate(binding: Binding, number: int, body: str, checked: bool) -> str:
-    """Declarations and functions for one binding. `checked` ones guard every index."""
+def generate(binding: Binding, number: int, body: str) -> str:
+    """Declarations and functions for one binding."""
     mirrored = f"{binding.name}{MIRROR}_store4" in body
     return _Accessors(
-        binding, number, binding.uses(body) | ({MIRROR} if mirrored else set()), checked
+        binding, number, binding.uses(body) | ({MIRROR} if mirrored else set())
     ).text()
 
 
 class _Accessors:
-    def __init__(self, binding: Binding, number: int, uses: set[str], checked: bool) -> None:
-        self.binding, self.number, self.uses, self.checked = binding, number, uses, checked
+    def __init__(self, binding: Binding, number: int, uses: set[str]) -> None:
+        self.binding, self.number, self.uses = binding, number, uses
         self.name, self.form = binding.name, binding.format
         self.index = [f"i{axis}" for axis in range(len(binding.shape))]
         self.scalar, self.vector, self.texel_format = glsl.STORED[self.form.stored]
@@ -116,7 +120,7 @@ class _Accessors:
 
     def _function(self, result: str, suffix: str, lines: list[str], value: str = "") -> str:
         parameters = ", ".join([f"int {i}" for i in self.index] + ([value] if value else []))
-        if self.checked and self.index and suffix.startswith(("load", "store")):
+        if self.binding.checked and self.index and suffix.startswith(("load", "store")):
             pairs = zip(self.index, self.binding.shape, strict=True)
             outside = " || ".join(f"uint({i}) >= uint({literal(size)})" for i, size in pairs)
             if suffix.endswith("4"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import sympy
@@ -10,15 +10,31 @@ import torch
 
 from ..base import sizes
 from ..base.sizes import Shape, Size
-from . import source
 from .accessors import Binding
-from .views import Tensor
+from .bodies import ShaderBody
+from .source import Frame, Shader
+from .views import Tensor, View
 
+Views = Mapping[str, View | None]
+"""Tensors by a shader's names for them. An optional one that is not given is None."""
 CONVERSION = "convert"
 """The `shader_name` of a dispatch that only changes a tensor's layout."""
 
-Validator = Callable[[str, tuple[int, int]], None]
-"""Takes a user's whole shader and the Vulkan version, and raises in the user's own terms."""
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What tables and errors say of a dispatch."""
+
+    flops: Size = 0
+    bytes_moved: Size | None = None
+    """By default, the bytes of each view, counted once."""
+    note: str = ""
+    fault: str = "an index is out of range"
+    """What it means when the shader calls `fault()`."""
+    kernel: str | None = None
+    """Replaces its whole name in tables."""
+    shader_name: str | None = None
+    """Replaces the part of its name that follows the op's."""
 
 
 @dataclass(eq=False)
@@ -29,22 +45,26 @@ class Dispatch:
     kernel: str
     """Its name in tables: `shader_name`, after the op's if that says something more."""
     shader_name: str
-    shader: source.Shader
-    bindings: tuple[Binding, ...]
+    body: ShaderBody
+    frame: Frame
+    shader: Shader
+    """`body`, assembled in `frame`."""
     tensors: tuple[Tensor, ...]
     """One for each binding."""
     groups: Shape
-    threads: tuple[int, ...]
-    flattened: bool
     flops: Size
     bytes_moved: Size
     note: str
     fault: str
     """What it means when the shader calls `fault()`."""
-    robust: bool
-    validate: Validator | None = None
-    key: source.ShaderKey | None = None
-    """What `shader` was assembled from, unless it is foreign."""
+
+    @property
+    def bindings(self) -> tuple[Binding, ...]:
+        return self.frame.bindings + self.frame.mirrors
+
+    @property
+    def threads(self) -> tuple[int, ...]:
+        return self.frame.threads
 
     @property
     def written(self) -> list[Tensor]:

@@ -1,18 +1,17 @@
-"""Assembles a whole shader from a body, its bindings and its constants."""
+"""A whole shader with its interface, and the frame that makes one of a body's text."""
 
 from __future__ import annotations
 
-import functools
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from ..base.capabilities import Capabilities
-from ..base.sizes import Bounded, Shape
+from ..base.sizes import Bounded, Shape, round_up
 from . import accessors, glsl, prelude, printf, templates
-from .accessors import Binding
-from .blocks import Block
+from .accessors import Binding, Descriptor
+from .blocks import FIRST_GROUP, Block, Field, Recorded
 from .templates import Replacements, without_comments
 
 # An extension is enabled when the shader's text needs it.
@@ -30,23 +29,18 @@ _EXTENSIONS = {
 
 
 @dataclass(frozen=True)
-class ShaderKey:
-    """Everything that a shader's text depends on, so that equal layers share one shader."""
+class Frame:
+    """All that a shader's text depends on, apart from its body."""
 
-    shader: str
-    """A file in `shaders/`, without its suffix."""
     bindings: tuple[Binding, ...]
-    constants: tuple[tuple[str, type, Any], ...]
-    """Names, types and values. The types keep 1, 1.0 and True apart as cache keys."""
     threads: tuple[int, ...]
-    flattened_groups: Shape | None
-    """The launch that the body sees, when it must be flattened to fit the device's grid."""
     device: Capabilities
-    symbols: tuple[Bounded, ...]
+    absent: tuple[str, ...] = ()
+    """The names of the optional tensors that were not given."""
+    flattened_groups: Shape | None = None
+    """The launch that the body sees, when it must be flattened to fit the device's grid."""
+    symbols: tuple[Bounded, ...] = ()
     """The program's dims and scalars, in their order in the sizes buffer."""
-    body: str | None = None
-    """A user's GLSL, which replaces the file and is not a template."""
-    checked: bool = False
     replacements: Replacements = ()
     mirrors: tuple[Binding, ...] = ()
     """Buffers that get all that is stored to a texture. The body knows nothing of them."""
@@ -56,93 +50,70 @@ class ShaderKey:
 
 @dataclass(frozen=True)
 class Shader:
+    """GLSL that compiles as it is, and all that the runtime needs to launch it."""
+
     source: str
-    descriptors: tuple[str, ...]
-    reads_sizes: bool
-    can_fault: bool
+    descriptors: tuple[Descriptor, ...]
+    """Those of the dispatch's tensors, then the uniform blocks, then the buffer for faults."""
+    names: tuple[str, ...]
+    """What the body calls each descriptor. The parts of a split tensor share a name."""
+    slots: tuple[int, ...]
+    """The number of each descriptor's binding."""
+    uniforms: tuple[Block, ...]
+    push: Block
+    constants: tuple[tuple[int, bytes], ...] = ()
+    """Specialization constants: the id, and the value."""
+    vulkan: tuple[int, int] | None = None
+    """The version to compile for. By default, the device's."""
+    can_fault: bool = False
     """Whether it binds the buffer for faults, which also takes the lines that it prints."""
     formats: tuple[str, ...] = ()
     """Those of its `printf` calls."""
     pinned: bool = False
     """Whether it must run at the device's usual subgroup size. Otherwise the driver picks one."""
+    robust: bool = False
+    """Whether the driver must keep its accesses within their bindings."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class ForeignShader(Shader):
-    """A whole shader that declares its own interface, as ET-VK's templates do.
+def _words(values: tuple[Bounded | Recorded, ...], multiple: int) -> Block:
+    fields = tuple(Field(4 * slot, "int", value) for slot, value in enumerate(values))
+    return Block(round_up(4 * len(fields), multiple), fields)
 
-    Its descriptors are the dispatch's tensors, and then its uniform blocks.
+
+def framed(body: str, frame: Frame, defines: Mapping[str, str], pin_if: str) -> Shader:
+    """A body with its accessors and the functions that it calls, in `include/frame.glsl`.
+
+    Code that uses subgroups and matches the pattern `pin_if` gets the usual subgroup size.
     """
-
-    slots: tuple[int, ...]
-    """The number of each descriptor's binding."""
-    uniforms: tuple[Block, ...]
-    push: Block
-    constants: tuple[tuple[int, bytes], ...]
-    """Specialization constants: the id, and the value."""
-    vulkan: tuple[int, int]
-
-
-@functools.lru_cache(maxsize=2048)
-def render_body(key: ShaderKey) -> str:
-    if key.body is not None:
-        return key.body
-    context = {name: value for name, _, value in key.constants}
-    context |= {binding.name: binding for binding in key.bindings}
-    # A GPU needs these loops unrolled to keep arrays in registers. A CPU driver, whose subgroups
-    # are narrow, would run no faster, and takes several times as long to compile them.
-    context["gpu_unroll"] = "[[dont_unroll]]" if key.device.narrow_subgroups else "[[unroll]]"
-    context |= {"bindings": key.bindings, "device": key.device, "THREADS": math.prod(key.threads)}
-    return templates.render(f"{key.shader}.glsl", context, key.replacements)
-
-
-def unserved_bindings(key: ShaderKey) -> list[str]:
-    code = without_comments(render_body(key))
-    return [binding.name for binding in key.bindings if not binding.serves(code)]
-
-
-@functools.lru_cache(maxsize=2048)
-def assemble(key: ShaderKey) -> Shader:
-    body = render_body(key)
-    code = without_comments(body)
-    descriptors: list[str] = []
-    bindings = []
-    code += "".join(f" {mirror.name}_store4" for mirror in key.mirrors)
-    for binding in key.bindings:
-        bindings.append(accessors.generate(binding, len(descriptors), code, key.checked))
+    code = without_comments(body) + "".join(f" {mirror.name}_store4" for mirror in frame.mirrors)
+    descriptors: list[Descriptor] = []
+    names: list[str] = []
+    bindings: list[str] = []
+    for binding in (*frame.bindings, *frame.mirrors):
+        # Mirrors come first in the text, since a texture's accessor calls them.
+        place = 0 if binding in frame.mirrors else len(bindings)
+        bindings.insert(place, accessors.generate(binding, len(descriptors), code))
         descriptors += binding.descriptors
-    for mirror in key.mirrors:  # first in the text, since a texture's accessor calls them
-        bindings.insert(0, accessors.generate(mirror, len(descriptors), code, False))
-        descriptors += mirror.descriptors
-    defines = {
-        name: glsl.literal(value)
-        for name, _, value in key.constants
-        if name.isupper() and value is not None
-    }
-    given = {binding.name.upper() for binding in key.bindings}
-    for name in re.findall(r"#if !?HAS_(\w+)", code) if key.body is None else ():
-        defines[f"HAS_{name}"] = glsl.literal(name in given)
-    flattened = [glsl.literal(count) for count in key.flattened_groups or ()]
+        names += [binding.name] * len(binding.descriptors)
+    flattened = [glsl.literal(count) for count in frame.flattened_groups or ()]
     code = without_comments("\n".join([*bindings, *defines.values(), *flattened])) + code
-    helpers = prelude.link(code, key.replacements)
+    helpers = prelude.link(code, frame.replacements)
     slots = {
         name: slot
-        for slot, name in enumerate(map(glsl.symbol_name, key.symbols))
+        for slot, name in enumerate(map(glsl.symbol_name, frame.symbols))
         if re.search(rf"\b{name}\b", code)
     }
     formats = printf.formats(body)
     can_fault = bool(formats or re.search(r"\bfault\(", code + without_comments(helpers)))
     uses_subgroups = bool(re.search(r"subgroup[A-Z]|gl_Subgroup", code))
-    # A required size can cost a kernel its registers. The library's reductions suit any size.
-    counts_on_size = key.body is not None or bool(re.search(r"\bSUBGROUP_SIZE\b|coopmat", code))
-    pinned = key.device.pins_subgroups and uses_subgroups and counts_on_size
-    frame = dict(
-        device=key.device,
-        threads=key.threads,
-        THREADS=math.prod(key.threads),
+    pinned = frame.device.pins_subgroups and uses_subgroups and bool(re.search(pin_if, code))
+    context = dict(
+        device=frame.device,
+        threads=frame.threads,
+        THREADS=math.prod(frame.threads),
         uses_subgroups=uses_subgroups,
         pinned=pinned,
-        sliced=key.sliced,
+        sliced=frame.sliced,
         slots=slots,
         can_fault=can_fault,
         printf=printf if formats else None,
@@ -153,14 +124,25 @@ def assemble(key: ShaderKey) -> Shader:
         accessors="\n".join(bindings),
         body=body,
     )
-    text = templates.render("include/frame.glsl", frame, key.replacements)
+    text = templates.render("include/frame.glsl", context, frame.replacements)
     code = without_comments(text)
     needed = " ".join(names for pattern, names in _EXTENSIONS.items() if re.search(pattern, code))
     needed += " GOOGLE_cpp_style_line_directive"  # it lets #line name a file
     extensions = "".join(f"#extension GL_{name} : require\n" for name in needed.split())
     if slots:
         descriptors.append("uniform")
+        names.append("Sizes")
     if can_fault:
         descriptors.append("buffer")
-    text = f"#version 450\n{extensions}{text}"
-    return Shader(text, tuple(descriptors), bool(slots), can_fault, formats, pinned)
+        names.append("Faults")
+    return Shader(
+        f"#version 450\n{extensions}{text}",
+        tuple(descriptors),
+        tuple(names),
+        slots=tuple(range(len(descriptors))),
+        uniforms=(_words(frame.symbols, 16),) if slots else (),
+        push=_words((*(FIRST_GROUP if frame.sliced else ()), Recorded.TAG), 4),
+        can_fault=can_fault,
+        formats=formats,
+        pinned=pinned,
+    )

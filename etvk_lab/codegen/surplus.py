@@ -13,7 +13,7 @@ import torch
 from ..base import sizes
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError
-from .accessors import LOADS, Binding
+from .accessors import Binding
 from .views import View, flat_index, indices, split_index
 
 
@@ -30,14 +30,12 @@ def crowding(descriptors: Sequence[str], device: Capabilities) -> Crowding | Non
     return next((count for count in counts if count.bound > count.allowed), None)
 
 
-def operand_to_move(crowded: Crowding, bindings: Iterable[Binding], code: str) -> str:
-    """The name of the smallest operand that the shader could read from either kind."""
+def operand_to_move(crowded: Crowding, bindings: Iterable[Binding]) -> str:
+    """The name of the smallest of these operands that is of the crowded kind."""
     movable = [
         binding
         for binding in bindings
         if binding.format.is_texture == (crowded.kind == "image")
-        and not binding.written
-        and binding.uses(code) <= LOADS
         and binding.format.stored != torch.int64
         and sizes.largest(binding.format.elements)
     ]

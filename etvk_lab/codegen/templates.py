@@ -95,3 +95,11 @@ def render(file: str, context: dict[str, Any], replacements: Replacements = ()) 
 def without_comments(code: str) -> str:
     """What is left to search for names, once comments and `#line` directives are gone."""
     return re.sub(r"//[^\n]*|/\*.*?\*/|^#line [^\n]*", "", code, flags=re.DOTALL | re.MULTILINE)
+
+
+@functools.cache
+def words_in(file: str) -> frozenset[str]:
+    """The names that one of the library's files mentions, or that those which it includes do."""
+    code = without_comments((SHADERS / file).read_text(encoding="utf-8"))
+    included = map(words_in, re.findall(r'{% include "(.*?)"', code))
+    return frozenset(re.findall(r"\w+", code)).union(*included)

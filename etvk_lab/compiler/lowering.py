@@ -185,7 +185,6 @@ class _Lowering:
     def _on_gpu(self, node: Node) -> None:
         build, features = self.build, node.op.features
         build.node, build.op = node.name, node.label
-        build.tuned = self.partition.tuned.get(node.op)
         build.free_layout = not self.options.pad and all(
             self._has_no_set_layout(value) and value not in self.graph.outputs
             for value in node.outputs
@@ -219,7 +218,8 @@ class _Lowering:
             )
 
         assert node.op.lower
-        returned = node.op.lower(
+        lower_node = self.partition.tuned.get(node.op, node.op.lower)
+        returned = lower_node(
             build, tuple(targets) if node.returns_list else targets[0], *arguments
         )
         results = targets if returned is None else returned if node.returns_list else [returned]

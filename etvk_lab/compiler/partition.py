@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,8 +33,8 @@ class Partition:
     unsupported: dict[Node, str]
     """The nodes of `graph` that run on the CPU, with the reason."""
     applied: dict[str, int]
-    tuned: Mapping[Op, Mapping[str, Any]] = field(default_factory=dict)
-    """Custom ops' tuned constants, which the runtime looks up for its device."""
+    tuned: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
+    """Custom ops' lowerings, as `Op.tuned` gave them for the runtime's device."""
     replacements: Replacements = ()
     """The files of `shaders=`, which the runtime reads."""
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError
-from ..codegen import source
+from ..codegen.bodies import shader_file
+from ..codegen.source import Frame
 from ..measure.op_reports import Constants
 from .language import Body
 
@@ -41,10 +42,7 @@ def library(
     size = constants[name] = known[name]
     if not isinstance(size, int) or size < 1 or size & (size - 1) or threads % size:
         raise LabError(f"{name} must be a power of two that divides {threads} threads; got {size}.")
-    settings = (("CLUSTER_SIZE", int, size),)
-    text = source.render_body(
-        source.ShaderKey("include/cluster", (), settings, workgroup, None, device, ())
-    )
+    text = shader_file("include/cluster", CLUSTER_SIZE=size).text(Frame((), workgroup, device))
     if not standard:  # the body is then free to use the standard names for things of its own
         return re.sub(r"\w+", lambda word: FIRST_NAMES.get(word[0], word[0]), text)
     both = ((new, old) for new, old in FIRST_NAMES.items() if old in words - own)

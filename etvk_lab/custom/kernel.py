@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -19,13 +19,15 @@ from ..base.sizes import Shape, Size
 from ..codegen import glsl
 from ..codegen.accessors import Binding
 from ..codegen.builder import Builder
-from ..codegen.dispatch import Validator
+from ..codegen.dispatch import Report
+from ..codegen.thread_order import each_broadcast
 from ..codegen.views import View
 from ..graph.inference import infer
 from ..graph.nodes import Value
 from ..measure.op_reports import Constants
 from ..ops.registry import Need, Op, OpFeatures
 from . import autotune_cache, clusters, diagnosis, language, launch
+from .bodies import UserProgram, UserStatement
 from .language import Body
 from .reference import Reference, common_shape, flattened
 
@@ -77,6 +79,17 @@ def _shape_at_start(op: Op, need: Need, *arguments: Any) -> Any:
     for condition, message in conditions:
         need(condition, message)
     return results
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """An op's `lower`: its kernel, with all that could change after a compile held as it is."""
+
+    kernel: Kernel
+    constants: Constants
+
+    def __call__(self, build: Builder, out: Any, *arguments: Any) -> None:
+        self.kernel.lower(build, dict(self.constants), out, arguments)
 
 
 class Kernel:
@@ -149,13 +162,22 @@ class Kernel:
             supports_highdim=True,
             check=self._unsupported_reason,
         )
-        tuned = self.constants if constants is None else lambda device: constants
+
+        def tuned(device: str) -> Lowering:
+            return Lowering(
+                self._as_now(), self.constants(device) if constants is None else constants
+            )
+
         name = f"{NAMESPACE}.{self.name}.{OVERLOAD}"
         fields |= {"tuned": tuned, "example": reference.example, "mutates": reference.mutates}
-        op = Op(name, reference.function, features, self._lower, **fields)
+        op = Op(name, reference.function, features, Lowering(self, self.variants[0]), **fields)
         if reference.mutates and op.shape is None:
             op.shape = functools.partial(_shape_at_start, replace(op))
         return op
+
+    def _as_now(self) -> Kernel:
+        """The kernel with its files read, if it has any, so that a program sees no later edit."""
+        return self
 
     def _split(self, arguments: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         named = dict(zip(self.reference.signature.parameters, arguments, strict=True))
@@ -181,8 +203,7 @@ class Kernel:
             "changing the result; give custom_op an example= of their ranks"
         )
 
-    def _lower(self, build: Builder, out: Any, *args: Any) -> None:
-        constants = dict(self.variants[0] if build.tuned is None else build.tuned)
+    def lower(self, build: Builder, constants: Constants, out: Any, args: Sequence[Any]) -> None:
         tensors, scalars = self._split(args)
         results = dict(zip(self.outputs, out if isinstance(out, tuple) else [out], strict=False))
         if re.search(r"subgroup[A-Z]|gl_Subgroup", self.body.code) and not build.device.subgroups:
@@ -199,9 +220,6 @@ class Kernel:
             name: f"{type(self.reference.scalars[name]).__name__}({glsl.literal(number)})"
             for name, number in scalars.items()
         }
-
-    def _validator(self, build: Builder) -> Validator:
-        return functools.partial(diagnosis.validate, self.body, build.device)
 
     def _each_element(
         self,
@@ -227,14 +245,9 @@ class Kernel:
                     f"result's {sizes.show_shape(out.shape)}. Give it a body with glsl=."
                 )
             code = language.statement(self.body, tensors, types, name, numbers, constants)
-            build.pointwise(
-                out,
-                code,
-                operands,
-                threads=threads,
-                kernel=self.name,
-                validate=self._validator(build),
-            )
+            body = UserStatement("pointwise", original=self.body).with_constants(statement=code)
+            report = Report(kernel=self.name, flops=out.numel)
+            each_broadcast(build, body, operands, out, report, threads)
         for name, view in changed.items():
             if view is not tensors[name]:
                 build.convert(tensors[name], view)
@@ -275,19 +288,9 @@ class Kernel:
         writes: dict[str, View] = {}
         for binding, (name, _) in bindings.items():
             (writes if name in self.outputs else reads)[binding] = seen(used[name], binding)
-        build.dispatch(
-            self.name,
-            reads,
-            writes,
-            groups,
-            workgroup,
-            kernel=self.name,
-            bytes_moved=self._bytes_moved(used),
-            fault=STRAY,
-            body=text,
-            checked=True,
-            validate=self._validator(build),
-        )
+        report = Report(kernel=self.name, bytes_moved=self._bytes_moved(used), fault=STRAY)
+        body = UserProgram(self.name, text, self.body)
+        build.dispatch(body, reads, writes, groups, workgroup, report)
         for name in self.outputs:
             if used[name] is not views[name]:
                 build.convert(views[name], used[name])

@@ -34,13 +34,13 @@ def _dropped(kernel: Kernel, constants: Constants, trials: list[Trial]) -> dict[
     return {"us": math.nan, "spread_us": math.nan, "status": status, "reason": reason}
 
 
-def _statistics(executor: Executor) -> dict[str, float]:
+def _statistics(executor: Executor, name: str) -> dict[str, float]:
     """What the driver made of the op's own shader, if it tells."""
     dispatches = executor.specialization(executor.dims).dispatches
-    own = next((dispatch for dispatch in dispatches if dispatch.validate), None)
+    own = next((dispatch for dispatch in dispatches if dispatch.kernel == name), None)
     if own is None or not executor.device.adapter.describes_shaders:
         return {}
-    return machine_code.statistics(executor.device, own.shader, own.robust)
+    return machine_code.statistics(executor.device, own.shader)
 
 
 def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool) -> Tuning:
@@ -52,7 +52,7 @@ def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool)
         graph = one_node(kernel, constants, arguments)
         with running(graph, options) as executor:
             time, spread = time_on_gpu(executor, inputs, fewest=7)
-            made = _statistics(executor)
+            made = _statistics(executor, kernel.name)
         return {"us": time, "spread_us": spread, "status": "ok", "reason": "", **made}
 
     def attempt(constants: Constants) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ..runtime.specialization import interface_of
 NO_STATISTICS = "offers no statistics or assembly of shaders"
 
 
-def _captured(device: Device, shader: Shader, robust: bool) -> Pipeline:
+def _captured(device: Device, shader: Shader) -> Pipeline:
     """The shader built again, since a driver describes only what it was asked to beforehand."""
     if not device.adapter.describes_shaders:
         raise LabError(
@@ -20,15 +20,15 @@ def _captured(device: Device, shader: Shader, robust: bool) -> Pipeline:
             "VK_KHR_pipeline_executable_properties."
         )
     interface = interface_of(shader)._replace(captures=True)
-    return pipeline(device, shader.source, shader.descriptors, robust, interface)
+    return pipeline(device, shader.source, shader.descriptors, shader.robust, interface)
 
 
-def statistics(device: Device, shader: Shader, robust: bool) -> dict[str, float]:
-    found = executables.statistics(_captured(device, shader, robust))
+def statistics(device: Device, shader: Shader) -> dict[str, float]:
+    found = executables.statistics(_captured(device, shader))
     return {name: number for name, number in found.items() if "hash" not in name.lower()}
 
 
-def assembly(device: Device, shader: Shader, robust: bool) -> str:
-    if not (listings := executables.listings(_captured(device, shader, robust))):
+def assembly(device: Device, shader: Shader) -> str:
+    if not (listings := executables.listings(_captured(device, shader))):
         raise LabError(f"The driver of {device.adapter.name} offers no assembly of shaders.")
     return listings[-1]

@@ -93,7 +93,7 @@ class DispatchTable(pd.DataFrame):
 
     def source(self, index: int) -> str:
         """The GLSL of a dispatch, as it was compiled."""
-        return self._shader(index)[0].source
+        return self._shader(index).source
 
     def statistics(self) -> pd.DataFrame:
         """What the driver made of each shader: registers, spills and more, by its own names."""
@@ -101,14 +101,13 @@ class DispatchTable(pd.DataFrame):
         return self.filter(["node", "kernel"]).join(found)
 
     def _statistics(self, index: int) -> dict[str, float]:
-        return machine_code.statistics(open_device(self._device), *self._shader(index))
+        return machine_code.statistics(open_device(self._device), self._shader(index))
 
     def assembly(self, index: int) -> str:
         """The machine code of a dispatch, as the driver prints it."""
-        return machine_code.assembly(open_device(self._device), *self._shader(index))
+        return machine_code.assembly(open_device(self._device), self._shader(index))
 
-    def _shader(self, index: int) -> tuple[Shader, bool]:
-        """A dispatch's shader, and whether its access is robust."""
+    def _shader(self, index: int) -> Shader:
         try:
             return self._shaders[index]
         except (IndexError, TypeError):
@@ -131,6 +130,6 @@ def dispatch_table(specialization: Specialization, dims: Mapping[str, int]) -> D
     table = DispatchTable(
         rows, columns=["node", "kernel", "workgroups", "workgroup_size", "phase", "note"]
     )
-    table._shaders = [(dispatch.shader, dispatch.robust) for dispatch in specialization.dispatches]
+    table._shaders = [dispatch.shader for dispatch in specialization.dispatches]
     table._device = specialization.device.adapter.index
     return table

@@ -10,6 +10,7 @@ import torch
 from ..base import dtypes, sizes
 from ..base.sizes import Size
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
 from ..codegen.views import View
 from .attention_kernels import attend
 from .attention_operands import Attention
@@ -210,7 +211,7 @@ def over_cache(call: CacheCall, keys: Size | None = None) -> Attention:
 
 
 def _lower_update(build: Builder, out: tuple[()], value: View, cache: View, pos: Size) -> None:
-    build.copy(cache.narrow(1, pos, value.shape[1]), value, kernel="update_cache")
+    build.copy(cache.narrow(1, pos, value.shape[1]), value, Report(kernel="update_cache"))
 
 
 def cache_rows(call: CacheCall) -> dict[str, View]:

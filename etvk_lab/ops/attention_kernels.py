@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from ..base import sizes
 from ..base.sizes import Size
+from ..codegen.bodies import ShaderFile, shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
 from ..codegen.views import View
+from .aligned_operands import as_matrices, fits_matrices, matrix_output
 from .attention_operands import FLASH_NOTE, Attention
 from .decoding_kernels import can_decode, decode
 from .staged_attention_kernels import attend_in_stages
@@ -29,7 +31,7 @@ def attend(build: Builder, out: View, attention: Attention) -> None:
         decode(build, out, attention)
     elif build.options.stages_attention or not (shape := _flash_shape(build, attention)):
         attend_in_stages(build, out, attention)
-    elif _suits_matrices(attention) and build.fits_matrices(*(view.shape for view in views)):
+    elif _suits_matrices(attention) and fits_matrices(build, *(view.shape for view in views)):
         _on_workgroup_matrices(build, out, attention)
     elif _suits_matrices(attention) and (fragments := _fragment_shape(build, attention)):
         _on_fragments(build, out, attention, *fragments)
@@ -38,17 +40,20 @@ def attend(build: Builder, out: View, attention: Attention) -> None:
 
 
 def _launch(
-    build: Builder, shader: str, out: View, attention: Attention, groups: list[Size], **how: Any
+    build: Builder,
+    body: ShaderFile,
+    out: View,
+    attention: Attention,
+    groups: list[Size],
+    threads: int,
 ) -> None:
     build.dispatch(
-        shader,
+        attention.given_to(body),
         {"q": attention.q, "k": attention.k, "v": attention.v, "mask": attention.mask},
         {"out": out},
         [*groups, out.shape[0]],
-        flops=attention.flops(attention.q.shape[3] + out.shape[3]),
-        note=FLASH_NOTE,
-        **attention.constants,
-        **how,
+        [threads],
+        Report(flops=attention.flops(attention.q.shape[3] + out.shape[3]), note=FLASH_NOTE),
     )
 
 
@@ -72,10 +77,8 @@ def _flash(
     length, heads, key_heads = *out.shape[1:3], attention.k.shape[2]
     # Heads that share a K and V share a workgroup, so the cache is read once for all of them.
     groups = [key_heads, sizes.divide_up(length * sizes.divide(heads, key_heads), rows)]
-    how = {"TILE_ROWS": rows, "TILE_KEYS": keys, "CLUSTER_SIZE": cluster_size}
-    _launch(
-        build, "attention_flash", out, attention, groups, threads=[rows // 4 * cluster_size], **how
-    )
+    body = shader_file("attention_flash", TILE_ROWS=rows, TILE_KEYS=keys, CLUSTER_SIZE=cluster_size)
+    _launch(build, body, out, attention, groups, rows // 4 * cluster_size)
 
 
 def _suits_matrices(attention: Attention) -> bool:
@@ -112,37 +115,26 @@ def _on_fragments(build: Builder, out: View, attention: Attention, rows: int, ke
     device = build.device
     assert device.cooperative_matrix
     cluster_size = device.subgroup_size // device.cooperative_matrix[0]
-    _launch(
-        build,
+    body = shader_file(
         "attention_flash_fragments",
-        out,
-        attention,
-        [out.shape[2], sizes.divide_up(out.shape[1], rows)],
-        threads=[rows * cluster_size],
         TILE_ROWS=rows,
         TILE_KEYS=keys,
         CLUSTER_SIZE=cluster_size,
         **_depths(attention, max(device.cooperative_matrix[1:])),
     )
+    groups = [out.shape[2], sizes.divide_up(out.shape[1], rows)]
+    _launch(build, body, out, attention, groups, rows * cluster_size)
 
 
 def _on_workgroup_matrices(build: Builder, out: View, attention: Attention) -> None:
     batches, length, heads, depth = out.shape
-    q, k, v = map(build.as_matrices, (attention.q, attention.k, attention.v))
+    q, k, v = (as_matrices(build, view) for view in (attention.q, attention.k, attention.v))
     # With few workgroups, latency sets the time. So there are more, and each takes fewer steps.
     workgroups = batches * heads * sizes.divide_up(length, 64)
     shallow = max(depth, attention.k.shape[3]) <= 64
     rows, keys = (32, 128) if shallow and build.when(workgroups <= _FEW_WORKGROUPS) else (64, 64)
     depths = _depths(attention, 16)
-    with build.matrix_output(out, rows, depths["VALUE_DEPTH"]) as target:
-        _launch(
-            build,
-            "attention_flash_matrix",
-            target,
-            replace(attention, q=q, k=k, v=v),
-            [heads, sizes.divide_up(length, rows)],
-            threads=[128],
-            TILE_ROWS=rows,
-            TILE_KEYS=keys,
-            **depths,
-        )
+    body = shader_file("attention_flash_matrix", TILE_ROWS=rows, TILE_KEYS=keys, **depths)
+    groups = [heads, sizes.divide_up(length, rows)]
+    with matrix_output(build, out, rows, depths["VALUE_DEPTH"]) as target:
+        _launch(build, body, target, replace(attention, q=q, k=k, v=v), groups, 128)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ..base import sizes
 from ..base.sizes import Size
+from ..codegen.bodies import ShaderFile
 from ..codegen.views import View
 
 FLASH_NOTE = "flash attention: no scores are stored"
@@ -28,11 +28,11 @@ class Attention:
     window: int | None = None
     """Row s sees only this many keys, which end at position + s."""
 
-    @property
-    def constants(self) -> dict[str, Any]:
+    def given_to(self, body: ShaderFile) -> ShaderFile:
+        """A kernel's body with the sizes and settings that every attention kernel may use."""
         batches, length, heads, depth = self.q.shape
         scale = "inversesqrt(float(max(D, 1)))" if self.scale is None else float(self.scale)
-        return {
+        constants = {
             "B": batches,
             "S": length,
             "H": heads,
@@ -44,6 +44,7 @@ class Attention:
             "WINDOW": self.window,
             "SCALE": scale,
         }
+        return body.with_common_constants(constants)
 
     @property
     def scores_shape(self) -> tuple[Size, ...]:

@@ -10,7 +10,9 @@ import torch
 from ..base import sizes
 from ..base.sizes import Size
 from ..codegen import glsl
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.thread_order import each_element
 from ..codegen.views import View
 from .cases import Case, tensor
 from .copies import as_dtype, cast_into
@@ -41,7 +43,8 @@ def assemble(build: Builder, out: View, pieces: Sequence[Piece], fill: Any = 0) 
         for piece in pieces
     )
     filler = glsl.constant(fill, out.dtype)
-    build.map("pieces", out, views, places=places, rank=out.rank, FILL=filler)
+    body = shader_file("pieces", places=places, rank=out.rank, FILL=filler)
+    each_element(build, body, views, out)
 
 
 def _cat(build: Builder, out: View, tensors: Sequence[View], dim: int) -> None:

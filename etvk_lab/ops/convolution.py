@@ -11,8 +11,12 @@ from ..base import sizes
 from ..base.options import Layout
 from ..base.sizes import Shape, Size
 from ..codegen import glsl
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder, is_constant
+from ..codegen.dispatch import Report
+from ..codegen.thread_order import each_element, each_texel
 from ..codegen.views import View, lanes
+from .aligned_operands import in_rows
 from .cases import Case, tensor, weight
 from .epilogues import NO_EPILOGUE, Epilogue
 from .matmul import contract, row_sums
@@ -105,8 +109,10 @@ def _patches(build: Builder, x: View, call: Convolution, space: Shape) -> View:
         ends = zip(space, stride, window.spans, strict=True)
         shape = (batches, *(sizes.maximum((n - 1) * s + span, 0) for n, s, span in ends), channels)
         source = build.scratch("padded", shape, x.dtype, exact=x.format.stored == torch.float32)
-        how: dict[str, Any] = {"before": border, "spacing": spacing, "ZERO_POINT": call.zero_point}
-        build.map("convolution_input", source, {"x": x}, **how)
+        body = shader_file(
+            "convolution_input", before=border, spacing=spacing, ZERO_POINT=call.zero_point
+        )
+        each_element(build, body, {"x": x}, source)
     depth = sizes.divide(channels, groups)
 
     def element(n: Size, group: Size, *rest: Size) -> list[Size]:
@@ -132,18 +138,25 @@ def _depthwise(build: Builder, out: View, x: View, call: Convolution, epilogue: 
     target, width = out.move_last(1).rows(), call.window.size[-1]
     # Where channels lie apart, neighbouring threads take neighbouring places instead.
     apart = lanes(target.format, target.shape, target.address) == "apart"
-    build.each_texel(
+    body = shader_file(
         "convolution_depthwise",
-        {"x": x, "w": build.in_rows(w) if is_constant(w) else w, **operands},
-        target,
-        threads=128,
-        patch=32 if apart else 1,
         ZERO_POINT=call.zero_point,
-        flops=2 * out.numel * sizes.product(call.window.size),
         RUN=width if isinstance(width, int) and width <= 8 else 1,
         space=space,
-        **call.window._asdict(),
+        stride=call.window.stride,
+        padding=call.window.padding,
+        dilation=call.window.dilation,
         **epilogue.constants,
+    )
+    report = Report(flops=2 * out.numel * sizes.product(call.window.size))
+    each_texel(
+        build,
+        body,
+        {"x": x, "w": in_rows(build, w) if is_constant(w) else w, **operands},
+        target,
+        report,
+        threads=128,
+        patch=32 if apart else 1,
     )
 
 

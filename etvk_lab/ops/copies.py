@@ -10,6 +10,7 @@ import torch
 from ..base import dtypes, sizes
 from ..codegen import glsl
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
 from ..codegen.views import View
 from .cases import Case, tensor
 from .formulas import pointwise
@@ -30,7 +31,7 @@ def amended(name: str, finish: Callable[[torch.Tensor], Any]) -> Callable[..., A
 
 def cast_into(build: Builder, out: View, x: View, *ignored: object) -> None:
     value = "x" if x.dtype == out.dtype else glsl.cast("x", out.dtype)
-    build.pointwise(out, f"result = {value};", {"x": x}, flops=0)
+    build.pointwise(out, f"result = {value};", {"x": x}, Report())
 
 
 def as_dtype(build: Builder, x: View, dtype: torch.dtype) -> View:

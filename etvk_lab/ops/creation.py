@@ -11,7 +11,10 @@ import torch
 from ..base import dtypes, sizes
 from ..base.sizes import Size
 from ..codegen import glsl
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
+from ..codegen.thread_order import each_element
 from ..codegen.views import View
 from .cases import Case, tensor
 from .copies import amended
@@ -42,7 +45,7 @@ for _name, _case in {
 
 
 def _lower_new(build: Builder, out: View, fill_value: float) -> None:
-    build.pointwise(out, f"result = {glsl.constant(fill_value, out.dtype)};", {}, flops=0)
+    build.pointwise(out, f"result = {glsl.constant(fill_value, out.dtype)};", {}, Report())
 
 
 # These take only a dtype from their tensor. It need not broadcast, so they join no chain.
@@ -55,11 +58,12 @@ for _name, _reference, _parse, _case in [
     register(_name, _reference, features=ANY_TENSOR, parse=_parse, lower=_lower_new, cases=[_case])
 
 
-def _by_index(build: Builder, out: View, value: str, x: View | None = None, **how: Any) -> None:
+def _by_index(build: Builder, out: View, value: str, x: View | None = None) -> None:
     """`value` is GLSL over `row`, `column` and `x`, with `out` seen as a batch of matrices."""
     shape = (sizes.product(out.shape[:-2]), *(1, *out.shape)[-2:])
     reads = {"x": None if x is None else x.reshape(*shape)}
-    build.map("by_index", out, reads, shape, value=glsl.cast(value, out.dtype), **how)
+    body = shader_file("by_index", value=glsl.cast(value, out.dtype))
+    each_element(build, body, reads, out, shape=shape)
 
 
 def _arange_shape(

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from ..base import sizes
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
 from ..codegen.views import View
 from .attention_operands import FLASH_NOTE, Attention
 from .row_kernels import power_of_two
@@ -85,38 +87,28 @@ def decode(build: Builder, out: View, attention: Attention, new: NewRow | None =
         if device.device_scope and device.bindings >= _BINDINGS:
             arrivals = _arrivals(build, sizes.largest(batches), sizes.largest(heads))
     merges = partial is None or arrivals is not None
-    how = {
-        "CACHED_KEYS": keys,
-        "PASS_KEYS": pass_keys,
-        "PARTITIONS": partitions,
-        **attention.constants,
-    }
+    partitioning = {"CACHED_KEYS": keys, "PASS_KEYS": pass_keys, "PARTITIONS": partitions}
     reads = {"q": attention.q, "keys": attention.k, "values": attention.v, "mask": attention.mask}
     writes = {"out": out if merges else None, "partial": partial, "arrivals": arrivals}
     new = new or NewRow({}, {})
-    build.dispatch(
+    body = shader_file(
         "attention_decode",
+        CLUSTER_SIZE=cluster_size,
+        TILE_ROWS=rows,
+        halves=attention.k.format.stored == attention.v.format.stored == torch.float16,
+        **partitioning,
+        **new.constants,
+    )
+    build.dispatch(
+        attention.given_to(body),
         {**reads, "k": None, "cosine": None, **new.reads},
         {**writes, **new.writes},
         [tiles, partitions, batches],
         [threads],
-        flops=attention.flops(attention.q.shape[3] + depth),
-        note=FLASH_NOTE,
-        CLUSTER_SIZE=cluster_size,
-        TILE_ROWS=rows,
-        halves=attention.k.format.stored == attention.v.format.stored == torch.float16,
-        **how,
-        **new.constants,
+        Report(flops=attention.flops(attention.q.shape[3] + depth), note=FLASH_NOTE),
     )
     if not merges:
         cluster_size = power_of_two(partitions, 1, 32)
         groups = [sizes.divide_up(sizes.divide_up(depth, 4), 128 // cluster_size), heads, batches]
-        build.dispatch(
-            "attention_merge",
-            {"partial": partial},
-            {"out": out},
-            groups,
-            [128],
-            CLUSTER_SIZE=cluster_size,
-            **how,
-        )
+        body = shader_file("attention_merge", CLUSTER_SIZE=cluster_size, **partitioning)
+        build.dispatch(attention.given_to(body), {"partial": partial}, {"out": out}, groups, [128])

@@ -14,6 +14,7 @@ import torch
 from ..base import sizes
 from ..codegen import glsl
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
 from ..codegen.views import View
 from .registry import ANY_TENSOR, Need, Op, Spec, register
 from .shapes import need_broadcast
@@ -125,7 +126,7 @@ def _run(build: Builder, out: View, steps: Sequence[Step], operands: Mapping[str
     # An op such as zeros_like takes only its operand's shape.
     read = {name: view for name, view in operands.items() if re.search(rf"\b{name}\b", code)}
     build.pointwise(
-        out, code, read, flops=len(steps) * out.numel, fault="an integer is divided by zero"
+        out, code, read, Report(flops=len(steps) * out.numel, fault="an integer is divided by zero")
     )
 
 

@@ -10,7 +10,10 @@ import torch
 
 from ..base import sizes
 from ..base.sizes import Shape
-from ..codegen.builder import ELEMENTWISE_THREADS, Builder
+from ..codegen.bodies import shader_file
+from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
+from ..codegen.thread_order import ELEMENTWISE_THREADS, each_element
 from ..codegen.views import View, indices
 from .cases import Case, tensor, weight
 from .registry import ANY_TENSOR, Need, Operand, Spec, Unknown, register
@@ -33,16 +36,19 @@ class Selection:
             f"index{a}": place for a, place in enumerate(self.places) if isinstance(place, View)
         }
 
-    def constants(self, x: View, position: Shape) -> dict[str, Any]:
+    def constants(self, position: Shape) -> dict[str, Any]:
         """What `include/lookup.glsl` needs. `position` is an element's index within `shape`."""
-        lengths = [
-            n for n, place in zip(x.shape, self.places, strict=True) if isinstance(place, View)
-        ]
         return {
             "places": tuple(None if isinstance(p, View) else position[p] for p in self.places),
             "wraps": self.wraps,
-            "fault": f"an index is out of range for the length {' or '.join(map(str, lengths))}",
         }
+
+    def fault(self, x: View) -> str:
+        """What it means when the shader finds an index out of range."""
+        lengths = [
+            n for n, place in zip(x.shape, self.places, strict=True) if isinstance(place, View)
+        ]
+        return f"an index is out of range for the length {' or '.join(map(str, lengths))}"
 
 
 def _require_within(build: Builder, index: View, length: Any, wraps: bool = False) -> None:
@@ -131,10 +137,11 @@ def slices_shape(need: Need, x: Operand, dim: int, index: Operand) -> Spec:
 
 
 def _take(build: Builder, out: View, x: View, selection: Selection) -> None:
-    constants = selection.constants(x, indices(selection.shape))
+    constants = selection.constants(indices(selection.shape))
     reads = {"x": x, **selection.lookups}
     moved = 2 * out.numel * out.format.stored.itemsize
-    build.map("take", out, reads, selection.shape, bytes_moved=moved, **constants)
+    report = Report(bytes_moved=moved, fault=selection.fault(x))
+    each_element(build, shader_file("take", **constants), reads, out, report, selection.shape)
 
 
 def example_index(*shape: int, below: int, low: int = 0, **how: Any) -> Any:
@@ -236,17 +243,18 @@ def _embedding(build: Builder, out: View, table: View, index: View, *ignored: ob
     (count, width), rows = table.shape, index.numel
     _require_within(build, index, count)
     threads = min(ELEMENTWISE_THREADS, build.device.max_threads)
+    body = shader_file("embedding", ROWS=rows, WIDTH=width, TABLE_ROWS=count)
+    report = Report(
+        bytes_moved=out.numel * (table.format.stored.itemsize + out.format.stored.itemsize),
+        fault=f"an index is out of range for the length {count}",
+    )
     build.dispatch(
-        "embedding",
+        body,
         {"table": table, "index": index.reshape(rows)},
         {"out": out.rows()},
         [sizes.divide_up(rows * sizes.divide_up(width, 4), threads)],
         [threads],
-        bytes_moved=out.numel * (table.format.stored.itemsize + out.format.stored.itemsize),
-        fault=f"an index is out of range for the length {count}",
-        ROWS=rows,
-        WIDTH=width,
-        TABLE_ROWS=count,
+        report,
     )
 
 

@@ -14,6 +14,7 @@ from ..base.options import Layout
 from ..base.sizes import Shape, Size
 from ..codegen.builder import Builder, is_constant
 from ..codegen.views import View
+from .aligned_operands import in_rows
 from .cases import Case, tensor, weight
 from .epilogues import NO_EPILOGUE, Epilogue
 from .four_bit import dequantize_4bit
@@ -97,7 +98,7 @@ def _stacked(build: Builder, views: Sequence[View]) -> View:
 def float_weights(build: Builder, weights: Sequence[View]) -> Weights:
     values = _stacked(build, [view.rows() for view in weights])
     if is_constant(values) and not values.format.page_elements:
-        values = build.in_rows(values)
+        values = in_rows(build, values)
     return Weights(values.reshape(1, *values.shape))
 
 

@@ -12,6 +12,7 @@ from ..base.sizes import Size
 from ..codegen import glsl
 from ..codegen.builder import Builder, is_constant
 from ..codegen.views import View, lanes
+from .aligned_operands import in_rows
 from .cases import Case, tensor, weight
 from .epilogues import NO_EPILOGUE, Epilogue
 from .linear import linear, lower_linear
@@ -49,7 +50,7 @@ def _prepacked(build: Builder, view: View) -> View:
     """A constant with K along its aligned rows. Any other operand is read as it lies."""
     if not is_constant(view) or 0 in view.shape:
         return view
-    return build.in_rows(view)
+    return in_rows(build, view)
 
 
 def _matmul(build: Builder, out: View, a: View, b: View, epilogue: Epilogue = NO_EPILOGUE) -> None:

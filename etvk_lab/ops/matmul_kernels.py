@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -13,8 +13,11 @@ from ..base import sizes
 from ..base.options import Layout
 from ..base.sizes import Size
 from ..codegen import glsl
+from ..codegen.bodies import ShaderFile, shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report, Views
 from ..codegen.views import View, lies_in_runs
+from .aligned_operands import aligned_output, as_matrices, fits_matrices, matrix_output
 from .epilogues import NO_EPILOGUE, Epilogue
 from .row_kernels import power_of_two
 from .tilings import (
@@ -75,10 +78,10 @@ def multiply(
         _side_by_side(build, out, x, w, epilogue)
     elif halves and (tiles := subgroup_matrix_tiles(build.device)):
         tiling = _tiling(build, out, x, w, epilogue, tiles)
-        _in_tiles(build, "linear_subgroup_matrix", out, x, w, epilogue, tiling)
+        _in_tiles(build, shader_file("linear_subgroup_matrix"), out, x, w, epilogue, tiling)
     else:
         tiling = _tiling(build, out, x, w, epilogue, PLAIN_TILES)
-        _in_tiles(build, "linear_tiled", out, x, w, epilogue, tiling)
+        _in_tiles(build, shader_file("linear_tiled"), out, x, w, epilogue, tiling)
 
 
 def _parts(out: View, w: Weights) -> int:
@@ -105,10 +108,28 @@ def _depth(x: View, w: Weights) -> Size:
     return sizes.divide_up(x.shape[2], 4) if is_int8(x, w) else x.shape[2]
 
 
+class _Launch(NamedTuple):
+    """What differs among the kernels of a product."""
+
+    body: ShaderFile
+    groups: Sequence[Size]
+    threads: int
+    reads: Views = {}
+    note: str = ""
+
+
 def _run(
-    build: Builder, shader: str, out: View, x: View, w: Weights, epilogue: Epilogue, **how: Any
+    build: Builder, launch: _Launch, out: View, x: View, w: Weights, epilogue: Epilogue
 ) -> None:
-    batches, rows, columns = out.shape
+    body = launch.body.with_constants(
+        M=out.shape[1],
+        N=out.shape[2],
+        K=_depth(x, w),
+        PARTS=_parts(out, w),
+        **epilogue.constants,
+    )
+    if w.group:
+        body = body.with_constants(GROUP_SIZE=w.group)
     if is_int8(x, w):
         wide = (
             name
@@ -116,20 +137,10 @@ def _run(
             if view.format.stored == torch.int8
             and lies_in_runs(view.format, view.shape, view.address, 16)
         )
-        how |= {"INT8_LENGTH": x.shape[2], "in_words": tuple(wide)}
-    build.dispatch(
-        shader,
-        {"x": x, **w.reads, **epilogue.operands, **how.pop("reads", {})},
-        {"out": out},
-        flops=2 * x.numel * w.values.shape[1],
-        M=rows,
-        N=columns,
-        K=_depth(x, w),
-        GROUP_SIZE=w.group or None,
-        PARTS=_parts(out, w),
-        **epilogue.constants,
-        **how,
-    )
+        body = body.with_constants(INT8_LENGTH=x.shape[2], in_words=tuple(wide))
+    reads = {"x": x, **w.reads, **epilogue.operands, **launch.reads}
+    report = Report(flops=2 * x.numel * w.values.shape[1], note=launch.note)
+    build.dispatch(body, reads, {"out": out}, launch.groups, [launch.threads], report)
 
 
 def matvec(
@@ -149,21 +160,16 @@ def matvec(
     cluster_size, each, threads = _matvec_shape(
         build, sizes.largest(sizes.divide_up(depth, chunk)), w, out, norm is not None
     )
-    _run(
-        build,
+    body = shader_file(
         "linear_matvec",
-        out,
-        x,
-        w,
-        epilogue,
-        groups=[sizes.divide_up(columns, threads // cluster_size * each), rows, batches],
-        threads=[threads],
-        reads={"norm_weight": norm and norm[0]},
         EPSILON=norm and float(norm[1]),
         CLUSTER_SIZE=cluster_size,
         COLUMNS=each,
         CHUNK=chunk,
     )
+    groups = [sizes.divide_up(columns, threads // cluster_size * each), rows, batches]
+    launch = _Launch(body, groups, threads, {"norm_weight": norm and norm[0]})
+    _run(build, launch, out, x, w, epilogue)
 
 
 def _matvec_shape(
@@ -203,18 +209,17 @@ def _tiling(
 
 def _in_tiles(
     build: Builder,
-    shader: str,
+    body: ShaderFile,
     out: View,
     x: View,
     w: Weights,
     epilogue: Epilogue,
     tiling: Tiling,
-    **how: Any,
 ) -> None:
     tile, splits, most_rows = tiling
-    how |= tile.launch
+    body = body.with_constants(**tile.constants)
     if splits == 1:
-        _run(build, shader, out, x, w, epilogue, groups=tile.counts(out.shape), **how)
+        _run(build, _Launch(body, tile.counts(out.shape), tile.threads), out, x, w, epilogue)
         return
 
     # Split-K: the shader takes each partition of K as a batch, and a second dispatch adds them.
@@ -226,17 +231,18 @@ def _in_tiles(
     partial = build.scratch(
         "partial", shape, dtype, layout=Layout("buffer", pad={-1: 8}), exact=True
     )
-    how |= {"groups": tile.counts(partial.shape), "note": f"K is split in {splits}"}
+    launch = _Launch(body, tile.counts(partial.shape), tile.threads, note=f"K is split in {splits}")
     weights = replace(w, values=partitioned(w.values))
-    _run(build, shader, partial, partitioned(x), weights, NO_EPILOGUE, **how)
+    _run(build, launch, partial, partitioned(x), weights, NO_EPILOGUE)
     partial = partial.narrow(1, 0, out.shape[1])
     sums = {f"partial{i}": partial.narrow(0, i, 1) for i in range(splits)}
     statement = f"{glsl.value_type(dtype)} product0 = {' + '.join(sums)};\n{epilogue.statement}"
-    build.pointwise(out, statement, {**sums, **epilogue.operands}, shader_name="sum_runs")
+    report = Report(flops=out.numel, shader_name="sum_runs")
+    build.pointwise(out, statement, {**sums, **epilogue.operands}, report)
 
 
 def _suits_workgroup_matrices(build: Builder, out: View, x: View, w: Weights) -> bool:
-    if not build.fits_matrices(out.shape, x.shape, (*w.values.shape[:2], x.shape[2])):
+    if not fits_matrices(build, out.shape, x.shape, (*w.values.shape[:2], x.shape[2])):
         return False
     if out.dtype == torch.bfloat16 or _parts(out, w) > 2:  # they store halves or floats
         return False
@@ -252,9 +258,9 @@ def _workgroup_matrices(build: Builder, out: View, x: View, w: Weights, epilogue
         shape = (*values.shape[:2], x.shape[2])
         values = build.scratch("weights", shape, _HALF, layout=Layout(pad={-1: 8}))
         groups = sizes.divide_up(shape[1] * sizes.divide_up(shape[2], 8), 256)
-        how: dict[str, Any] = {"N": shape[1], "K": shape[2], "GROUP_SIZE": w.group}
-        build.dispatch("dequantize", w.reads, {"out": values}, [groups], [256], **how)
-    x, values = build.as_matrices(x), build.as_matrices(values)
+        body = shader_file("dequantize", N=shape[1], K=shape[2], GROUP_SIZE=w.group)
+        build.dispatch(body, w.reads, {"out": values}, [groups], [256])
+    x, values = as_matrices(build, x), as_matrices(build, values)
     w = Weights(values)
     # A tile reaches a texture through shared memory. A large one would take that from the driver's
     # own loads and halve their speed, so it goes to a buffer, which is then converted.
@@ -267,13 +273,16 @@ def _workgroup_matrices(build: Builder, out: View, x: View, w: Weights, epilogue
     tiling = _tiling(build, out, x, w, epilogue, tiles)
     tile = tiling.tile
     # A small tile gains too little from unrolling for the time that it takes to compile.
-    how = {
-        "UNROLL": 32 if tile.rows >= 128 else 16,
-        "whole_m": build.when(out.shape[1] >= tile.rows),
-        "whole_n": sizes.divisible(out.shape[2], 4) and build.when(out.shape[2] >= tile.columns),
-    }
+    body = shader_file(
+        "linear_workgroup_matrix",
+        UNROLL=32 if tile.rows >= 128 else 16,
+        whole_m=build.when(out.shape[1] >= tile.rows),
+        whole_n=sizes.divisible(out.shape[2], 4) and build.when(out.shape[2] >= tile.columns),
+    )
     output: AbstractContextManager[View] = nullcontext(out)  # the sum of partitions writes any view
     if tiling.splits == 1:
-        output = build.aligned_output(out, 8) if tile.after else build.matrix_output(out, *tile[:2])
+        output = (
+            aligned_output(build, out, 8) if tile.after else matrix_output(build, out, *tile[:2])
+        )
     with output as target:
-        _in_tiles(build, "linear_workgroup_matrix", target, x, w, epilogue, tiling, **how)
+        _in_tiles(build, body, target, x, w, epilogue, tiling)

@@ -10,7 +10,9 @@ import torch
 
 from ..base import sizes
 from ..codegen import glsl
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
 from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .reduction_kernels import as_rows, average, count_partitions, spread
@@ -25,7 +27,9 @@ def _affine(build: Builder, out: View, scale: str, **operands: View | None) -> N
     given = {name: view for name, view in operands.items() if view is not None}
     terms = {"weight": " * weight", "bias": " + bias"}
     affine = "".join(term for name, term in terms.items() if name in given)
-    build.pointwise(out, f"result = (x - mean) * {scale}{affine};", given, flops=4 * out.numel)
+    build.pointwise(
+        out, f"result = (x - mean) * {scale}{affine};", given, Report(flops=4 * out.numel)
+    )
 
 
 def _normalize(
@@ -47,7 +51,8 @@ def _normalize(
     if count_partitions(build, x) == 1:
         reads = {"x": x, "weight": weight, "bias": bias}
         writes = {"out": result, "mean": mean, "scale": scale}
-        each_row(build, "normalize", reads, writes, *x.shape, EPSILON=float(eps), flops=7 * x.numel)
+        body = shader_file("normalize", EPSILON=float(eps))
+        each_row(build, body, reads, writes, x.shape, Report(flops=7 * x.numel))
         return
     # Few, long rows: their statistics come from reductions, which spread a row over the GPU.
     scales = build.scratch("scale", (rows,), torch.float32, exact=True)

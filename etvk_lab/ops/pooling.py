@@ -9,7 +9,10 @@ import torch
 from torch.nn import functional
 
 from ..base import dtypes, sizes
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
+from ..codegen.thread_order import each_element
 from ..codegen.views import View
 from .cases import Case, tensor
 from .reduction_kernels import Reduction, as_rows, average, reduce
@@ -76,19 +79,20 @@ def _pool(build: Builder, out: View, call: _Pool, result: str) -> None:
         mean = Reduction("sum", x.dtype, finish=average(rows))
         reduce(build, out, rows, Reduction("max", x.dtype) if result == "peak" else mean)
         return
-    build.map(
+    body = shader_file(
         "pool",
-        out,
-        {"x": x},
         window=window,
         space=out.shape[2:],
         pitch=tuple(sizes.product(x.shape[axis + 1 :]) for axis in range(2, x.rank)),
         counts_padding=call.count_include_pad,
         result=result,
+    )
+    report = Report(
         flops=out.numel * sizes.product(map(sizes.minimum, window.size, x.shape[2:]))
         if window
-        else x.numel,
+        else x.numel
     )
+    each_element(build, body, {"x": x}, out, report)
 
 
 def _lower(build: Builder, out: View | tuple[View, View | None], call: _Pool) -> None:

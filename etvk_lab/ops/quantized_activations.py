@@ -11,7 +11,9 @@ import torch
 from ..base import dtypes, sizes
 from ..base.options import Layout
 from ..base.sizes import Shape, Size
-from ..codegen.builder import Builder, Views
+from ..codegen.bodies import shader_file
+from ..codegen.builder import Builder
+from ..codegen.dispatch import Report, Views
 from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .linear import LINEAR_Q4, linear_q4gsw
@@ -103,17 +105,20 @@ def _scan(
     # A scale that is stored as a half must not round to zero.
     narrowest = scales.format.stored if (scales := writes.get("scales")) else rows.dtype
     eps = torch.finfo(narrowest).smallest_normal if eps is None else float(eps)
-    each_row(
-        build,
+    body = shader_file(
         "choose_qparams",
-        {"x": rows},
-        {"scales": None, "zeros": None, "rounded": None, **writes},
-        *rows.shape,
         MAPPING=(*_MAPPINGS, _PER_TOKEN).index(mapping),
         LOW=limits[0],
         HIGH=limits[1],
         EPSILON=eps,
-        flops=2 * rows.numel,
+    )
+    each_row(
+        build,
+        body,
+        {"x": rows},
+        {"scales": None, "zeros": None, "rounded": None, **writes},
+        rows.shape,
+        Report(flops=2 * rows.numel),
     )
 
 

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 
 from ..base import dtypes, sizes
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
+from ..codegen.thread_order import each_element
 from ..codegen.views import View
 from .cases import Case, Example, tensor, weight
 from .linear import packed_weights
@@ -90,19 +93,19 @@ def _lower(
         "zeros": zeros and zeros.reshape(*by_row),
         "indices": indices.reshape(indices.numel),
     }
-    build.map(
+    body = shader_file(
         "embedding_quantized",
-        out,
-        reads,
-        (indices.numel, depth),
-        fault=message,
-        flops=out.numel,
-        bytes_moved=out.numel * out.format.stored.itemsize + sizes.divide(out.numel * bits, 8),
         BITS=bits,
         VOCABULARY=vocabulary,
         GROUP_SIZE=group,
         high_first=high_first,
     )
+    report = Report(
+        fault=message,
+        flops=out.numel,
+        bytes_moved=out.numel * out.format.stored.itemsize + sizes.divide(out.numel * bits, 8),
+    )
+    each_element(build, body, reads, out, report, shape=(indices.numel, depth))
 
 
 def embedding_q4gsw(

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from ..base import sizes
 from ..codegen import glsl
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
 from ..codegen.views import View, lanes
 from .row_kernels import MAX_CLUSTER_SIZE, power_of_two
 
@@ -89,30 +90,26 @@ def _launch(
     if shader == "reduce" and out and partitions == 1 and clusters % 4 == 0:
         in_texels = _in_texels(out.reshape(rows))
         writes = writes | {"out": out.reshape(rows) if in_texels else out}
-    constants: dict[str, Any] = {
-        "ROWS": rows,
-        "LENGTH": length,
-        "PARTITION_LENGTH": sizes.round_up(sizes.divide_up(length, partitions), 4),
-        "CLUSTERS": clusters,
-        "CLUSTER_SIZE": cluster_size,
-        "VALUE": glsl.value_type(reduction.dtype),
-        "IDENTITY": glsl.constant(reduction.identity, reduction.dtype),
-        "reduction": reduction.kind,
-        "term": glsl.cast(reduction.term, reduction.dtype),
-        "finish": out and glsl.cast(reduction.finish, out.dtype),
-        "across": across,
-        "in_texels": in_texels,
-        "note": f"each row is cut into {partitions} partitions" if partitions > 1 else "",
-    }
-    groups = [sizes.divide_up(rows, clusters), partitions]
-    build.dispatch(
+    body = shader_file(
         shader,
-        {"x": x, **reads},
-        writes,
-        groups,
-        [clusters * cluster_size],
-        flops=x.numel,
-        **constants,
+        ROWS=rows,
+        LENGTH=length,
+        PARTITION_LENGTH=sizes.round_up(sizes.divide_up(length, partitions), 4),
+        CLUSTERS=clusters,
+        CLUSTER_SIZE=cluster_size,
+        VALUE=glsl.value_type(reduction.dtype),
+        IDENTITY=glsl.constant(reduction.identity, reduction.dtype),
+        reduction=reduction.kind,
+        term=glsl.cast(reduction.term, reduction.dtype),
+        finish=out and glsl.cast(reduction.finish, out.dtype),
+        across=across,
+    )
+    if shader == "reduce":
+        body = body.with_constants(in_texels=in_texels)
+    note = f"each row is cut into {partitions} partitions" if partitions > 1 else ""
+    groups, threads = [sizes.divide_up(rows, clusters), partitions], [clusters * cluster_size]
+    build.dispatch(
+        body, {"x": x, **reads}, writes, groups, threads, Report(flops=x.numel, note=note)
     )
 
 

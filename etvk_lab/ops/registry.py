@@ -96,8 +96,9 @@ class Op:
     """If it returns a changed copy of its first argument, the op that changes the original."""
     takes_epilogue: bool = False
     """Whether `lower` takes `epilogue=`: pointwise code to run before each result is stored."""
-    tuned: Callable[[str], Mapping[str, Any]] | None = None
-    """Reads a custom op's tuned constants for a device, and its files, into `build.tuned`."""
+    tuned: Callable[[str], Callable[..., Any]] | None = None
+    """Gives a custom op's `lower` for a device, with its tuned constants and its files as they
+    are now. Two results are equal if nothing changed in between."""
     optional_outputs: tuple[int, ...] = ()
     """Outputs that `lower` gets as None when nothing reads them."""
     formula: str | Callable[..., str] | None = None

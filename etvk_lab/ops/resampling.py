@@ -15,7 +15,10 @@ from ..base import sizes
 from ..base.errors import LabError
 from ..base.sizes import Size
 from ..codegen import glsl
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
+from ..codegen.thread_order import each_element
 from ..codegen.views import View
 from .cases import Case, tensor
 from .registry import Need, Operand, OpFeatures, Spec, register
@@ -76,15 +79,15 @@ def _upsample_shape(need: Need, call: _Upsample) -> Spec:
 def _lower_upsample(build: Builder, out: View, call: _Upsample) -> None:
     axes = zip(call.x.shape[2:], out.shape[2:], call.factors or [None] * call.rank, strict=True)
     centred = call.exact or (call.taps > 1 and not call.align_corners)
-    build.map(
+    body = shader_file(
         "upsample",
-        out,
-        {"x": call.x},
         TAPS=call.taps,
         steps=tuple(_step(*axis, call.align_corners) for axis in axes),
         shift=0.5 if centred else 0.0,
         space=out.shape[2:],
-        flops=2 * call.taps**call.rank * out.numel,
+    )
+    each_element(
+        build, body, {"x": call.x}, out, Report(flops=2 * call.taps**call.rank * out.numel)
     )
 
 
@@ -143,14 +146,11 @@ def grid_sampler_2d(
 def _lower_grid_sample(
     build: Builder, out: View, x: View, grid: View, mode: int, padding: int, align_corners: bool
 ) -> None:
-    build.map(
-        "grid_sample",
-        out,
-        {"x": x, "grid": grid},
-        TAPS=_TAPS[mode],
-        padding=_PADDINGS[padding],
-        align_corners=align_corners,
-        flops=2 * _TAPS[mode] ** 2 * out.numel,
+    body = shader_file(
+        "grid_sample", TAPS=_TAPS[mode], padding=_PADDINGS[padding], align_corners=align_corners
+    )
+    each_element(
+        build, body, {"x": x, "grid": grid}, out, Report(flops=2 * _TAPS[mode] ** 2 * out.numel)
     )
 
 
@@ -175,7 +175,8 @@ def _grid_priors_shape(need: Need, x: Operand, stride: int, offset: float) -> Sp
 
 def _lower_grid_priors(build: Builder, out: View, x: View, stride: int, offset: float) -> None:
     step = glsl.constant(stride, out.dtype)
-    build.map("grid_priors", out, {}, (*x.shape[-2:], 2), STRIDE=step, OFFSET=float(offset))
+    body = shader_file("grid_priors", STRIDE=step, OFFSET=float(offset))
+    each_element(build, body, {}, out, shape=(*x.shape[-2:], 2))
 
 
 register(

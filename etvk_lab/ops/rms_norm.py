@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 
 from ..base import sizes
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
 from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .registry import FLOAT_ROWS, Need, Op, Operand, Spec, register
@@ -38,15 +40,8 @@ def lower_rms_norm(
 ) -> None:
     rows = x.rows()
     reads = {"x": rows, "weight": weight, "residual": residual and residual.rows()}
-    each_row(
-        build,
-        "rms_norm",
-        reads,
-        {"out": out.rows()},
-        *rows.shape,
-        EPSILON=float(eps),
-        flops=4 * x.numel,
-    )
+    body = shader_file("rms_norm", EPSILON=float(eps))
+    each_row(build, body, reads, {"out": out.rows()}, rows.shape, Report(flops=4 * x.numel))
 
 
 RMS_NORM = register(

@@ -10,7 +10,9 @@ import torch
 
 from ..base import dtypes, sizes
 from ..base.sizes import Size
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
 from ..codegen.views import View
 from .cases import Case, tensor, weight
 from .registry import FLOAT_ROWS, Need, Operand, Spec, register
@@ -189,14 +191,8 @@ def rotate(
     outside = f"a position lies outside the {cos.shape[-2]} rows of the tables"
     if positions is not None:
         build.require_range(positions, 0, cos.shape[-2], outside)
-    build.dispatch(
+    body = shader_file(
         "rotary",
-        {**sources, **reads, "positions": positions},
-        targets,
-        [sizes.divide_up(texels, threads)],
-        [threads],
-        flops=12 * texels,
-        fault=outside,
         heads=tuple(zip(sources, heads, strict=True)),
         CLUSTER_SIZE=cluster_size,
         B=batches,
@@ -205,6 +201,14 @@ def rotate(
         HEADS=sum(heads),
         TABLE_ROWS=cos.shape[-2],
         **constants,
+    )
+    build.dispatch(
+        body,
+        {**sources, **reads, "positions": positions},
+        targets,
+        [sizes.divide_up(texels, threads)],
+        [threads],
+        Report(flops=12 * texels, fault=outside),
     )
 
 

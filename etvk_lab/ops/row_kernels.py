@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..base import sizes
-from ..base.sizes import Size
-from ..codegen.builder import Builder, Views
+from ..base.sizes import Shape, Size
+from ..codegen.bodies import ShaderFile
+from ..codegen.builder import Builder
+from ..codegen.dispatch import Report, Views
 
 MAX_CLUSTER_SIZE = 256
 _LONG_ROW = 32768
@@ -34,12 +34,19 @@ def _cluster_shape(build: Builder, rows: Size, length: Size, texture: bool) -> t
 
 
 def each_row(
-    build: Builder, shader: str, reads: Views, writes: Views, rows: Size, length: Size, **how: Any
+    build: Builder,
+    body: ShaderFile,
+    reads: Views,
+    writes: Views,
+    shape: Shape,
+    report: Report = Report(),
 ) -> None:
     """Run a `main()` shader with a cluster of CLUSTER_SIZE threads for each of ROWS rows."""
+    rows, length = shape
     texture = any(view.format.is_texture for view in writes.values() if view)
     cluster_size, interleave, threads = _cluster_shape(build, rows, length, texture)
-    how |= {"ROWS": rows, "LENGTH": length, "CLUSTER_SIZE": cluster_size, "INTERLEAVE": interleave}
-    build.dispatch(
-        shader, reads, writes, [sizes.divide_up(rows, threads // cluster_size)], [threads], **how
+    body = body.with_constants(
+        ROWS=rows, LENGTH=length, CLUSTER_SIZE=cluster_size, INTERLEAVE=interleave
     )
+    groups = [sizes.divide_up(rows, threads // cluster_size)]
+    build.dispatch(body, reads, writes, groups, [threads], report)

@@ -11,7 +11,9 @@ import torch
 
 from ..base import sizes
 from ..codegen import glsl
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
 from ..codegen.views import IndexMap, View, indices
 from .cases import Case, tensor
 from .copies import amended
@@ -57,22 +59,29 @@ def _put(build: Builder, target: View, update: _Update) -> None:
     def arrange(view: Any) -> Any:
         return view.permute(*whole, *indexed).reshape(lines, steps)
 
-    constants = selection.constants(target, arrange(IndexMap(shape, indices(shape))).address)
+    constants = selection.constants(arrange(IndexMap(shape, indices(shape))).address)
     for first in range(0, sizes.largest(steps), _MAX_STEPS):
         end = sizes.minimum(steps, first + _MAX_STEPS)
-        build.dispatch(
+        body = shader_file(
             "put",
-            {name: arrange(view) for name, view in reads.items()},
-            {"x": target},
-            [sizes.divide_up(lines, _THREADS)],
-            [_THREADS],
-            bytes_moved=2 * lines * sizes.maximum(end - first, 0) * target.format.stored.itemsize,
             number=None if "values" in reads else glsl.constant(values, target.dtype),
             combine=glsl.cast(combine, target.dtype),
             LINES=lines,
             FIRST=first,
             END=end,
             **constants,
+        )
+        report = Report(
+            bytes_moved=2 * lines * sizes.maximum(end - first, 0) * target.format.stored.itemsize,
+            fault=selection.fault(target),
+        )
+        build.dispatch(
+            body,
+            {name: arrange(view) for name, view in reads.items()},
+            {"x": target},
+            [sizes.divide_up(lines, _THREADS)],
+            [_THREADS],
+            report,
         )
 
 

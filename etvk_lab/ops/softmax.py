@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
 from ..codegen.views import View
 from .cases import Case, tensor
 from .registry import OpFeatures, register
 from .row_kernels import each_row
 
 
-def softmax(build: Builder, out: View, x: View, variant: str = "softmax", **how: Any) -> None:
+def softmax(build: Builder, out: View, x: View, variant: str = "softmax") -> None:
     """Along the last axis. The "safe_softmax" of a row that is all -inf is zero, not NaN."""
     rows = x.rows()
-    each_row(
-        build,
-        "softmax",
-        {"x": rows},
-        {"out": out.rows()},
-        *rows.shape,
-        SAFE=variant == "safe_softmax",
-        LOGARITHM=variant == "log_softmax",
-        flops=5 * x.numel,
-        **how,
+    body = shader_file(
+        "softmax", SAFE=variant == "safe_softmax", LOGARITHM=variant == "log_softmax"
     )
+    each_row(build, body, {"x": rows}, {"out": out.rows()}, rows.shape, Report(flops=5 * x.numel))
 
 
 def _lower(variant: str, build: Builder, out: View, x: View, dim: int, *ignored: object) -> None:

@@ -10,7 +10,9 @@ import torch
 
 from ..base import sizes
 from ..base.sizes import Size
-from ..codegen.builder import ELEMENTWISE_THREADS, Builder
+from ..codegen.bodies import shader_file
+from ..codegen.builder import Builder
+from ..codegen.thread_order import ELEMENTWISE_THREADS
 from ..codegen.views import View
 from .cases import Case, tensor
 from .registry import ANY_TENSOR, Need, Op, Spec, register, torch_op
@@ -64,12 +66,8 @@ def _lower(build: Builder, out: View | tuple[View | None, View | None], call: _S
 
     def merge(writes: dict[str, View | None], keep: Size) -> None:
         runs = sizes.divide_up(length, span)
-        build.dispatch(
+        body = shader_file(
             "sort",
-            {"x": x, "places": places},
-            writes,
-            [sizes.divide_up(rows * runs * pitch, threads)],
-            [threads],
             ROWS=rows,
             LENGTH=length,
             RUNS=runs,
@@ -79,6 +77,13 @@ def _lower(build: Builder, out: View | tuple[View | None, View | None], call: _S
             WAYS=ways,
             KEEP=keep,
             DESCENDING=call.downwards,
+        )
+        build.dispatch(
+            body,
+            {"x": x, "places": places},
+            writes,
+            [sizes.divide_up(rows * runs * pitch, threads)],
+            [threads],
         )
 
     span, pitch, ways = 1, 1, _FIRST_WAYS

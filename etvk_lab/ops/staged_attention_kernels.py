@@ -6,7 +6,9 @@ import torch
 
 from ..base import sizes
 from ..base.options import Layout
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
+from ..codegen.dispatch import Report
 from ..codegen.views import View
 from .attention_operands import Attention
 from .row_kernels import power_of_two
@@ -26,22 +28,14 @@ def write_scores(build: Builder, out: View, attention: Attention) -> None:
     """Write [B, H, S, L]: scaled and masked, before the softmax."""
     batches, heads, rows, keys = attention.scores_shape
     reads = {"q": attention.q, "k": attention.k, "mask": attention.mask}
-    how = {"flops": attention.flops(attention.q.shape[3]), **attention.constants}
+    note = ""
     if build.options.attention == "auto" and build.options.align:
-        how["note"] = "staged attention, because align is set; without it, flash would run"
+        note = "staged attention, because align is set; without it, flash would run"
     texels = sizes.divide_up(keys, 4)
     if build.when(rows <= 1):
         cluster_size = power_of_two(sizes.divide_up(attention.q.shape[3], 4), 1, 16)
         groups = [sizes.divide_up(texels, 64 // cluster_size), rows, batches * heads]
-        build.dispatch(
-            "attention_scores_cooperative",
-            reads,
-            {"out": out},
-            groups,
-            [64],
-            CLUSTER_SIZE=cluster_size,
-            **how,
-        )
+        body, threads = shader_file("attention_scores_cooperative", CLUSTER_SIZE=cluster_size), 64
     else:
         tile = SQUARE_TILE
         groups = [
@@ -49,7 +43,9 @@ def write_scores(build: Builder, out: View, attention: Attention) -> None:
             sizes.divide_up(rows, tile.rows),
             batches * heads,
         ]
-        build.dispatch("attention_scores_tiled", reads, {"out": out}, groups, **tile.launch, **how)
+        body, threads = shader_file("attention_scores_tiled", **tile.constants), tile.threads
+    report = Report(flops=attention.flops(attention.q.shape[3]), note=note)
+    build.dispatch(attention.given_to(body), reads, {"out": out}, groups, [threads], report)
 
 
 def attend_in_stages(build: Builder, out: View, attention: Attention) -> None:
@@ -77,7 +73,7 @@ def attend_in_stages(build: Builder, out: View, attention: Attention) -> None:
 def _write_output(build: Builder, out: View, weights: View, attention: Attention) -> None:
     batches, rows, heads, depth = out.shape
     reads = {"weights": weights, "v": attention.v}
-    how = {"flops": attention.flops(depth), **attention.constants}
+    report = Report(flops=attention.flops(depth))
     if build.when(rows > _FEW_ROWS):
         tile = SQUARE_TILE
         groups = [
@@ -85,12 +81,13 @@ def _write_output(build: Builder, out: View, weights: View, attention: Attention
             sizes.divide_up(rows, tile.rows),
             batches,
         ]
-        build.dispatch("attention_output_tiled", reads, {"out": out}, groups, **tile.launch, **how)
+        body = attention.given_to(shader_file("attention_output_tiled", **tile.constants))
+        build.dispatch(body, reads, {"out": out}, groups, [tile.threads], report)
         return
     # The fewer the rows, the more threads must share each one's keys to fill the device.
     cluster_size, tile_rows = (32, 1) if build.when(rows <= 1) else (8, 8)
     cluster_size = min(cluster_size, build.device.subgroup_size)
     clusters = sizes.divide_up(rows, tile_rows) * sizes.divide_up(depth, 4)
     groups = [sizes.divide_up(clusters, 128 // cluster_size), heads, batches]
-    how |= {"CLUSTER_SIZE": cluster_size, "TILE_ROWS": tile_rows}
-    build.dispatch("attention_output", reads, {"out": out}, groups, [128], **how)
+    body = shader_file("attention_output", CLUSTER_SIZE=cluster_size, TILE_ROWS=tile_rows)
+    build.dispatch(attention.given_to(body), reads, {"out": out}, groups, [128], report)

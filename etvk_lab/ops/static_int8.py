@@ -20,6 +20,7 @@ from ..base.sizes import Shape
 from ..codegen import glsl
 from ..codegen.builder import Builder
 from ..codegen.views import View
+from .aligned_operands import aligned
 from .cases import Case, Example, tensor, weight
 from .convolution import Convolution, conv_with_clamp, convolution_shape, lower_convolution
 from .epilogues import NO_EPILOGUE, Epilogue
@@ -183,7 +184,7 @@ def _lower_product(
     if call.kernel_size:
         lower_convolution(build, out, call.convolution(x, call.filters()), epilogue)
         return
-    weights = build.aligned(call.filters(), 16)
+    weights = aligned(build, call.filters(), 16)
     sums = row_sums(build, weights) if zero else None
     epilogue = epilogue.after(f"product0 -= {zero} * weight_sum;", weight_sum=sums)
     x, weights = (view.reshape(1, *view.shape) for view in (x.rows(), weights))

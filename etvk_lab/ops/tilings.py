@@ -8,7 +8,7 @@ with times measured on an H100, and the cheapest is taken.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..base import sizes
 from ..base.capabilities import Capabilities
@@ -36,10 +36,8 @@ class Tile(NamedTuple):
     """The microseconds of a conversion that must follow it, unless K is split."""
 
     @property
-    def launch(self) -> dict[str, Any]:
-        """Arguments for `Builder.dispatch`."""
-        shape = {"TILE_M": self.rows, "TILE_N": self.columns, "TILE_K": self.depth}
-        return {"threads": [self.threads], **shape}
+    def constants(self) -> dict[str, int]:
+        return {"TILE_M": self.rows, "TILE_N": self.columns, "TILE_K": self.depth}
 
     def counts(self, shape: Shape) -> list[Size]:
         """The workgroups for a result [batch, M, N]."""

@@ -45,12 +45,11 @@ def lower_for_device(
         open_device(split.options.device).adapter.version,
     )
     for dispatch in plan.dispatches:
-        if dispatch.validate:
-            try:
-                dispatch.validate(dispatch.shader.source, version)
-            except LabError as error:
-                error.args = (f"{dispatch.node}: {error}",)
-                raise
+        try:
+            dispatch.body.validate(dispatch.shader, split.device, version)
+        except LabError as error:
+            error.args = (f"{dispatch.node}: {error}",)
+            raise
     return plan
 
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..base import sizes
 from ..base.errors import LabError, ShaderFault
 from ..base.sizes import Size
-from ..codegen.blocks import Block
+from ..codegen.blocks import FIRST_GROUP, Block, Recorded
 from ..codegen.dispatch import Dispatch
-from ..codegen.source import ForeignShader, Shader, assemble
+from ..codegen.source import Shader
 from ..codegen.views import Tensor
 from ..compiler.lowering import Plan, Segment
 from ..compiler.schedule import Phase, Schedule
@@ -33,7 +33,7 @@ _SLOW_FLOPS, _SLOW_BYTES, _DISCRETE_SPEEDUP = 1e11, 1e10, 5
 def group_counts(dispatch: Dispatch, dims: Numbers, limits: Sequence[int]) -> list[int]:
     """The launch at these dims, and at the scalars' worst."""
     counts = [max(sizes.largest_given(count, dims), 0) for count in dispatch.groups]
-    if dispatch.flattened:
+    if dispatch.frame.flattened_groups:
         total = sizes.product(counts)
         for axis, most in enumerate(limits):
             counts[axis] = min(total, most)
@@ -61,10 +61,8 @@ def _slices(groups: list[int], count: int) -> Iterator[tuple[list[int], list[int
 
 
 def interface_of(shader: Shader) -> Interface:
-    if isinstance(shader, ForeignShader):
-        length = shader.push.length
-        return Interface(shader.slots, shader.constants, length, shader.vulkan, shader.pinned)
-    return Interface(pinned=shader.pinned)
+    length = shader.push.length
+    return Interface(shader.slots, shader.constants, length, shader.vulkan, shader.pinned)
 
 
 class Specialization:
@@ -83,17 +81,18 @@ class Specialization:
         self.schedule = schedule = Schedule(plan)
         self.dispatches = plan.dispatches
         self._tags = {dispatch: index + 1 for index, dispatch in enumerate(self.dispatches)}
-        self._pipelines: dict[tuple[Dispatch, bool], Pipeline] = {}
+        self._pipelines: dict[Shader, Pipeline] = {}
         self._numbers = dict.fromkeys(symbols, 0)
-        # One buffer holds the symbols' values, and after them each distinct uniform block.
-        self._symbols_bytes = self._sizes_bytes = sizes.round_up(4 * max(len(symbols), 1), 16)
-        foreign = [d.shader for d in self.dispatches if isinstance(d.shader, ForeignShader)]
+        # One buffer holds each distinct uniform block.
+        shaders = dict.fromkeys(dispatch.shader for dispatch in self.dispatches)
         alignment = device.adapter.limits.minUniformBufferOffsetAlignment
         self._uniforms: dict[Block, int] = {}
-        for block in dict.fromkeys(block for shader in foreign for block in shader.uniforms):
-            self._uniforms[block] = sizes.round_up(self._sizes_bytes, alignment)
-            self._sizes_bytes = self._uniforms[block] + block.length
-        pushed = {symbol for shader in foreign for symbol in shader.push.symbols}
+        end = 0
+        for block in dict.fromkeys(block for shader in shaders for block in shader.uniforms):
+            self._uniforms[block] = sizes.round_up(end, alignment)
+            end = self._uniforms[block] + block.length
+        self._sizes_bytes = max(end, 16)  # a buffer cannot be empty
+        pushed = {symbol for shader in shaders for symbol in shader.push.symbols}
         self._pushed_scalars = [s.name for s in pushed if not isinstance(s, sizes.Dim)]
         self.storage = Storage(
             device,
@@ -108,7 +107,6 @@ class Specialization:
             view.tensor for s in segments for view in (*s.uploads.values(), *s.downloads.values())
         )
         self.staging = Staging(self.device, moved, {}, self._sizes_bytes, staging)
-        self._staged_sizes = self.staging.buffer.bytes[: self._sizes_bytes].view("int32")
         # Shaders read sizes from device memory: across the bus, every dispatch would wait for them.
         self._sizes = Buffer(self.device, self._sizes_bytes)
         needs = self._sizes.allocated_bytes, self._sizes.memory_type, self._sizes.allowed_types
@@ -118,8 +116,7 @@ class Specialization:
 
     def write_numbers(self, numbers: Numbers) -> list[int]:
         """Stage a call's dims and scalars, and give the scalars that a recording depends on."""
-        for slot, name in enumerate(self._numbers):
-            self._staged_sizes[slot] = self._numbers[name] = numbers.get(name, 0)
+        self._numbers = {name: numbers.get(name, 0) for name in self._numbers}
         for block, offset in self._uniforms.items():
             self.staging.buffer.bytes.data[offset : offset + block.length] = block.pack(
                 self._numbers
@@ -132,20 +129,21 @@ class Specialization:
     def parts(self, tensor: Tensor) -> list[Resource]:
         return [allocation.resource for allocation in self.allocations(tensor)]
 
-    def pipeline(self, dispatch: Dispatch, sliced: bool = False) -> Pipeline:
-        if (dispatch, sliced) not in self._pipelines:
-            shader, interface = dispatch.shader, interface_of(dispatch.shader)
-            if sliced and dispatch.key:
-                shader = assemble(replace(dispatch.key, sliced=True))
-                interface = interface._replace(push_bytes=16)
+    def pipeline(self, dispatch: Dispatch, shader: Shader | None = None) -> Pipeline:
+        shader = shader or dispatch.shader
+        if shader not in self._pipelines:
             try:
-                self._pipelines[dispatch, sliced] = pipeline(
-                    self.device, shader.source, shader.descriptors, dispatch.robust, interface
+                self._pipelines[shader] = pipeline(
+                    self.device,
+                    shader.source,
+                    shader.descriptors,
+                    shader.robust,
+                    interface_of(shader),
                 )
             except LabError as error:
                 error.args = (f"{dispatch.node} ({dispatch.kernel}): {error}",)
                 raise
-        return self._pipelines[dispatch, sliced]
+        return self._pipelines[shader]
 
     def raise_fault(self) -> None:
         dispatch, self.fault[0] = self.dispatches[self.fault[0] - 1], 0
@@ -167,7 +165,7 @@ class Specialization:
         tensors = [view.tensor for view in segment.uploads.values()]
         if images := self._images(tensors):
             commands.barrier(EVERYTHING, EVERYTHING, images)
-        if any(dispatch.shader.reads_sizes for dispatch in segment.dispatches):
+        if any(dispatch.shader.uniforms for dispatch in segment.dispatches):
             commands.copy(self.staging.buffer, 0, self._sizes, 0, self._sizes_bytes)
         for tensor in tensors:
             self.staging.record(commands, tensor, self.parts(tensor), dims, upload=True)
@@ -202,34 +200,34 @@ class Specialization:
             self._record_dispatch(commands, dispatch, dims)
 
     def _record_dispatch(self, commands: Commands, dispatch: Dispatch, dims: Numbers) -> None:
-        shader, push = dispatch.shader, struct.pack("i", self._tags[dispatch])
+        shader = dispatch.shader
+        numbers: dict[Any, int] = {**self._numbers, **dims}
+        numbers[Recorded.TAG] = self._tags[dispatch]
         resources: list[Resource | BufferRange] = [
             part for tensor in dispatch.tensors for part in self.parts(tensor)
         ]
-        if isinstance(shader, ForeignShader):
-            push = shader.push.pack({**self._numbers, **dims})
-            for block in shader.uniforms:
-                resources.append(BufferRange(self._sizes, self._uniforms[block], block.length))
-        elif shader.reads_sizes:
-            resources.append(BufferRange(self._sizes, 0, self._symbols_bytes))
+        for block in shader.uniforms:
+            resources.append(BufferRange(self._sizes, self._uniforms[block], block.length))
         if shader.can_fault:
             resources.append(self.messages.buffer)
         groups = group_counts(dispatch, dims, self.limits)
         seconds = _slow_seconds(dispatch.flops, dispatch.bytes_moved, tuple(dims.items()))
         if self.device.adapter.kind == "discrete GPU":
             seconds /= _DISCRETE_SPEEDUP
-        # Only generated shaders run in parts, and gl_NumWorkGroups would be a part's size.
-        whole = dispatch.key is None or "gl_NumWorkGroups" in shader.source
-        if seconds <= SUBMISSION_S or 0 in groups or whole:
+        sliced = None
+        # In a slice, gl_NumWorkGroups would be the slice's size.
+        if seconds > SUBMISSION_S and 0 not in groups and "gl_NumWorkGroups" not in shader.source:
+            sliced = dispatch.body.adapted(replace(dispatch.frame, sliced=True))
+        if sliced is None:
             commands.expect(seconds)
-            commands.dispatch(self.pipeline(dispatch), resources, groups, push)
+            commands.dispatch(self.pipeline(dispatch), resources, groups, shader.push.pack(numbers))
             return
         for first, part in _slices(groups, math.ceil(seconds / SUBMISSION_S)):
             commands.expect(seconds * math.prod(part) / math.prod(groups))
             if any(first):
                 commands.barrier()  # the parts share their resources
-            placed = struct.pack("3I", *first) + push
-            commands.dispatch(self.pipeline(dispatch, sliced=True), resources, part, placed)
+            push = sliced.push.pack(numbers | dict(zip(FIRST_GROUP, first, strict=True)))
+            commands.dispatch(self.pipeline(dispatch, sliced), resources, part, push)
 
     def record_downloads(
         self,

@@ -11,6 +11,7 @@ import etvk_lab as lab
 from etvk_lab.base.options import Options
 from etvk_lab.compiler.lowering import lower
 from etvk_lab.compiler.partition import partition
+from etvk_lab.ops.aligned_operands import aligned
 from etvk_lab.ops.registry import REGISTRY
 
 
@@ -112,7 +113,7 @@ def test_a_textures_writer_fills_its_mirror(width, monkeypatch):
     """Lavapipe lacks workgroup matrices, so `clone` asks for aligned rows in their place."""
 
     def from_rows(build, out, x, *ignored):
-        build.copy(out, build.aligned(x, 8))
+        build.copy(out, aligned(build, x, 8))
 
     monkeypatch.setattr(REGISTRY["aten.clone.default"], "lower", from_rows)
     graph = lab.Graph()

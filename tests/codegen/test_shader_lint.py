@@ -27,6 +27,7 @@ import etvk_lab as lab
 from etvk_lab.base.capabilities import Limits
 from etvk_lab.base.options import Options
 from etvk_lab.codegen import prelude, source, templates
+from etvk_lab.codegen.bodies import shader_file
 from etvk_lab.codegen.views import linear_terms
 from etvk_lab.compiler.lowering import lower
 from etvk_lab.compiler.partition import partition
@@ -39,6 +40,14 @@ def test_no_shader_holds_debug_code():
     assert [path.name for path in files if DEBUG_CODE.search(path.read_text())] == []
 
 
+def test_a_constant_that_the_shader_never_mentions_is_an_error():
+    with pytest.raises(TypeError, match="no constant EPSILOM. Did you mean 'EPSILON'"):
+        shader_file("rms_norm", EPSILOM=1e-5)
+    with pytest.raises(TypeError, match="no constant flops"):
+        shader_file("rms_norm", flops=4)
+    assert shader_file("rms_norm", INTERLEAVE=1).constants  # an included file has this one
+
+
 def test_every_kernel_starts_with_its_equation_and_shapes():
     header = re.compile(r"(// .+\n)+//\n// ")
     assert [path.name for path in KERNELS if not header.match(path.read_text())] == []
@@ -47,16 +56,14 @@ def test_every_kernel_starts_with_its_equation_and_shapes():
 @functools.cache
 def first_case_of_each_shader():
     found = {}
-    with mock.patch.object(source, "assemble", wraps=source.assemble) as assemble:
-        for op, case in CASES:
-            # Only what multiplies matrices has a choice of shader that depends on the device.
-            for device in DEVICES.values():
-                assemble.reset_mock()
-                list(dispatches(op, case, device, precision="fp16"))
-                shaders = {f"{call.args[0].shader}.glsl" for call in assemble.call_args_list}
-                found = dict.fromkeys(shaders, (op, case)) | found
-                if not any(name.startswith(("linear", "attention")) for name in shaders):
-                    break
+    for op, case in CASES:
+        # Only what multiplies matrices has a choice of shader that depends on the device.
+        for device in DEVICES.values():
+            lowered = dispatches(op, case, device, precision="fp16")
+            shaders = {f"{dispatch.body.name}.glsl" for dispatch in lowered}
+            found = dict.fromkeys(shaders, (op, case)) | found
+            if not any(name.startswith(("linear", "attention")) for name in shaders):
+                break
     return found
 
 

@@ -1,0 +1,96 @@
+"""Operands and results whose rows are aligned, for wide loads and for workgroup matrices."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+
+from ..base import sizes
+from ..base.options import Layout
+from ..base.sizes import Size
+from ..codegen import mirrors
+from ..codegen.builder import Builder, has_aligned_rows
+from ..codegen.views import View, lanes
+
+_DRIVER_SHARED_BYTES = 8192  # what a driver keeps for itself, in a shader with workgroup matrices
+
+
+def aligned(build: Builder, view: View, multiple: int) -> View:
+    """The view, or a copy, as one buffer with adjacent columns and aligned rows."""
+    if has_aligned_rows(view, multiple):
+        return view
+    mirrored = _mirrored(build, view, multiple) if view.format.is_texture else None
+    return mirrored or build.converted(view, Layout("buffer", "width", {-1: multiple}))
+
+
+def as_matrices(build: Builder, view: View) -> View:
+    """`aligned` for workgroup matrices, whose rows, along axis 1, must also not overlap."""
+    rows = aligned(build, view, 8)
+    assert rows.strided
+    apart = rows.shape[1] == 1 or sizes.decided(rows.strided[1][1] >= view.shape[-1])
+    return rows if apart else build.converted(view, Layout("buffer", "width", {-1: 8}))
+
+
+def fits_matrices(build: Builder, *shapes: Sequence[Size]) -> bool:
+    """Workgroup matrices go straight to memory, so each tensor must be one binding."""
+    padded = (sizes.product((*shape[:-1], sizes.round_up(shape[-1], 8))) for shape in shapes)
+    fits = 4 * max(map(sizes.largest, padded)) <= build.device.max_buffer_bytes
+    return build.device.cooperative_matrix2 and fits
+
+
+def in_rows(build: Builder, constant: View) -> View:
+    """A constant, or a copy in the same storage, whose rows can be read in whole vectors."""
+    form = constant.format
+    if not form.is_texture:
+        return aligned(build, constant, 8 if form.stored == torch.float16 else 4)
+    if lanes(form, constant.shape, constant.address) == "texel":
+        return constant
+    return build.converted(constant, Layout("texture", "width"))
+
+
+def _mirrored(build: Builder, view: View, multiple: int) -> View | None:
+    """A view of a texture, over its mirror, if it can have one with aligned rows."""
+    texture, form = view.tensor, view.format
+    mirror = build.mirrors.get(texture)
+    if mirror is None:
+        # What the host wrote, or an earlier call, would be missing from a mirror.
+        writers = build.writers.get(texture, [])
+        if len(writers) != 1 or texture.persistent or texture in build.overwritten:
+            return None
+        layout = Layout("buffer", form.packing, {form.packed_axis: multiple})
+        name, exact = f"{texture.name}.mirror", form.stored == torch.float32
+        mirror = build.tensor(name, form.shape, form.dtype, "scratch", layout, exact, mirrors.NOTE)
+    moved = view.moved_to(mirror)
+    if not has_aligned_rows(moved, multiple):
+        return None
+    if texture not in build.mirrors and not mirrors.add_mirror(writers[0], texture, mirror):
+        return None
+    build.mirrors[texture] = mirror
+    return moved
+
+
+@contextlib.contextmanager
+def aligned_output(build: Builder, view: View, multiple: int) -> Iterator[View]:
+    """`aligned` for a view that a kernel writes whole."""
+    if has_aligned_rows(view, multiple):
+        yield view
+        return
+    layout = Layout("buffer", "width", {-1: multiple})
+    exact = view.format.stored == torch.float32
+    target = build.scratch("result", view.shape, view.dtype, layout=layout, exact=exact)
+    yield target
+    build.convert(view, target)
+
+
+def matrix_output(
+    build: Builder, view: View, rows: int, columns: int
+) -> AbstractContextManager[View]:
+    """`aligned_output` for a kernel that stores tiles with include/matrix_texels.glsl."""
+    form, needed = view.format, 2 * rows * (columns + 8) + _DRIVER_SHARED_BYTES
+    in_texels = form.is_texture and lanes(form, view.shape, view.address) == "texel"
+    if in_texels and form.stored == torch.float16 and needed <= build.device.max_shared_bytes:
+        return contextlib.nullcontext(view)
+    return aligned_output(build, view, 8)
