@@ -9,9 +9,9 @@ from ..base.capabilities import Capabilities
 from ..codegen.accessors import Binding
 from ..codegen.bodies import AccessorBody, ShaderFile
 from ..codegen.source import Frame, Shader, framed
+from ..codegen.user_glsl import Body
 from ..codegen.views import View
 from . import diagnosis
-from .language import Body
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,10 @@ import torch
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError
 from ..codegen import prelude
+from ..codegen.user_glsl import SOURCE_NUMBER, Body
 from ..gpu.shaderc import ShaderError, compile_glsl
 from ..gpu.spirv import instructions
-from .language import SOURCE_NUMBER, VARIABLE, Body
+from .language import VARIABLE
 from .reference import common_shape
 
 _MAX_ERRORS = 3

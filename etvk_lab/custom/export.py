@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,6 @@ import torch
 
 from ..base import dtypes
 from ..base.errors import LabError
-from ..base.files import replacing
 from ..base.options import Options
 from ..codegen.dispatch import Dispatch
 from ..codegen.glsl import STORED
@@ -22,6 +19,7 @@ from ..gpu.shaderc import compile_glsl
 from ..measure.op_reports import Constants
 from ..runtime.planning import lower_for_device, partition_for_device, require_vulkan
 from ..runtime.specialization import group_counts
+from .export_folder import RECORD
 from .kernel import Kernel
 from .reference import Arguments
 from .trials import one_node
@@ -86,6 +84,7 @@ def variant_files(
             "workgroups": group_counts(dispatch, {}, limits),
             "push_constant_bytes": 4 * dispatch.shader.can_fault,
             "bindings": _bindings(dispatch, names),
+            "written_by": RECORD,
         }
         files[f"{stem}.glsl"] = dispatch.shader.source.encode()
         files[f"{stem}.spv"] = compile_glsl(dispatch.shader.source, adapter.version)
@@ -98,16 +97,3 @@ def variant_files(
     np.savez(vectors, **{name: tensor.numpy() for name, tensor in tensors.items()})
     files[f"{kernel.name}.npz"] = vectors.getvalue()
     return files
-
-
-def write_files(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
-    try:
-        for name, data in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(folder / name) as temporary:
-                temporary.write_bytes(data)
-    except OSError as error:
-        raise LabError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another folder."
-        ) from error
-    return [folder / name for name in files]

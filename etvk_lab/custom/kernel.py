@@ -14,27 +14,30 @@ import sympy
 import torch
 
 from ..base import dtypes, sizes
+from ..base.capabilities import Capabilities
 from ..base.errors import LabError
 from ..base.sizes import Shape, Size
 from ..codegen import glsl
 from ..codegen.accessors import Binding
+from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
 from ..codegen.dispatch import Report
+from ..codegen.source import Frame
 from ..codegen.thread_order import each_broadcast
+from ..codegen.user_glsl import Body
 from ..codegen.views import View
 from ..graph.inference import infer
 from ..graph.nodes import Value
 from ..measure.op_reports import Constants
 from ..ops.registry import Need, Op, OpFeatures
-from . import autotune_cache, clusters, diagnosis, language, launch
+from . import autotune_cache, diagnosis, language, launch
 from .bodies import UserProgram, UserStatement
-from .language import Body
 from .reference import Reference, common_shape, flattened
 
 NAMESPACE, OVERLOAD = "custom", "glsl"
 STRAY = "an index lies outside a tensor that the shader stores to, or outside one of its own arrays"
 _WORKGROUP_SIZES = (256, 32, 64, 128, 512, 1024)
-_RESERVED = ("GLOBAL", "GROUP", "INFINITY", "LANE", "NAN", "SUBGROUP_SIZE", "TEAM", "THREAD")
+_RESERVED = ("GLOBAL", "GROUP", "INFINITY", "NAN", "SUBGROUP_SIZE", "THREAD")
 
 
 def _search_space(tune: object) -> dict[str, list[Any]]:
@@ -61,6 +64,15 @@ def _accepted(tensors: Iterable[torch.Tensor], code: str) -> tuple[frozenset[tor
     return tuple(
         floats if tensor.is_floating_point() else dtypes.ALL & {tensor.dtype} for tensor in tensors
     )
+
+
+def _cluster_library(size: object, workgroup: Shape, device: Capabilities) -> str:
+    threads = math.prod(workgroup)
+    if not isinstance(size, int) or size < 1 or size & (size - 1) or threads % size:
+        raise LabError(
+            f"CLUSTER_SIZE must be a power of two that divides {threads} threads; got {size}."
+        )
+    return shader_file("include/cluster", CLUSTER_SIZE=size).text(Frame((), workgroup, device))
 
 
 def _shape_at_start(op: Op, need: Need, *arguments: Any) -> Any:
@@ -263,7 +275,10 @@ class Kernel:
         known = launch.known(shapes, scalars, constants)
         workgroup = self._workgroup(build, known, constants)
         groups = self._groups(known, workgroup, views)
-        library = clusters.library(self.body, constants, known, workgroup, build.device)
+        library = ""
+        if self.body.uses_clusters(constants):
+            constants["CLUSTER_SIZE"] = known["CLUSTER_SIZE"]
+            library = _cluster_library(known["CLUSTER_SIZE"], workgroup, build.device)
         text, bindings = language.program(
             self.body, shapes, self.outputs, self._literals(scalars), constants, library
         )
@@ -331,8 +346,7 @@ class Kernel:
     def thread_counts(self, known: dict[str, Any], workgroup: Shape) -> Shape:
         """Adds to `known` the names that follow from the workgroup."""
         known["THREADS"] = math.prod(workgroup)
-        cluster_size = known.get("CLUSTER_SIZE", known.get("LANES", known["THREADS"]))
-        known |= {"CLUSTER_SIZE": cluster_size, "LANES": cluster_size} | known
+        known.setdefault("CLUSTER_SIZE", known["THREADS"])
         wanted = known[self.outputs[0]].numel() if self.threads is None else self.threads
         return launch.counts("threads=", wanted, known)
 

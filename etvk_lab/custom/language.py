@@ -5,78 +5,32 @@ Every edit keeps the text on its own line, so the compiler's line numbers are th
 
 from __future__ import annotations
 
-import inspect
-import linecache
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ..base import sizes
-from ..base.errors import LabError
 from ..base.sizes import Shape
 from ..codegen import glsl, printf
+from ..codegen.user_glsl import (
+    NAME,
+    SOURCE_NUMBER,
+    STRING,
+    Body,
+    Edit,
+    accesses,
+    bracketed,
+    edited,
+    renames,
+    with_main,
+)
 
-SOURCE_NUMBER = 2
-"""Tells the user's lines from generated ones in the compiler's report."""
 VARIABLE = "user_"
 """Before each of the user's names, which could otherwise be GLSL's: `out` and `input` are."""
 
-Edit = tuple[int, int, str]
-_NAME = r"(?<![\w.])"
-_STRING = r'"((?:[^"\\\n]|\\.)*)"'
 _CONTAINED = (
     "int contained(int i, int length) { if (uint(i) < uint(length)) return i; fault(); return 0; }"
 )
-
-
-@dataclass(frozen=True)
-class Body:
-    text: str
-    place: str = ""
-    """The file or cell in which the text was found."""
-    first_line: int = 1
-
-    def __post_init__(self) -> None:
-        # A file that Notepad saved starts with a byte-order mark, and `read_text` keeps that.
-        object.__setattr__(self, "text", self.text.removeprefix("\ufeff"))
-
-    @classmethod
-    def near(cls, text: str, function: Callable[..., Any]) -> Body:
-        """Looks for the text in the function's source, as close to the function as it occurs."""
-        if not inspect.isfunction(function):
-            return cls(text)
-        file, line = function.__code__.co_filename, function.__code__.co_firstlineno
-        source = "".join(linecache.getlines(file))
-        starts = [
-            source.count("\n", 0, m.start()) + 1 for m in re.finditer(re.escape(text), source)
-        ]
-        if not starts:
-            return cls(text)
-        place = Path(file).name if Path(file).is_file() else "the cell"
-        return cls(text, place, min(starts, key=lambda start: abs(start - line)))
-
-    @property
-    def code(self) -> str:
-        """The text with spaces for its comments and strings."""
-        blank, prose = re.compile(r"[^\n]"), rf"//[^\n]*|/\*.*?\*/|{_STRING}"
-        return re.sub(prose, lambda found: blank.sub(" ", found[0]), self.text, flags=re.S)
-
-    def point_at(self, line: int, message: str) -> str:
-        lines = self.text.rstrip().split("\n")
-        line = min(max(line, 1), len(lines))
-        where = f" (line {self.first_line + line - 1} of {self.place})" if self.place else ""
-        shown = range(max(line - 1, 1), line + 1)
-        quoted = [
-            f"{'>' if n == line else ' '} {n:3} | {lines[n - 1]}"
-            for n in shown
-            if n == line or lines[n - 1].strip()
-        ]
-        return "\n".join([f"line {line} of the GLSL{where}: {message}", *quoted])
-
-    def error(self, offset: int, message: str) -> LabError:
-        return LabError(self.point_at(self.text.count("\n", 0, offset) + 1, message))
 
 
 def variable(name: str) -> str:
@@ -92,27 +46,8 @@ def _stem(name: str) -> str:
     return variable(name) if _odd(name) else name
 
 
-def edited(text: str, edits: Sequence[Edit]) -> str:
-    for start, end, new in sorted(edits, reverse=True):
-        text = text[:start] + new + text[end:]
-    return text
-
-
-def bracketed(code: str, opening: int) -> tuple[int, int]:
-    """Where the bracket at `opening` closes, and how many items it holds."""
-    depth, commas = 0, 0
-    for at in range(opening, len(code)):
-        depth += (code[at] in "([") - (code[at] in ")]")
-        commas += depth == 1 and code[at] == ","
-        if not depth or code[at] == ";":
-            return at, commas + bool(code[opening + 1 : at].strip())
-    return len(code), commas + 1
-
-
-def _renames(code: str, names: Collection[str]) -> Iterator[Edit]:
-    for word in re.finditer(rf"{_NAME}\w+\b(?!\s*\()", code):
-        if word[0] in names:
-            yield word.start(), word.end(), variable(word[0])
+def _as_variables(code: str, names: Collection[str]) -> Iterator[Edit]:
+    return renames(code, {name: variable(name) for name in names})
 
 
 def _declarators(code: str) -> Iterator[tuple[re.Match[str], bool]]:
@@ -137,7 +72,7 @@ def _guards(code: str) -> Iterator[Edit]:
     names = list(_declarators(code))
     declared = {name.start(1) for name, _ in names}
     arrays = {name[1] for name, is_array in names if is_array}
-    for use in re.finditer(rf"{_NAME}(\w+)\s*(?=\[)", code):
+    for use in re.finditer(rf"{NAME}(\w+)\s*(?=\[)", code):
         at, array = use.end(), use[1]
         while use[1] in arrays and use.start() not in declared and code[at : at + 1] == "[":
             end, _ = bracketed(code, at)
@@ -152,8 +87,8 @@ def _printing(body: Body) -> tuple[list[str], list[Edit]]:
     """A macro for each `printf`, and the edits that call it without the format."""
     lines: list[str] = []
     edits: list[Edit] = []
-    for number, call in enumerate(re.finditer(rf"{_NAME}printf\s*\(", body.code)):
-        found = re.compile(rf"\s*{_STRING}\s*(,|(?=\)))").match(body.text, call.end())
+    for number, call in enumerate(re.finditer(rf"{NAME}printf\s*\(", body.code)):
+        found = re.compile(rf"\s*{STRING}\s*(,|(?=\)))").match(body.text, call.end())
         if not found:
             raise body.error(call.start(), 'printf takes a format first: printf("%f", value).')
         given = bracketed(body.code, call.end() - 1)[1] - bool(found[2])
@@ -193,8 +128,8 @@ def statement(
     _refuse_raw_memory(body, tensors)
     guards = list(_guards(body.code))
     macros, prints = _printing(body)
-    renames = _renames(body.code, {*tensors, *outputs, *numbers})
-    text = edited(body.text, [*renames, *guards, *prints])
+    renamed = _as_variables(body.code, {*tensors, *outputs, *numbers})
+    text = edited(body.text, [*renamed, *guards, *prints])
     # All bits set is how an unwritten element looks, so one that is never assigned looks the same.
     unset = {"float": "uintBitsToFloat(0xffffffffu)"}
     return "\n".join(
@@ -216,29 +151,6 @@ def statement(
     )
 
 
-def accesses(code: str, tensor: str) -> Iterator[tuple[int, str, int]]:
-    """Each call of one of a tensor's accessors: its place, which it is, and how many indices."""
-    for call in re.finditer(rf"{_NAME}{tensor}_((load|store)4?)\s*\(", code):
-        yield call.start(), call[1], bracketed(code, call.end() - 1)[1] - (call[2] == "store")
-
-
-def has_main(code: str) -> bool:
-    return bool(re.search(r"\bvoid\s+main\s*\(", code))
-
-
-def with_main(text: str) -> tuple[list[str], list[str]]:
-    """Bare statements become `main`. Shared memory must be declared outside it, and comes first."""
-    start, code = f"#line 1 {SOURCE_NUMBER}", Body(text).code
-    if has_main(code):
-        return [], [start, text]
-    shared, rows = [], text.split("\n")
-    for row, line in enumerate(code.split("\n")):
-        if found := re.match(r"(\s*shared\s[^;]*;)+", line):
-            shared += [f"#line {row + 1} {SOURCE_NUMBER}", found[0]]
-            rows[row] = rows[row][found.end() :]
-    return shared, ["void main() {", start, *rows, "}"]
-
-
 def program(
     body: Body,
     shapes: Mapping[str, Shape],
@@ -252,7 +164,7 @@ def program(
     code, bindings = body.code, {}
     guards = list(_guards(code))
     macros, prints = _printing(body)
-    edits = [*_renames(code, numbers), *guards, *prints]
+    edits = [*_as_variables(code, numbers), *guards, *prints]
     lines = _definitions(numbers, constants) + macros + ([_CONTAINED] if guards else [])
     for name, shape in shapes.items():
         for start, use, rank in accesses(code, name):
@@ -270,7 +182,7 @@ def program(
         if name in outputs and name not in (tensor for tensor, _ in bindings.values()):
             bindings[_stem(name)] = name, len(shape)
         for word, text in _sizes(shape).items():
-            uses = list(re.finditer(rf"{_NAME}{name}(?=_{word.partition('(')[0]}\b)", code))
+            uses = list(re.finditer(rf"{NAME}{name}(?=_{word.partition('(')[0]}\b)", code))
             if uses:
                 lines.append(f"#define {_stem(name)}_{word} {text}")
             edits += [(use.start(), use.end(), _stem(name)) for use in uses]

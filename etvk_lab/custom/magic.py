@@ -8,8 +8,8 @@ from typing import Any
 
 from ..base.display_hook import interactive_shell
 from ..base.errors import LabError, suggest
+from ..codegen.user_glsl import Body
 from ..measure.op_reports import Verification
-from .language import Body
 from .op import CustomOp, define
 
 _KEYWORDS = ("threads", "workgroup", "tune", "example", "outputs", "mutates")

@@ -15,6 +15,7 @@ from ..base.display_hook import interactive_shell
 from ..base.errors import LabError, check_choice, suggest
 from ..base.files import user_path
 from ..base.options import OPTION_NAMES, Options
+from ..codegen.user_glsl import Body
 from ..compiler.passes import CUSTOM_RULES, chosen_rules
 from ..etvk.ops.description import etvk_name
 from ..gpu.device import open_device
@@ -23,11 +24,11 @@ from ..measure.op_reports import Comparison, Constants, Tuning, Verification
 from ..ops.registry import Op, register_custom, remove_custom
 from ..runtime.messages import printing_once
 from .compare import compare
-from .etvk_export import etvk_files
-from .export import dispatches, variant_files, write_files
+from .export import dispatches, variant_files
+from .export_folder import write_files
+from .exported_template import etvk_files
 from .fusing import fusion_rule
 from .kernel import NAMESPACE, OVERLOAD, Kernel
-from .language import Body
 from .reference import Arguments, Reference
 from .template_kernel import TemplateKernel, find_template
 from .trials import Trial, awkward_trials
@@ -203,23 +204,32 @@ class CustomOp:
         return Source("\n".join(dispatch.shader.source for dispatch in found))
 
     def export(
-        self, folder: str | os.PathLike[str], /, *args: Any, format: str = "vulkan", **keywords: Any
+        self,
+        folder: str | os.PathLike[str],
+        /,
+        *args: Any,
+        format: str = "vulkan",
+        overwrite: bool = False,
+        **keywords: Any,
     ) -> list[Path]:
         """Write the op's files, and give their paths.
 
         format: "vulkan" for one variant's GLSL, SPIR-V, binding table and test vectors; "etvk" for
             all that makes it an op of ET-VK, laid out as ExecuTorch's source is.
+        overwrite: whether to replace files that no export wrote, or that changed since one did.
         """
         if not isinstance(folder, str | os.PathLike):
             raise LabError(f"export takes a folder first; got {type(folder).__name__}.")
         check_choice("format", format, _FORMATS)
+        check_choice("value of overwrite=", overwrite, (False, True))
         if isinstance(self._kernel, TemplateKernel):
             raise LabError(
                 f"{self.name} has nothing to export: {self._kernel.path.name} is in ET-VK's format "
                 "already. source() gives a variant's whole GLSL."
             )
         path = user_path(folder)
-        return write_files(path, _FORMATS[format](self._kernel, *self._request(args, keywords)))
+        files = _FORMATS[format](self._kernel, *self._request(args, keywords))
+        return write_files(path, files, overwrite)
 
 
 def _known_or_zero(number: Any) -> Any:

@@ -17,11 +17,11 @@ from ..codegen.blocks import Block, Field, word
 from ..codegen.bodies import ShaderBody
 from ..codegen.formats import Format
 from ..codegen.source import Frame, Shader
+from ..codegen.user_glsl import Body
 from ..etvk.ops.template_files import Expansion
 from ..etvk.ops.template_metadata import describe
 from ..gpu.spirv import Member
 from . import diagnosis, launch
-from .language import Body
 
 
 @dataclass(frozen=True)

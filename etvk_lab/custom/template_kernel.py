@@ -18,6 +18,7 @@ from ..base.sizes import Shape
 from ..codegen.builder import Builder
 from ..codegen.dispatch import Report
 from ..codegen.formats import Format
+from ..codegen.user_glsl import Body
 from ..codegen.views import Tensor, View
 from ..etvk.ops.template_files import Expansion, Template
 from ..gpu.spirv import Resource
@@ -26,7 +27,6 @@ from ..ops.copies import cast_into
 from ..ops.registry import Op
 from . import diagnosis, launch
 from .kernel import Kernel
-from .language import Body
 from .reference import Reference
 from .template_body import bound
 from .template_variants import check_names, choose, storage_of, stored_as

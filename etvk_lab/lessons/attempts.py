@@ -10,8 +10,8 @@ from html import escape
 import torch
 
 from ..base.errors import LabError, check_choice
+from ..codegen.user_glsl import Body
 from ..custom.diagnosis import inputs_at
-from ..custom.language import Body
 from ..display.cards import card_html, pictures_html
 from ..display.style import GREEN, ORANGE
 from . import faults

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..custom.language import Body
+from ..codegen.user_glsl import Body
 from ..custom.op import define
 from ..graph.graph import Graph
 from ..program import Program, compile

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..custom.language import Body, bracketed, edited
+from ..codegen.user_glsl import Body, bracketed, edited
 from .puzzles import Puzzle
 
 _MAX_EVENTS = 255

@@ -46,22 +46,22 @@ def double_op(body=DOUBLE, **settings):
 def add_norm_op(**settings):
     @lab.custom_op(
         glsl="""
-        int row = GROUP.x * (THREADS / LANES) + TEAM;
+        int row = GROUP.x * (THREADS / CLUSTER_SIZE) + CLUSTER_ID;
         int end = row < x_rows ? x_columns : 0;
         float squares = 0.0;
-        for (int i = 4 * LANE; i < end; i += 4 * LANES) {
+        for (int i = 4 * THREAD_IN_CLUSTER; i < end; i += 4 * CLUSTER_SIZE) {
           vec4 values = x_load4(row, i) + y_load4(row, i);
           total_store4(row, i, values);
           squares += dot(values, values);
         }
-        float scale = inversesqrt(team_sum(squares) / x_columns + eps);
-        for (int i = 4 * LANE; i < end; i += 4 * LANES)
+        float scale = inversesqrt(cluster_sum(squares) / x_columns + eps);
+        for (int i = 4 * THREAD_IN_CLUSTER; i < end; i += 4 * CLUSTER_SIZE)
           normed_store4(row, i, (x_load4(row, i) + y_load4(row, i)) * scale * w_load4(i));
         """,
         outputs=("total", "normed"),
-        threads=lambda x, LANES: x.rows * LANES,
+        threads=lambda x, CLUSTER_SIZE: x.rows * CLUSTER_SIZE,
         example=(torch.randn(5, 12), torch.randn(5, 12), torch.randn(12)),
-        **{"tune": {"LANES": 16}, **settings},
+        **{"tune": {"CLUSTER_SIZE": 16}, **settings},
     )
     def add_norm(x, y, w, *, eps=1e-5):
         total = x + y
@@ -445,7 +445,7 @@ def test_a_cache_that_cannot_be_written_is_harmless(tmp_path):
 @pytest.mark.parametrize("storage", STORAGES)
 def test_export(tmp_path, storage):
     add_norm, inputs = add_norm_op(), (torch.randn(3, 6), torch.randn(3, 6), torch.randn(6))
-    add_norm.export(tmp_path / "out", *inputs, eps=0.5, storage=storage, LANES=4)
+    add_norm.export(tmp_path / "out", *inputs, eps=0.5, storage=storage, CLUSTER_SIZE=4)
     files = {os.path.splitext(path)[1]: path for path in (tmp_path / "out").iterdir()}
     table, source = json.loads(files[".json"].read_text()), files[".glsl"].read_text()
     assert files[".spv"].read_bytes() == compile_glsl(
@@ -454,31 +454,23 @@ def test_export(tmp_path, storage):
     assert [row.get("tensor") for row in table["bindings"]] == [*"xyw", "total", "normed", None]
     for row in table["bindings"][:-1]:
         assert re.search(rf"binding = {row['binding']}\b.* {row['tensor']}_(data|image)", source)
-    assert table["constants"] == {"LANES": 4} and table["workgroups"] == [1, 1, 1]
+    assert table["constants"] == {"CLUSTER_SIZE": 4} and table["workgroups"] == [1, 1, 1]
     vectors = np.load(files[".npz"])
     assert np.array_equal(vectors["input_w"], inputs[2])
     assert np.array_equal(vectors["expected_normed"], add_norm(*inputs, eps=0.5)[1])
 
 
-@pytest.mark.parametrize(
-    ("size", "place", "row", "total"),
-    [
-        ("CLUSTER_SIZE", "THREAD_IN_CLUSTER", "CLUSTER_ID", "cluster_sum"),
-        ("LANES", "LANE", "TEAM", "team_sum"),
-        ("LANES", "LANE", "TEAM", "cluster_sum"),
-    ],
-)
-def test_clusters_go_by_their_standard_names_and_their_first(size, place, row, total):
-    body = f"""
-    int row = GROUP.x * (THREADS / {size}) + {row};
+def test_clusters_share_a_row():
+    body = """
+    int row = GROUP.x * (THREADS / CLUSTER_SIZE) + CLUSTER_ID;
     float sum = 0.0;
-    for (int i = {place}; i < x_columns; i += {size}) sum += x_load(row, i);
-    sum = {total}(sum);
-    if ({place} == 0 && row < x_rows) out_store(row, sum);
+    for (int i = THREAD_IN_CLUSTER; i < x_columns; i += CLUSTER_SIZE) sum += x_load(row, i);
+    sum = cluster_sum(sum);
+    if (THREAD_IN_CLUSTER == 0 && row < x_rows) out_store(row, sum);
     """
 
     @lab.custom_op(
-        glsl=body, tune={size: [4]}, threads=lambda x, CLUSTER_SIZE: x.rows * CLUSTER_SIZE
+        glsl=body, tune={"CLUSTER_SIZE": [4]}, threads=lambda x, CLUSTER_SIZE: x.rows * CLUSTER_SIZE
     )
     def row_sums(x):
         return x.sum(-1)

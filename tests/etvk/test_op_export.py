@@ -137,7 +137,7 @@ def test_single_elements_are_stored_to_buffers(tmp_path):
         int row = GROUP.x;
         float top = -INFINITY;
         for (int i = THREAD; i < x_columns; i += THREADS) top = max(top, x_load(row, i));
-        top = team_max(top);
+        top = cluster_max(top);
         if (THREAD == 0) out_store(row, top * cos + mask_load(row));
         """,
         threads=lambda x, THREADS: x.rows * THREADS,

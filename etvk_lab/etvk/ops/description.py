@@ -1,17 +1,21 @@
-"""An op as the files of an ET-VK export need it: plain data, with nothing of the lab's in it."""
+"""An op as plain data: as its author defined it, and as the files of an export need it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from ...base import sizes
 from ...base.sizes import Shape
+from ...codegen.user_glsl import Body
 
 MAX_RANK = 4
+ELEMENTWISE_RANK = 3
+Role = Literal["input", "output", "updated"]
+"""An updated tensor is an input that is written in place."""
 DTYPE_NAMES = {
     torch.int64: "int32",
     torch.int32: "int32",
@@ -32,11 +36,44 @@ def axis_symbol(tensor: str, axis: int) -> sizes.Bounded:
     return sizes.Bounded(f"{tensor}.{axis}", min=0)
 
 
+class Sample(NamedTuple):
+    """One call of the function."""
+
+    arguments: Mapping[str, Any]
+    results: Mapping[str, torch.Tensor]
+    """What it returns, and then what it writes in place, by the body's names."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A custom op, as `custom/` hands it over."""
+
+    function: Callable[..., Any]
+    body: Body
+    elementwise: bool
+    samples: Sequence[Sample]
+    """All of one rank. The first is the example."""
+    merging: Sequence[str]
+    """The tensors that may all have more leading dims, which the body sees as one."""
+    threads: Shape
+    """Over `axis_symbol`s, and symbols named for the int arguments."""
+    workgroup: Shape
+    constants: Mapping[str, float]
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The example's tensor arguments."""
+        return {k: a for k, a in self.samples[0].arguments.items() if isinstance(a, torch.Tensor)}
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        return {k: a for k, a in self.samples[0].arguments.items() if k not in self.tensors}
+
+
 @dataclass(frozen=True)
 class Operand:
     name: str
-    role: str
-    """One of "input", "output" and "updated", which is an input that is written in place."""
+    role: Role
     example: torch.Tensor
     rank: int
     """The rank that the body sees."""
@@ -98,7 +135,7 @@ class OpSpec:
     def etvk_name(self) -> str:
         return etvk_name(self.name)
 
-    def with_role(self, *roles: str) -> list[Operand]:
+    def with_role(self, *roles: Role) -> list[Operand]:
         return [operand for operand in self.operands if operand.role in roles]
 
     def operand(self, name: str) -> Operand:

@@ -1,8 +1,7 @@
-"""`export(format="etvk")`: describes an op to `etvk/`, and verifies the resulting template."""
+"""`export(format="etvk")`: hands an op to `etvk/ops/`, and verifies the resulting template."""
 
 from __future__ import annotations
 
-import inspect
 import math
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -12,26 +11,33 @@ from typing import Any
 
 import torch
 
-from ..base import dtypes, sizes
+from ..base import sizes
 from ..base.errors import LabError
 from ..base.options import STORAGES, Options
 from ..base.sizes import Shape
 from ..codegen.views import View
-from ..etvk.ops import export_text
-from ..etvk.ops.description import DTYPE_NAMES, MAX_RANK, Number, Operand, OpSpec, axis_symbol
-from ..etvk.ops.portable_source import portable_source
+from ..etvk.ops import body, export_text
+from ..etvk.ops.describing import describe
+from ..etvk.ops.description import (
+    ELEMENTWISE_RANK,
+    MAX_RANK,
+    Definition,
+    OpSpec,
+    Sample,
+    axis_symbol,
+)
 from ..etvk.ops.template_files import Template
 from ..gpu.shaderc import ShaderError
 from ..measure.op_reports import Constants
-from . import diagnosis, etvk_body, etvk_shapes, launch
+from . import diagnosis, launch
 from .export import dispatches
+from .export_folder import RECORD
 from .kernel import Kernel
-from .reference import Arguments, flattened
+from .reference import Arguments, Reference, flattened
 from .template_kernel import TemplateKernel
 from .trials import Trial, awkward_trials, is_valid
 from .verify import verify
 
-_ELEMENTWISE_RANK = 3
 _ELEMENTWISE_WORKGROUP = (8, 4, 2)  # ET-VK picks its own, and the shader takes any
 _MAX_THREADS = 256
 _VULKAN = (1, 1)
@@ -62,63 +68,38 @@ class _Exported(TemplateKernel):
         return sizes.evaluate_shape(self.spec.threads, values)
 
 
-def _check_signature(kernel: Kernel, tensors: Mapping[str, torch.Tensor]) -> None:
-    reference = kernel.reference
-    problems = [
-        f"{name!r} is keyword-only, and ET-VK passes arguments by position"
-        for name, parameter in reference.signature.parameters.items()
-        if parameter.kind == parameter.KEYWORD_ONLY
-    ]
-    for name, tensor in tensors.items():
-        if tensor.dim() > MAX_RANK:
-            problems.append(f"{name!r} has {tensor.dim()} dims, and a texture has {MAX_RANK}")
-        if tensor.dtype not in (torch.float32, torch.float16, *DTYPE_NAMES):
-            problems.append(f"{name!r} is {dtypes.name(tensor.dtype)}")
-        if "__" in f"t_{name}_sizes":
-            problems.append(f"{name!r} would give GLSL a name with two underscores in a row")
-    if len({tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}) > 1:
-        problems.append("its example mixes float32 and float16, and a variant has one float type")
-    if problems:
-        raise LabError(f"{reference} cannot be exported to ET-VK: {problems[0]}.")
+def _with_extra_dim(reference: Reference, names: Sequence[str]) -> Arguments:
+    generator, example = torch.Generator().manual_seed(3), reference.example
+    wider = {name: reference.draw(name, (3, *example[name].shape), generator) for name in names}
+    return example | wider
 
 
-def _operands(kernel: Kernel, merging: Sequence[str]) -> tuple[Operand, ...]:
-    reference = kernel.reference
-    examples = dict(zip(kernel.outputs, reference.results, strict=True))
-    examples |= {name: reference.example[name] for name in reference.tensors}
-    _check_signature(kernel, examples)
-    operands = []
-    for name, example in examples.items():
-        role = "input" if name in reference.tensors else "output"
-        role = "updated" if name in reference.mutates else role
-        if kernel.elementwise:
-            uses = {"input": ["load4"], "output": ["store4"], "updated": ["load4", "store4"]}[role]
-            own = Operand(name, role, example, _ELEMENTWISE_RANK, True, tuple((u, 2) for u in uses))
-        else:
-            called = etvk_body.accessors(kernel.body, name)
-            own = Operand(name, role, example, example.dim(), name in merging, called)
-        # Four neighbours that may span two texels are loaded one by one, and cannot be stored.
-        flat = {(use, count) for use, count in own.accessors if own.is_flat(count)}
-        needed = {*own.accessors, *(("load", count) for use, count in flat if use == "load4")}
-        by_element = any(
-            use == "store" or (use == "store4" and (use, n) in flat) for use, n in needed
-        )
-        operands.append(replace(own, accessors=tuple(sorted(needed)), always_buffer=by_element))
-    if any(own.always_buffer for own in operands if own.role == "output"):  # they share a storage
-        operands = [replace(o, always_buffer=True) if o.role == "output" else o for o in operands]
-    return tuple(operands)
+def _merging_tensors(kernel: Kernel) -> list[str]:
+    """The inputs and outputs that may all have more leading dims, which the body sees as one."""
+    reference, example = kernel.reference, kernel.reference.example
+    first = example[reference.tensors[0]].shape[:1]
+    inputs = [name for name in reference.tensors if first and example[name].shape[:1] == first]
+    arguments = _with_extra_dim(reference, inputs)
+    shapes = {name: tuple(arguments[name].shape) for name in reference.tensors}
+    framing = reference.framing(tuple(shapes.values()), tuple(reference.scalars.values()))
+    if not inputs or not framing or max(map(len, shapes.values())) > MAX_RANK:
+        return []
+    if any(wide != shapes[name] or flat != final for name, (wide, flat, final) in framing.items()):
+        return []
+    results = zip(kernel.outputs, reference.run(arguments), reference.results, strict=True)
+    return inputs + [name for name, result, like in results if result.dim() > like.dim()]
 
 
-def _launch(
-    kernel: Kernel, operands: Sequence[Operand], constants: Constants
-) -> tuple[Shape, Shape]:
+def _launch(kernel: Kernel, example: Sample, constants: Constants) -> tuple[Shape, Shape]:
     """The threads as formulas, and the workgroup. `constants` gains those that follow."""
-    shapes = {
-        own.name: tuple(axis_symbol(own.name, axis) for axis in range(own.rank)) for own in operands
-    }
     if kernel.elementwise:
-        depth, height, width = shapes[operands[0].name]
+        depth, height, width = (axis_symbol(kernel.outputs[0], a) for a in range(ELEMENTWISE_RANK))
         return (sizes.divide_up(width, 4), height, depth), _ELEMENTWISE_WORKGROUP
+    shapes = {
+        name: tuple(axis_symbol(name, axis) for axis in range(tensor.dim()))
+        for name, tensor in {**example.results, **example.arguments}.items()
+        if isinstance(tensor, torch.Tensor)
+    }
     scalars = kernel.reference.scalars
     integers = {name: sizes.Bounded(name) for name in scalars if type(scalars[name]) is int}
     known = launch.known(shapes, integers, constants)
@@ -131,44 +112,25 @@ def _launch(
             f"the threads must follow from the sizes by +, -, * and //. {error}"
         ) from None
     constants["THREADS"] = math.prod(workgroup)
-    if etvk_body.cluster_names(kernel.body):
+    if kernel.body.uses_clusters():
         constants["CLUSTER_SIZE"] = known["CLUSTER_SIZE"]
     return (*threads, 1, 1)[:3], (*workgroup, 1, 1)[:3]
 
 
-def _schema_defaults(signature: inspect.Signature) -> dict[str, float]:
-    """A schema can spell only finite defaults, and none before a parameter that has none."""
-    defaults = {}
-    for name, parameter in list(signature.parameters.items())[::-1]:
-        if not isinstance(parameter.default, int | float) or not math.isfinite(parameter.default):
-            break
-        defaults[name] = parameter.default
-    return defaults
-
-
-def _describe(kernel: Kernel, constants: Constants, samples: Sequence[Arguments]) -> OpSpec:
-    reference, body, constants = kernel.reference, kernel.body, dict(constants)
-    merging = [] if kernel.elementwise else etvk_shapes.merging_tensors(kernel)
-    operands = _operands(kernel, merging)
-    names = {name: etvk_body.glsl_name(name, body.code) for name in reference.scalars}
-    defaults = _schema_defaults(reference.signature)
-    translate = etvk_body.element_function if kernel.elementwise else etvk_body.translated
-    imports, python = portable_source(reference.function)
-    return OpSpec(
-        kernel.name,
-        (inspect.getdoc(reference.function) or "").partition("\n")[0],
-        tuple(reference.example),
-        operands,
-        tuple(
-            Number(key, names[key], n, defaults.get(key)) for key, n in reference.scalars.items()
-        ),
+def _definition(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Definition:
+    reference, constants = kernel.reference, dict(constants)
+    samples = [
+        Sample(arguments, dict(zip(kernel.outputs, reference.run(arguments), strict=True)))
+        for arguments in (next(iter(trial.values.values())) for trial in trials)
+    ]
+    return Definition(
+        reference.function,
+        kernel.body,
         kernel.elementwise,
-        {} if kernel.elementwise else etvk_shapes.output_shapes(kernel, samples, merging),
-        *_launch(kernel, operands, constants),
+        samples,
+        [] if kernel.elementwise else _merging_tensors(kernel),
+        *_launch(kernel, samples[0], constants),
         constants,
-        translate(body, operands, names),
-        python,
-        imports,
     )
 
 
@@ -191,7 +153,7 @@ def _other_ranks(kernel: Kernel, spec: OpSpec) -> list[Arguments]:
     reference, generator = kernel.reference, torch.Generator().manual_seed(4)
     if not spec.elementwise:
         merging = [own.name for own in spec.arguments if own.merges]
-        return [etvk_shapes.with_extra_dim(reference, merging)] if merging else []
+        return [_with_extra_dim(reference, merging)] if merging else []
     found = []
     for others in ((2, 3, 5, 7), (3, 1, 7), (5, 1)):
         whole = (reference.tensors[0], *reference.mutates)
@@ -220,15 +182,16 @@ def etvk_files(
 ) -> dict[str, bytes]:
     """The files by their paths in ExecuTorch. The template is also verified on `arguments`."""
     reference, plain = kernel.reference, Options(device=options.device, limits=options.limits)
-    etvk_body.check(kernel.body)
+    body.check(kernel.body)
     dispatches(kernel, constants, reference.example, plain)  # for the usual errors
     # Other packings would only test the lab's conversions.
     trials = [t for t in awkward_trials(kernel, plain) if t.options.packing in ("auto", "width")]
-    spec = _describe(kernel, constants, [next(iter(trial.values.values())) for trial in trials])
+    spec = describe(_definition(kernel, constants, trials))
     _check_compiles(kernel, spec)
-    spec = replace(spec, body=etvk_body.tidy(spec.body))
+    spec = replace(spec, body=body.tidy(spec.body))
     expected = dict(zip(kernel.outputs, reference.expected(reference.example), strict=True))
     files = export_text.files(spec, expected)
+    files[f"README_{spec.name}.md"] += f"\n<!-- {RECORD} -->\n".encode()
     for given in (arguments, *_other_ranks(kernel, spec)):
         trials += [Trial({"given": given}, replace(plain, storage=own)) for own in STORAGES]
     _verify(kernel, spec, trials)

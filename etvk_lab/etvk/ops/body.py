@@ -6,12 +6,10 @@ import re
 import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ..base.errors import LabError
-from ..etvk.ops.description import Operand
-from ..gpu.shaderc import ShaderError, compile_glsl
-from . import language
-from .clusters import FIRST_NAMES
-from .language import SOURCE_NUMBER, Body, Edit
+from ...base.errors import LabError
+from ...codegen.user_glsl import SOURCE_NUMBER, Body, Edit, edited, has_main, renames, with_main
+from ...gpu.shaderc import ShaderError, compile_glsl
+from .description import Operand
 
 _UNSUPPORTED = {
     r"\bsubgroup[A-Z]\w*|\bgl_(Num)?Subgroup\w*|\bSUBGROUP_SIZE\b": (
@@ -27,23 +25,18 @@ _TAKEN = (
 )
 
 
-def refusal(body: Body, offset: int, reason: str) -> LabError:
+def _refusal(body: Body, offset: int, reason: str) -> LabError:
     return LabError(f"The body cannot be exported to ET-VK.\n{body.error(offset, reason)}")
 
 
 def check(body: Body) -> None:
     for pattern, reason in _UNSUPPORTED.items():
         if found := re.search(pattern, body.code):
-            raise refusal(body, found.start(), reason)
+            raise _refusal(body, found.start(), reason)
     if found := re.search(r"\$|LINT|\\(?!\n)", body.text):
-        raise refusal(
+        raise _refusal(
             body, found.start(), f"ET-VK's generator gives {found[0]} a meaning of its own."
         )
-
-
-def accessors(body: Body, name: str) -> tuple[tuple[str, int], ...]:
-    """The accessors of a tensor that the body calls, each with its number of indices."""
-    return tuple(sorted({(use, count) for _, use, count in language.accesses(body.code, name)}))
 
 
 def glsl_name(name: str, code: str) -> str:
@@ -53,20 +46,6 @@ def glsl_name(name: str, code: str) -> str:
     except ShaderError:
         return f"{name}_value"
     return f"{name}_value" if name in _TAKEN.split() or re.search(rf"\b{name}\s*\(", code) else name
-
-
-def cluster_names(body: Body) -> dict[str, str]:
-    """The standard name for each of the clusters' names that the body uses."""
-    words = set(re.findall(r"\w+", body.code))
-    own = set(re.findall(r"(?:#define|float|int|vec4)\s+(\w+)", body.code))
-    pairs = ((word, new) for new, old in FIRST_NAMES.items() for word in (new, old))
-    return {word: new for word, new in pairs if word in words - own}
-
-
-def _renames(code: str, names: Mapping[str, str], calls: bool) -> Iterator[Edit]:
-    for word in re.finditer(r"(?<![\w.])\w+\b" + ("" if calls else r"(?!\s*\()"), code):
-        if word[0] in names:
-            yield word.start(), word.end(), names[word[0]]
 
 
 def _run_time_globals(code: str, varying: Collection[str]) -> Iterator[Edit]:
@@ -81,15 +60,15 @@ def _run_time_globals(code: str, varying: Collection[str]) -> Iterator[Edit]:
 
 def translated(body: Body, operands: Sequence[Operand], names: Mapping[str, str]) -> str:
     """GLSL with a `main`, and with `#line`s that lead back to the user's. `names` are numbers'."""
-    edits = [*_renames(body.code, names, False), *_renames(body.code, cluster_names(body), True)]
-    if language.has_main(body.code):
+    edits = list(renames(body.code, names))
+    if has_main(body.code):
         words = ("size", "numel", "rows", "columns")
         varying = [*names, *(f"{own.name}_{word}" for own in operands for word in words)]
         edits += _run_time_globals(body.code, [*varying, "GLOBAL", "GROUP", "THREAD"])
-    text = textwrap.dedent(language.edited(body.text, edits))
-    if not language.has_main(body.code):
+    text = textwrap.dedent(edited(body.text, edits))
+    if not has_main(body.code):
         text = textwrap.indent(text, "  ")
-    shared, rest = language.with_main(text)
+    shared, rest = with_main(text)
     return "\n".join([*shared, *rest])
 
 
@@ -101,7 +80,7 @@ def element_function(body: Body, operands: Sequence[Operand], names: Mapping[str
         f"{qualifiers[own.role]}{'float' if own.is_float else 'int'} {names[own.name]}"
         for own in operands
     )
-    text = textwrap.dedent(language.edited(body.text, list(_renames(body.code, names, False))))
+    text = textwrap.dedent(edited(body.text, list(renames(body.code, names))))
     lines = [f"void compute_element({parameters}) {{", f"#line 1 {SOURCE_NUMBER}"]
     return "\n".join([*lines, textwrap.indent(text, "  "), "}"])
 
