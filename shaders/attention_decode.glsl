@@ -79,6 +79,9 @@ void add_keys(int b, int head, int row, int start) {
 void add_new_key(int b, int first_head) {
   int key_head = first_head / SHARING;
   mat2x4 key = new_k(b, key_head), value = WITHIN(DV) ? v_load2x4(b, 0, key_head, OWN) : mat2x4(0.0);
+{% for name, rounding in [("key", roundings[0]), ("value", roundings[1])] if rounding %}
+  {{ name }} = mat2x4({{ rounding }}({{ name }}[0]), {{ rounding }}({{ name }}[1]));  // as its cache holds it
+{% endfor %}
   [[unroll]] for (int row = 0; row < TILE_ROWS; row++) {
     float own_score = SCALE * cluster_sum(vec4(dot8(queries[row], key))).x;
     if (CLUSTER_ID != 0) continue;

@@ -25,6 +25,13 @@ float element(int n, int c{{ each("int p") }}) {
 #if TAPS == 1
   precise float point{{ a }} = (float(p{{ a }}) + {{ shift }}) * {{ steps[a] }};
   int at{{ a }} = min(int(point{{ a }}), {{ x.shape[2 + a] }} - 1);
+{% if is_nearest_2d %}
+  // In a small image, PyTorch copies or doubles an axis of such a length, whatever its factor.
+  if ({{ space[0] }} + {{ space[1] }} <= 128) {
+    if ({{ space[a] }} == {{ x.shape[2 + a] }}) at{{ a }} = p{{ a }};
+    if ({{ space[a] }} == 2 * {{ x.shape[2 + a] }}) at{{ a }} = p{{ a }} / 2;
+  }
+{% endif %}
 #else
   float point{{ a }} = (float(p{{ a }}) + {{ shift }}) * {{ steps[a] }} - {{ shift }};
 #if TAPS == 2

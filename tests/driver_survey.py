@@ -2,8 +2,8 @@
 
     python tests/driver_survey.py [--blocks]
 
-So it suits a driver without its hardware: see docs/install.md. It compiles every op's cases in both
-storages, and decoder blocks of real sizes. `--blocks` leaves out the cases.
+So it suits a driver without its hardware: see docs/performance.md. It compiles every op's cases in
+both storages, and decoder blocks of real sizes. `--blocks` leaves out the cases.
 """
 
 import sys

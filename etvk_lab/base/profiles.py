@@ -6,13 +6,21 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from .errors import LabError, suggest
 from .files import user_path
 
 # Limits and features by their Vulkan names. A feature is 0 or 1, so more is always better.
 Offer = dict[str, int]
+
+
+class _Document(TypedDict):
+    """A profile file: blocks of limits and features, and the profiles that name those blocks."""
+
+    capabilities: dict[str, dict[str, Any]]
+    profiles: dict[str, dict[str, list[Any]]]
+
 
 # What every Vulkan device offers, and so what holds where a profile is silent.
 _VULKAN_MINIMUM: Offer = {
@@ -94,14 +102,14 @@ def read_profile(path: str | os.PathLike[str], name: str | None = None) -> Offer
         ) from None
 
 
-def _document(path: Path) -> dict[str, Any]:
+def _document(path: Path) -> _Document:
     try:
         return json.loads(path.read_bytes())  # from bytes, so that UTF-16 and a BOM are read too
     except OSError as error:
         raise LabError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _promised(path: Path, document: dict[str, Any], name: str) -> Offer:
+def _promised(path: Path, document: _Document, name: str) -> Offer:
     profile = document["profiles"][name]
     offers = [_base(path, document, base) for base in profile.get("profiles", [])]
     for entry in profile["capabilities"]:
@@ -112,7 +120,7 @@ def _promised(path: Path, document: dict[str, Any], name: str) -> Offer:
     return _combine(max, offers)
 
 
-def _base(path: Path, document: dict[str, Any], name: str) -> Offer:
+def _base(path: Path, document: _Document, name: str) -> Offer:
     """A profile that another builds on: in the same file, in one beside it, or a baseline."""
     if name in document["profiles"]:
         return _promised(path, document, name)

@@ -6,12 +6,14 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 from ..base import dtypes, sizes
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
+from ..ops.cases import ValueKind
 from .repeats import repeated_layers
 
 _MAX_WITH_CONSTANTS = 16
@@ -21,8 +23,7 @@ _MAX_READERS = 8
 
 @dataclass(frozen=True, eq=False)
 class Box:
-    kind: str
-    """One of "node", "collapsed", "input", "scalar", "constant", "state" and "output"."""
+    kind: Literal["node", "collapsed", "input", "scalar", "constant", "state", "output"]
     name: str
     title: str
     detail: str
@@ -49,7 +50,7 @@ def _short_type(value: Value) -> str:
 
 
 def _declared_box(value: Value) -> Box:
-    kind = value.kind if value.is_tensor else "scalar"
+    kind: ValueKind | Literal["scalar"] = value.kind if value.is_tensor else "scalar"
     detail = f"{kind} {_short_type(value)}" if value.is_tensor else kind
     names = (value.name,)
     return Box(kind, value.name, value.name, detail, f"{value.name}: {value.type}", names, names)

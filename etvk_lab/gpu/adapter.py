@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import cffi
 
@@ -12,7 +12,14 @@ from ..base.errors import LabError
 from .api import NULL, chain, enumerate_all, ffi, lib, struct, text, vk
 from .instance import NO_DRIVER, function, instance
 
-_KINDS = {2: "discrete GPU", 1: "integrated GPU", 3: "virtual GPU", 0: "other", 4: "CPU"}
+DeviceKind = Literal["discrete GPU", "integrated GPU", "virtual GPU", "other", "CPU"]
+_KINDS: dict[int, DeviceKind] = {
+    2: "discrete GPU",
+    1: "integrated GPU",
+    3: "virtual GPU",
+    0: "other",
+    4: "CPU",
+}
 _MATRIX = "VK_KHR_cooperative_matrix"
 _MATRIX2 = "VK_NV_cooperative_matrix2"
 _ROBUSTNESS = "VK_EXT_pipeline_robustness"

@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from ..base import sizes
-from ..base.errors import ArgumentError, LabError, suggest
+from ..base.errors import ArgumentError, LabError, host_memory, suggest
 from ..base.options import Layout
 from ..base.sizes import INT_MAX, Bounded, Dim
 from ..ops.registry import Op, Spec, Unknown
@@ -112,7 +112,8 @@ class BaseGraph:
                 f"The state {name!r} lasts between calls, so its shape cannot have a Dim."
             )
         if initial is not None:
-            initial = as_tensor(initial, f"The initial value of {name!r}").to(dtype, copy=True)
+            with host_memory(f"Make the state {name!r} smaller."):
+                initial = as_tensor(initial, f"The initial value of {name!r}").to(dtype, copy=True)
             if initial.shape != shape:
                 raise LabError(
                     f"The state {name!r} is {sizes.show_shape(shape)}, "

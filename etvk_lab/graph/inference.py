@@ -32,6 +32,8 @@ def infer(op: Op, arguments: dict[str, Any]) -> tuple[Any, Conditions]:
         results, conditions = _from_rule(op.shape, op.gather(arguments))
     if op.name.startswith("aten.") and "dim" in arguments:
         _check_dim(arguments, results)
+    if op.requires:
+        conditions = [*conditions, *_from_rule(op.requires, op.gather(arguments))[1]]
     return results, conditions
 
 

@@ -12,6 +12,7 @@ import torch
 
 from ..base import dtypes, sizes
 from ..base.sizes import Bounded, Condition, Shape
+from ..ops.cases import ValueKind
 from ..ops.registry import Op
 
 
@@ -22,8 +23,7 @@ class Value:
     name: str
     shape: Shape
     dtype: torch.dtype
-    kind: str
-    """One of "input", "constant", "state" and "node"."""
+    kind: ValueKind
     size: sympy.Expr | None = None
     """An integer's value, as an expression over dims and scalars. None for a tensor."""
     data: torch.Tensor | None = None

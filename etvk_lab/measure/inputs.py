@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..base import sizes
-from ..base.errors import LabError, suggest
+from ..base.errors import LabError, host_memory, suggest
 from ..graph.arguments import Input
 from ..graph.graph import Graph
 from ..graph.nodes import Value
@@ -30,6 +30,7 @@ def seeded_inputs(executor: Executor, given: Mapping[str, int] | None = None) ->
     return draw_inputs(executor.graph, executor.signature, executor.dims, given or {}, integers)
 
 
+@host_memory("Make the inputs smaller, or lower the max of their dims.")
 def draw_inputs(
     graph: Graph,
     signature: Signature,

@@ -122,13 +122,13 @@ def dispatch_table(specialization: Specialization, dims: Mapping[str, int]) -> D
             d.kernel,
             tuple(group_counts(d, dims, specialization.limits)),
             d.threads,
-            specialization.schedule.step_of[d],
             d.note,
+            specialization.schedule.step_of[d],
         )
         for d in specialization.dispatches
     ]
     table = DispatchTable(
-        rows, columns=["node", "kernel", "workgroups", "workgroup_size", "phase", "note"]
+        rows, columns=["node", "kernel", "workgroups", "workgroup_size", "note", "phase"]
     )
     table._shaders = [dispatch.shader for dispatch in specialization.dispatches]
     table._device = specialization.device.adapter.index

@@ -88,7 +88,7 @@ def llama(
             bar.update()
         x = graph.op("select", x, 1, -1, name="select_last")
         if architecture.short_limit:
-            excess = pos.size + tokens.shape[1] - architecture.short_limit
+            excess = graph.symbols["pos"] + tokens.shape[1] - architecture.short_limit
             is_long = sizes.minimum(sizes.maximum(excess, 0), 1)
             x = graph.op("narrow", x, 0, is_long, 1, name="short_or_long")
         graph.output(parts.logits(parts.norm(x, "norm"), tables[1]))

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
+
+ValueKind = Literal["input", "constant", "state", "node"]
+"""Where a value of a graph comes from."""
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Example:
     dtype: torch.dtype
     low: float
     high: float
-    kind: str
+    kind: ValueKind
 
     def draw(self, generator: torch.Generator) -> torch.Tensor:
         if self.dtype == torch.bool:
@@ -35,9 +38,8 @@ def tensor(
     dtype: torch.dtype = torch.float32,
     low: float = -3,
     high: float = 3,
-    kind: str = "input",
+    kind: ValueKind = "input",
 ) -> Example:
-    """`kind` is "input", "constant" or "state"."""
     return Example(shape, dtype, low, high, kind)
 
 

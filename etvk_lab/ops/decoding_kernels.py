@@ -12,6 +12,7 @@ from ..base import sizes
 from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
 from ..codegen.dispatch import Report
+from ..codegen.glsl import ROUNDING
 from ..codegen.views import View
 from .attention_operands import FLASH_NOTE, Attention
 from .row_kernels import power_of_two
@@ -46,7 +47,8 @@ def can_decode(build: Builder, attention: Attention) -> bool:
 def takes_new_row(build: Builder, attention: Attention) -> bool:
     """Whether `decode` can write the caches. With a mask, the new row need not be the last."""
     roomy = build.device.bindings >= _BINDINGS
-    return roomy and attention.mask is None and can_decode(build, attention)
+    has_heads = build.when(attention.q.shape[2] > 0)  # their workgroups do the writing
+    return roomy and has_heads and attention.mask is None and can_decode(build, attention)
 
 
 def _shape(build: Builder, attention: Attention) -> tuple[int, int, int]:
@@ -69,6 +71,11 @@ def _arrivals(build: Builder, batches: int, heads: int) -> View:
         ("arrivals", batches, heads),
         lambda: build.tensor(f"{build.node}.arrivals", (batches, heads), torch.int32, "weight"),
     )
+
+
+def _rounding(cache: View) -> str:
+    """The GLSL function that gives a float as this cache would hold it, if that differs."""
+    return ROUNDING.get(cache.dtype) or ROUNDING.get(cache.format.stored, "")
 
 
 def decode(build: Builder, out: View, attention: Attention, new: NewRow | None = None) -> None:
@@ -96,6 +103,7 @@ def decode(build: Builder, out: View, attention: Attention, new: NewRow | None =
         CLUSTER_SIZE=cluster_size,
         TILE_ROWS=rows,
         halves=attention.k.format.stored == attention.v.format.stored == torch.float16,
+        roundings=(_rounding(attention.k), _rounding(attention.v)),
         **partitioning,
         **new.constants,
     )

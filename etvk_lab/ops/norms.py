@@ -106,6 +106,8 @@ def _native_group_norm(
 
 
 def _check_batch_norm(given: dict[str, Any]) -> str | None:
+    if len(given["input"].shape) < 2:  # PyTorch takes such an input only if it is empty
+        return "its input has no dim of channels"
     updates = given.get("training") and given.get("running_mean") is not None
     return "in training mode it updates its running statistics" if updates else None
 

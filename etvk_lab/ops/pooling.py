@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -29,8 +29,7 @@ _MAX_FEATURES = OpFeatures(_BYTES_TOO, _BYTES_TOO, supports_highdim=True)
 class _Pool(NamedTuple):
     """The arguments of any pool. An adaptive one has an `output_size` in place of a window."""
 
-    kind: str
-    """One of "avg", "max" and "max_with_indices"."""
+    kind: Literal["avg", "max", "max_with_indices"]
     rank: int
     self: Any
     kernel_size: Any = None

@@ -95,6 +95,7 @@ def _choose_shape(
     need(mapping in _MAPPINGS, f"the mapping must be one of {', '.join(_MAPPINGS)}")
     need(len(x.shape) > 0, "the input must have a dim")
     need_blocks(need, x, block)
+    need(sizes.product(block) > 0, "an empty block has no range")
     shape = _factor_shape(x.shape, block, keepdim)
     return [Spec(shape, scale_dtype or x.dtype), Spec(shape, zero_dtype or torch.int32)]
 
@@ -166,6 +167,7 @@ register(
     _choose_per_tensor,
     features=_CHOOSER,
     shape=lambda need, *_: [Spec((1,), torch.float32), Spec((1,), torch.int32)],
+    requires=lambda need, x, *_: need(sizes.product(x.shape) > 0, "an empty tensor has no range"),
     lower=lambda build, out, x, low, high, eps, dtype: _lower_choose(
         build, out, x.reshape(x.numel), "ASYMMETRIC", [x.numel], dtype, low, high, eps
     ),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -18,12 +19,12 @@ from .row_kernels import MAX_CLUSTER_SIZE, power_of_two
 
 _MIN_PER_THREAD = 64  # fewer elements than this do not repay a second dispatch
 _BUSY_WORKGROUPS = 64
+ReductionKind = Literal["sum", "prod", "max", "min"]
 
 
 @dataclass(frozen=True)
 class Reduction:
-    kind: str
-    """One of "sum", "prod", "max" and "min"."""
+    kind: ReductionKind
     dtype: torch.dtype
     """What the elements are converted to. Halves are reduced in fp32."""
     term: str = "x"

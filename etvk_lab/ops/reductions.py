@@ -10,8 +10,8 @@ import torch
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
-from .reduction_kernels import Reduction, as_rows, average, reduce, scan, spread
-from .registry import ANY_TENSOR, OpFeatures, register
+from .reduction_kernels import Reduction, ReductionKind, as_rows, average, reduce, scan, spread
+from .registry import ANY_TENSOR, Need, OpFeatures, register
 
 _FLOATS = OpFeatures(supports_highdim=True)
 
@@ -33,8 +33,9 @@ def _parse(
     **ignored: object,
 ) -> _Call:
     """None and [] mean every dim. A 0-d tensor accepts dim 0, and has no axis for it."""
-    dims = [dim] if isinstance(dim, int) else dim or range(self.rank)
-    axes = {axis % self.rank for axis in dims if self.rank}
+    rank = len(self.shape)
+    dims = [dim] if isinstance(dim, int) else dim or range(rank)
+    axes = {axis % rank for axis in dims if rank}
     return _Call(self, axes, 1 if correction is None else correction)
 
 
@@ -43,11 +44,16 @@ def _parse_dims(self: View, dim: list[int] | None, keepdim: bool) -> _Call:
     return _Call(self, set(), 0) if dim == [] else _parse(self, dim)
 
 
-def _plain(kind: str, build: Builder, out: View, call: _Call) -> None:
+def _has_elements(need: Need, call: _Call) -> None:
+    for axis in call.axes:
+        need(call.x.shape[axis] > 0, f"dim {axis} is empty, so it has no extreme")
+
+
+def _plain(kind: ReductionKind, build: Builder, out: View, call: _Call) -> None:
     reduce(build, out, call.rows(), Reduction(kind, out.dtype))
 
 
-def _logical(kind: str, build: Builder, out: View, call: _Call) -> None:
+def _logical(kind: ReductionKind, build: Builder, out: View, call: _Call) -> None:
     reduce(build, out, call.rows(), Reduction(kind, torch.bool))
 
 
@@ -55,7 +61,9 @@ def _mean(build: Builder, out: View, call: _Call) -> None:
     reduce(build, out, call.rows(), Reduction("sum", out.dtype, finish=average(call.rows())))
 
 
-def _extreme(kind: str, build: Builder, out: View | tuple[View, View], call: _Call) -> None:
+def _extreme(
+    kind: ReductionKind, build: Builder, out: View | tuple[View, View], call: _Call
+) -> None:
     values, indices = (None, out) if isinstance(out, View) else out
     reduce(build, values, call.rows(), Reduction(kind, call.x.dtype), indices)
 
@@ -68,7 +76,7 @@ def _variance(finish: str, build: Builder, out: View | tuple[View, View], call: 
         build.copy(view, mean.reshape(*view.shape))
 
 
-def _cumulative(kind: str, build: Builder, out: View, call: _Call) -> None:
+def _cumulative(kind: ReductionKind, build: Builder, out: View, call: _Call) -> None:
     scan(build, call.rows(out), call.rows(), Reduction(kind, out.dtype))
 
 
@@ -108,7 +116,14 @@ for _name, _lower, *_cases in [
     ),
     ("cumprod", partial(_cumulative, "prod"), Case(_X, -2)),
 ]:
-    register(f"aten.{_name}", features=ANY_TENSOR, parse=_parse, lower=_lower, cases=_cases)
+    register(
+        f"aten.{_name}",
+        features=ANY_TENSOR,
+        parse=_parse,
+        requires=_has_elements if "max" in _name or "min" in _name else None,
+        lower=_lower,
+        cases=_cases,
+    )
 
 for _name, _lower, *_cases in [
     ("any.dims", partial(_logical, "max"), Case(_FLAGS, [1, 2])),

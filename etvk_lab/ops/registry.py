@@ -16,7 +16,7 @@ from ..base import dtypes
 from ..base.errors import LabError, suggest
 from ..base.options import PACKINGS, STORAGES
 from ..base.sizes import Condition, Shape
-from .cases import Case
+from .cases import Case, ValueKind
 
 DtypeSets = frozenset[torch.dtype] | tuple[frozenset[torch.dtype], ...]
 Need = Callable[[Condition, str], None]
@@ -29,7 +29,7 @@ class Operand(Protocol):
     name: str
     shape: Shape
     dtype: torch.dtype
-    kind: str
+    kind: ValueKind
 
     @property
     def type(self) -> str: ...
@@ -84,6 +84,8 @@ class Op:
     """`lower(build, out, *arguments)` writes `out`, or returns views that serve as the outputs."""
     shape: Callable[..., Any] | None = None
     """`shape(need, *arguments)`, where the reference cannot tell. `need` states a condition."""
+    requires: Callable[..., None] | None = None
+    """`requires(need, *arguments)` states conditions that the reference skips on fake tensors."""
     parse: Callable[..., object] | None = None
     """Gathers the arguments, given by name, into one record, so that ops whose signatures differ
     can share code. `shape`, `lower` and `features.check` then get that record alone."""

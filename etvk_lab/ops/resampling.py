@@ -25,10 +25,25 @@ from .registry import Need, Operand, OpFeatures, Spec, register
 
 
 def _scaled(length: Size, factor: float) -> Size:
+    """floor(length * factor), where the product is a double, as in PyTorch."""
     if isinstance(length, int):
         return math.floor(length * factor)
-    fraction = Fraction(factor).limit_denominator(1000)
-    return sizes.divide(length * fraction.numerator, fraction.denominator)
+    most = max(sizes.largest(length), 1)
+    fraction = Fraction(factor).limit_denominator(most)
+    top, bottom = fraction.as_integer_ratio()
+    scaled = sizes.divide(length * top, bottom)
+    if factor >= fraction:
+        return scaled
+    # The double may fall just short of a whole number, as 90 * 0.7 does. Such lengths come in
+    # runs of multiples of `bottom`, at most one between two powers of two.
+    counts = np.arange(1, most // bottom + 1)
+    short = counts * bottom * factor < counts * top
+    runs = np.flatnonzero(np.diff(short, prepend=False, append=False)).reshape(-1, 2).tolist()
+    for start, end in runs:
+        first, last = (start + 1) * bottom, end * bottom
+        outside = sizes.maximum(first - length, 0) + sizes.maximum(length - last, 0)
+        scaled += sizes.minimum(outside + sizes.remainder(length, bottom), 1) - 1
+    return scaled
 
 
 def _step(length: Size, wanted: Size, factor: float | None, align_corners: bool) -> float | str:
@@ -70,6 +85,9 @@ def _upsample_shape(need: Need, call: _Upsample) -> Spec:
     x, rank, factors = call.x, call.rank, call.factors or ()
     need(len(x.shape) == rank + 2, f"the input must have {rank + 2} dims")
     need(len(call.size or factors) == rank, f"it takes {rank} sizes or scale factors")
+    need(
+        call.size is not None or all(0 < f < math.inf for f in factors), "factors must be positive"
+    )
     space = call.size or list(map(_scaled, x.shape[2:], factors))
     for length in (*x.shape[2:], *space):
         need(length > 0, "the input and the output must not be empty")
@@ -83,6 +101,7 @@ def _lower_upsample(build: Builder, out: View, call: _Upsample) -> None:
         "upsample",
         TAPS=call.taps,
         steps=tuple(_step(*axis, call.align_corners) for axis in axes),
+        is_nearest_2d=call.rank == 2 and call.taps == 1 and not call.exact,
         shift=0.5 if centred else 0.0,
         space=out.shape[2:],
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -19,6 +19,7 @@ from .registry import FLOAT_ROWS, Need, Operand, Spec, register
 from .row_kernels import power_of_two
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+Pairing = Literal["neighbours", "halves", "neighbours_to_halves"]
 MAX_NORMED_DEPTH = 512
 """A head's norm takes a thread for each texel, and every device has 128 to a workgroup."""
 
@@ -137,7 +138,11 @@ def _rope_shape(
 
 
 def rotation_operands(
-    batch: Sequence[Size], cos: View, sin: View, pairing: str, norms: Mapping[str, Sequence[Any]]
+    batch: Sequence[Size],
+    cos: View,
+    sin: View,
+    pairing: Pairing,
+    norms: Mapping[str, Sequence[Any]],
 ) -> tuple[dict[str, View], dict[str, Any]]:
     """The views and the constants that `include/rotation.glsl` needs."""
     rows, width = cos.shape[-2:]
@@ -155,7 +160,7 @@ def rotate(
     tensors: Mapping[str, tuple[View, View]],
     cos: View,
     sin: View,
-    pairing: str,
+    pairing: Pairing,
     positions: View | None = None,
     norms: Mapping[str, Sequence[Any]] | None = None,
 ) -> None:
@@ -214,7 +219,7 @@ def rotate(
 
 def rotation(
     length: Size, cos: View, sin: View, start: Size | None = None
-) -> tuple[View, View, str]:
+) -> tuple[View, View, Pairing]:
     """The tables and pairing for `rotate`: only Hugging Face's form has a `start`."""
     if start is None:
         return cos, sin, "neighbours"
@@ -259,7 +264,7 @@ def _lower_rope(
     build: Builder, out: View, x: View, sin: View, cos: View, pos: View | None, interleaved: bool
 ) -> None:
     shape = (*x.shape[:3], sizes.product(x.shape[3:]))
-    pairing = "neighbours" if interleaved else "neighbours_to_halves"
+    pairing: Pairing = "neighbours" if interleaved else "neighbours_to_halves"
     rotate(build, {"q": (x.reshape(*shape), out.reshape(*shape))}, cos, sin, pairing, pos)
 
 

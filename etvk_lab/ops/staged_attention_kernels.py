@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..base import sizes
+from ..base.errors import LabError
 from ..base.options import Layout
 from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
@@ -16,6 +17,7 @@ from .softmax import softmax
 from .tilings import SQUARE_TILE
 
 DEFAULT_ALIGN = 4
+_MAX_SLICES = 256  # each has three shaders of its own, and their number grows as S squared
 _FEW_ROWS = 256  # up to this many, large tiles would leave most of a GPU idle
 
 
@@ -54,8 +56,12 @@ def attend_in_stages(build: Builder, out: View, attention: Attention) -> None:
     batches, heads, rows, keys = attention.scores_shape
     row_bytes = 4 * sizes.largest(batches * heads * sizes.round_up(keys, max(align, 4)))
     most = max(build.device.max_buffer_bytes // max(row_bytes, 1) // align, 1) * align
-    sliced = sizes.largest(rows) > most
-    note = f"holds {most} rows at a time, to fit one buffer" if sliced else ""
+    if (slices := sizes.divide_up(sizes.largest(rows), most)) > _MAX_SLICES:
+        raise LabError(
+            f"staged attention would need {slices:,} slices to fit its scores in a buffer, and "
+            f'takes {_MAX_SLICES}. Use attention="flash", or fewer rows in a call.'
+        )
+    note = f"holds {most} rows at a time, to fit one buffer" if slices > 1 else ""
     shape = (batches, heads, sizes.minimum(rows, most), keys)
     # A half would overflow, or round a score of 50 by 2% of its weight.
     scores = build.scratch("scores", shape, torch.float32, layout=layout, exact=True, note=note)

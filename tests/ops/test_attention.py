@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from support import STORAGES, assert_close, on_vulkan
+from support import STORAGES, assert_close, on_vulkan, run_eagerly
 
 import etvk_lab as lab
 from etvk_lab.gpu.device import created_objects, open_device
@@ -320,3 +320,20 @@ def test_buffer_activations_with_texture_caches():
     for inputs, output, _ in sequence((8, 6, 2)):
         assert_close(program(*inputs), output)
     assert set(program.tensors.name[program.tensors.storage == "texture"]) == set(layouts)
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("rotates", [False, True])
+@pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16])
+def test_a_step_sees_its_own_row_as_a_narrower_cache_holds_it(narrow, rotates, storage):
+    generator, g = torch.Generator().manual_seed(0), lab.Graph()
+    q, k, v = (g.input(name, (1, 1, 2, 12)) for name in "qkv")
+    inputs = [torch.randn(1, 1, 2, 12, generator=generator) + shift for shift in (0, 300, 300)]
+    past = 300 + torch.randn(1, 8, 2, 12, generator=generator)
+    caches = [g.state(name, past.shape, narrow, past) for name in ("keys", "values")]
+    if rotates:
+        q, k = g.op("apply_rotary_emb_hf", q, k, torch.ones(8, 12), torch.zeros(8, 12), 3)
+    g.output(g.op("sdpa_with_kv_cache", q, k, v, *caches, 3))
+    program = on_vulkan(g, storage=storage)
+    assert (program(*inputs) - run_eagerly(g, inputs)[0]).abs().max() < 2e-3
+    assert program.dispatches.kernel.str.contains("decode").sum() == 1

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -120,7 +120,7 @@ class Formulas:
             operands.sort()
         return self.number(kind, detail, tuple(operands))
 
-    def _gathered(self, kind: str, operands: list[int]) -> int:
+    def _gathered(self, kind: Literal["add", "mul"], operands: list[int]) -> int:
         number, others = float(kind == "mul"), []
         for operand in operands:
             inner = self.parts[operand]

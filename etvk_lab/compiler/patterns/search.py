@@ -6,12 +6,12 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from ...graph.nodes import Node, Value, leaves
 from ..rewriter import Rewriter
 from .expressing import as_number, computes, definition
-from .terms import TRANSPARENT, Term
+from .terms import TRANSPARENT, Term, TermKind
 
 COMMUTATIVE = ("maximum", "minimum")
 _REACH = 256  # how many nodes before its last output a pattern's others may lie
@@ -23,8 +23,7 @@ Trail = tuple[Node, ...]
 class Outline:
     """A pattern without its views and casts, and with its sums and products flattened."""
 
-    kind: str
-    """A term's kind, "constant", or "argument"."""
+    kind: TermKind | Literal["constant", "argument"]
     operands: tuple[Outline, ...] = ()
     name: str = ""
     numbers: tuple[Any, ...] = ()
@@ -41,7 +40,7 @@ class Guess:
     nodes: Trail = ()
 
 
-def _combined(kind: str, numbers: Sequence[Any]) -> Any:
+def _combined(kind: TermKind, numbers: Sequence[Any]) -> Any:
     return sum(numbers) if kind == "add" else math.prod(numbers)
 
 
@@ -133,7 +132,7 @@ class _Search:
 
     def regroup(
         self,
-        kind: str,
+        kind: TermKind,
         rest: tuple[Term, ...],
         count: int,
         operands: tuple[Term, ...],

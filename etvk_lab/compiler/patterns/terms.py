@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ...base import sizes
 from ...base.sizes import Shape, Size
 from ...codegen.views import IndexMap
 from ...graph.nodes import Value
 
-TRANSPARENT = ("view", "cast")
+TermKind = Literal[
+    "value", "number", "view", "cast", "add", "mul", "pow", "cat", "sum", "map", "call"
+]
+TRANSPARENT: tuple[TermKind, ...] = ("view", "cast")
 """Kinds that move or round elements, and compute nothing."""
 
 
@@ -30,7 +33,7 @@ class Term:
     map, call   the name and other arguments of a pointwise op, or of any other
     """
 
-    kind: str
+    kind: TermKind
     shape: Shape
     operands: tuple[Term, ...] = ()
     detail: Any = None
@@ -93,7 +96,7 @@ class Term:
         return total / sizes.product(self.shape[axis] for axis in total.detail)
 
 
-def pointwise(kind: str, operands: Sequence[Term], detail: Any = None) -> Term:
+def pointwise(kind: TermKind, operands: Sequence[Term], detail: Any = None) -> Term:
     return Term(kind, sizes.broadcast(*(x.shape for x in operands)), tuple(operands), detail)
 
 

@@ -1,0 +1,105 @@
+"""Tensors with no elements or too many: a call gives PyTorch's result, or a LabError."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+import torch
+from support import KERNEL_OPS, OP_FAMILIES, as_list, assert_close, on_vulkan, run_eagerly
+
+import etvk_lab as lab
+from etvk_lab.graph.examples import example_graph
+from etvk_lab.graph.nodes import leaves, map_arguments
+from etvk_lab.ops.cases import Case, Example
+
+# On empty tensors, PyTorch's CPU kernels for these give other shapes than its own shape rules.
+SHAPES_DISAGREE = ("pixel_unshuffle", "scaled_dot_product_attention")
+HUGE = 2**44  # no host has room for it, even one that promises more than it has
+
+
+def emptied(case):
+    """The case with each of its lengths as 0 in turn, and with every tensor as [0]."""
+    examples = [a for a in leaves([case.args, case.kwargs]) if isinstance(a, Example)]
+    for length in [*sorted({n for example in examples for n in example.shape}), None]:
+
+        def empty(argument, length=length):
+            if not isinstance(argument, Example):
+                return argument
+            shape = tuple(0 if n == length else n for n in argument.shape) if length else (0,)
+            return replace(argument, shape=shape)
+
+        args, kwargs = map_arguments(empty, [case.args, case.kwargs])
+        yield Case(*args, **kwargs)
+
+
+@pytest.mark.filterwarnings("ignore::etvk_lab.FallbackWarning")
+@pytest.mark.parametrize(
+    "ops",
+    [
+        pytest.param(OP_FAMILIES.values(), id="families", marks=pytest.mark.slow),
+        pytest.param(KERNEL_OPS, id="all", marks=pytest.mark.large),
+    ],
+)
+def test_empty_tensors(ops):
+    compared = 0
+    for op in ops:
+        for case in (empty for whole in op.cases for empty in emptied(whole)):
+            try:
+                graph = example_graph(op, case)
+                inputs = [value.data for value in graph.inputs]
+                with lab.compile(graph) as program:
+                    found = as_list(program(*inputs))
+            except lab.LabError:
+                continue
+            # Where PyTorch refuses empty channels or heads, the lab may give an empty result.
+            with contextlib.suppress(lab.LabError, ZeroDivisionError):
+                if op.short_name not in SHAPES_DISAGREE:
+                    assert_close(found, run_eagerly(graph, inputs))
+                    compared += 1
+    assert compared > 200
+
+
+def test_batch_norm_of_an_empty_vector():
+    g, statistics = lab.Graph(), torch.ones(3)
+    x = g.input("x", (0,))
+    g.output(g.op("batch_norm", x, None, None, statistics, statistics, False, 0.1, 1e-5, False))
+    with pytest.warns(lab.FallbackWarning, match="no dim of channels"):
+        assert lab.compile(g)(torch.empty(0)).shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("op", "args"), [("max", ()), ("min", (0,)), ("amax", ([0],)), ("argmin", ())]
+)
+def test_an_empty_dim_has_no_extreme(op, args):
+    g = lab.Graph()
+    with pytest.raises(lab.LabError):
+        g.op(op, g.input("none", (0, 3)), *args)
+    g = lab.Graph()
+    g.output(g.op(op, g.input("x", (lab.Dim("S", max=4, min=0), 3)), *args))
+    program, x = on_vulkan(g), torch.randn(2, 3)
+    assert_close(program(x), getattr(torch, op)(x, *args))
+    with pytest.raises(lab.LabError, match="dim 0"):
+        program(x[:0])
+
+
+@pytest.mark.filterwarnings("ignore::etvk_lab.FallbackWarning")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("kind", ["state", "initial", "input"])
+def test_what_the_host_cannot_hold_is_refused(kind, dtype):
+    g, initial = lab.Graph(), torch.zeros(1).expand(HUGE) if kind == "initial" else None
+    with pytest.raises(lab.LabError, match="out of memory|bytes"):
+        x = (
+            g.input("x", (HUGE,), dtype)
+            if kind == "input"
+            else g.state("x", (HUGE,), dtype, initial)
+        )
+        g.output(g.op("neg", x))
+        lab.compile(g).check()
+
+
+def test_staged_attention_over_a_million_rows_is_refused():
+    g = lab.Graph()
+    q = g.input("q", (1, 1, lab.Dim("S", max=10**6), 4))
+    g.output(g.op("scaled_dot_product_attention", q, q, q))
+    with pytest.raises(lab.LabError, match='slices.*attention="flash"'):
+        lab.compile(g, attention="staged")
