@@ -9,6 +9,9 @@ import anywidget
 import traitlets
 from IPython.display import display, update_display
 
+Payload = dict[str, object]
+"""Data for a widget's script, which Python does not read again."""
+
 # JupyterLab shows a line of text for a widget that its kernel does not know.
 _HIDE_MISSING_WIDGET = (
     "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .etvk-still)"

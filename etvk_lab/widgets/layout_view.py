@@ -22,6 +22,7 @@ from ..codegen import host
 from ..codegen.formats import choose_format, padding_multiples, stored_dtype
 from ..display.style import COLOURS, ORANGE
 from ..gpu.device import open_device
+from .base import Payload
 from .picture import Picture, mixed
 from .picture_view import PictureView, Scene, Setting, choice
 
@@ -127,7 +128,7 @@ class LayoutView(PictureView):
         notes = [f"This is {note}."] if note else []
         if form.elements > _MAX_SLOTS:
             notes.append(f"Its {form.elements:,} slots are too many to draw: try {_MAX_SLOTS:,}.")
-        controls = [
+        controls: list[Payload] = [
             {"setting": "shape", "label": "Shape", "value": ", ".join(map(str, shape))},
             choice("storage", "Storage", STORAGES, self.storage),
             choice("packing", "Packed dim", PACKINGS, self.packing),

@@ -13,7 +13,7 @@ from ..base.errors import LabError, suggest
 from ..display.cards import card_html
 from ..display.style import image_html
 from . import assets
-from .base import LabWidget
+from .base import LabWidget, Payload
 from .picture import Picture
 
 
@@ -26,12 +26,12 @@ class Scene:
     hint: str
     """Shown where a cell's tip will be."""
     note: str = ""
-    controls: list[dict[str, Any]] = field(default_factory=list)
+    controls: list[Payload] = field(default_factory=list)
 
 
 def choice(
     setting: str, label: str, options: Mapping[Any, str] | Iterable[Any], value: object
-) -> Any:
+) -> Payload:
     """A control with a button for each option. A mapping gives their captions."""
     captions = options if isinstance(options, Mapping) else {o: str(o) for o in options}
     if value not in captions:

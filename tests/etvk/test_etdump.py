@@ -121,8 +121,8 @@ def test_the_workbench_shows_a_dump_and_compares_two(tmp_path):
         run = bench.show_etdump(tmp_path / name)
         bench.wait()
         assert bench.pin() is run and name in bench._results["device"]
-    assert bench._failure is None and bench._canvas["svg"] != drawn
-    assert list(run.on_cpu) == ["cumsum"] and bench._results["verdict"] is None
+    assert not bench._status["error"] and bench._canvas["svg"] != drawn
+    assert list(run.on_cpu) == ["cumsum"] and bench._results["verdict"]["value"] == "Not checked"
     assert list(bench.compare()["against_first"]) == ["", "within the noise"]
     assert "on the GPU" in bench._still_html()
     with pytest.raises(lab.LabError, match="another model"):

@@ -85,7 +85,7 @@ def test_pins_keep_their_own_graph_and_times(open_workbench):
     bench.press("Compare", "tab")
     bench.expect(bench.row("graph")).to_have_text(["One linear layer", "Graph 3"])
     bench.expect(bench.row("CPU nodes")).to_have_text(["0 of 1", "1 of 1"])
-    bench.expect(bench.row("against pin 1").last).to_contain_text("not comparable")
+    bench.expect(bench.row("against Pin 1").last).to_contain_text("not comparable")
 
     bench.root.get_by_label("Auto-run").uncheck()
     bench.press("Pin 1")

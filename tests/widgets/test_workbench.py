@@ -17,7 +17,7 @@ from support import ask
 import etvk_lab as lab
 from etvk_lab.gpu.device import live_objects
 from etvk_lab.ops.registry import REGISTRY
-from etvk_lab.widgets.workbench import edits, programs
+from etvk_lab.widgets.workbench import edits, worker
 from etvk_lab.widgets.workbench.draft import Declaration
 from etvk_lab.widgets.workbench.runs import difference
 
@@ -106,7 +106,7 @@ def test_cancel_drops_a_run_and_the_next_one_works(bench, monkeypatch):
         resumed.wait(60)
         return lab.compile(graph)
 
-    monkeypatch.setattr(programs, "compile", held)
+    monkeypatch.setattr(worker, "compile", held)
     bench.graph = small_graph()
     assert started.wait(60) and bench._status["label"] == "Compiling"
     bench.cancel()
@@ -152,8 +152,8 @@ def test_pins_are_compared_with_their_noise(bench):
     bench.pin()
     table = bench.compare()
     assert list(table["fuse"]) == [True, False] and list(table["dispatches"]) == [1, 2]
-    assert "storage" not in table and bench._comparison["columns"] == [0, 1]
-    ask(bench, "restore", index=0)
+    assert "storage" not in table and bench._comparison["columns"] == ["Pin 1", "Pin 2"]
+    ask(bench, "restore", name="Pin 1")
     assert bench.graph is first.graph
 
     def timed(milliseconds, spread):
@@ -220,9 +220,9 @@ def test_a_changed_weight_or_file_makes_the_program_again(bench, tmp_path, monke
     second = bench.pin()
     assert second is not first and second.check.ok
     assert "from 0 to 0" in ask(bench, "values", name="y")["result"]["summary"]
-    program = bench._programs.held[1]
+    program = bench._experiment.worker.held[1]
     (tmp_path / "linear.glsl").write_text("// edited")
-    assert bench.pin() is not second and bench._programs.held[1] is not program
+    assert bench.pin() is not second and bench._experiment.worker.held[1] is not program
     table = bench.compare()
     assert list(table["weights"]) == ["version 1", "version 2", "version 2"]
     assert list(table["linear shader"]) == ["version 1", "version 1", "version 2"]

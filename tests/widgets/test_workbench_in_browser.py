@@ -162,7 +162,8 @@ def test_folded_layers_open_and_clearing_the_cell_frees_the_program(open_workben
     assert bench.box("layer9.silu").bounding_box()["width"] == pytest.approx(1.3 * width, rel=0.01)
 
     bench.page.evaluate("window.jupyterapp.commands.execute('notebook:clear-cell-output')")
-    assert any(bench.execute("w.wait(); print(w._programs.held)") == "None" for _ in range(100))
+    held = "w.wait(); print(w._experiment.worker.held)"
+    assert any(bench.execute(held) == "None" for _ in range(100))
 
 
 def test_a_later_custom_op_is_offered_and_survives_copy_as_python(open_workbench):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 
@@ -9,7 +10,9 @@ import pandas as pd
 
 from ...base.text import byte_unit, counted, show_number
 from ...display.style import COLOURS, INK, escape
+from ..base import Payload
 from .curves import Curves
+from .marks import Key
 from .results import show_setting
 from .setups import differing_settings, graph_names
 
@@ -17,40 +20,41 @@ _WIDTH, _HEIGHT = 380, 132
 _LEFT, _RIGHT, _TOP, _BOTTOM = 36, 368, 22, 114
 
 
-def charts(curves: Curves) -> dict[str, object]:
-    table = curves.table
-    colours = {label: COLOURS[n % len(COLOURS)] for n, label in enumerate(curves.setups)}
-    drawn = []
-    if len(table):
-        per_ms, time_unit = (1, "ms") if table["gpu_ms"].max() >= 1 else (1000, "µs")
-        per_unit, size_unit = byte_unit(table["activation_bytes"].max())
-        times = table.assign(
-            amount=table["gpu_ms"] * per_ms, spread=table["gpu_spread_ms"] * per_ms
-        )
-        sizes = table.assign(amount=table["activation_bytes"] / per_unit, spread=0)
-        drawn = [
-            _chart("GPU time", time_unit, curves.name, times, colours),
-            _chart("Activations and scratch, padded", size_unit, curves.name, sizes, colours),
-        ]
-    return {
-        "charts": drawn,
-        "legend": [{"colour": colours[label], "text": text} for label, text in _legend(curves)],
-        "devices": ", ".join(table["device"].unique()),
-    }
+def charts(curves: Curves) -> Payload:
+    devices = ", ".join(curves.table["device"].unique())
+    return {"charts": drawn(curves), "legend": legend(curves), "devices": devices}
 
 
-def _legend(curves: Curves) -> list[tuple[str, str]]:
-    setups, table, legend = list(curves.setups.values()), curves.table, []
-    for label, settings, graph in zip(
-        curves.setups, differing_settings(setups), graph_names(setups), strict=True
+def _colours(curves: Curves) -> dict[str, str]:
+    return dict(zip(curves.setups, itertools.cycle(COLOURS), strict=False))
+
+
+def drawn(curves: Curves) -> list[str]:
+    table, colours = curves.table, _colours(curves)
+    if table.empty:
+        return []
+    per_ms, time_unit = (1, "ms") if table["gpu_ms"].max() >= 1 else (1000, "µs")
+    per_unit, size_unit = byte_unit(table["activation_bytes"].max())
+    times = table.assign(amount=table["gpu_ms"] * per_ms, spread=table["gpu_spread_ms"] * per_ms)
+    sizes = table.assign(amount=table["activation_bytes"] / per_unit, spread=0)
+    return [
+        _chart("GPU time", time_unit, curves.name, times, colours),
+        _chart("Activations and scratch, padded", size_unit, curves.name, sizes, colours),
+    ]
+
+
+def legend(curves: Curves) -> list[Key]:
+    setups, table, keys = list(curves.setups.values()), curves.table, list[Key]()
+    for (label, colour), settings, graph in zip(
+        _colours(curves).items(), differing_settings(setups), graph_names(setups), strict=True
     ):
         facts = [graph if n == "graph" else f"{n} {show_setting(v)}" for n, v in settings.items()]
         if on_cpu := max(table.loc[table["curve"] == label, "cpu_nodes"], default=0):
             facts.append(f"leaves out {counted(on_cpu, 'node')} on the CPU")
         if label in curves.left_out:
             facts.append(f"not swept: {curves.left_out[label]}")
-        legend.append((label, f"{label}: {', '.join(facts)}" if facts else label))
-    return legend
+        keys.append({"colour": colour, "text": f"{label}: {', '.join(facts)}" if facts else label})
+    return keys
 
 
 def _round_step(least: float) -> float:

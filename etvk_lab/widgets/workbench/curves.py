@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import pandas as pd
@@ -10,10 +10,10 @@ import pandas as pd
 from ...base.errors import LabError, check_choice
 from ...measure.memory import live_bytes
 from ...measure.profile import time_on_gpu
-from .programs import ProgramCache
 from .ranges import adjustable, size_ranges, unmet_condition
-from .setups import Setup, fingerprint
-from .worker import Cancelled, Step
+from .runs import Run
+from .setups import Setup, with_its_shaders
+from .worker import Cancelled, Step, Worker
 
 _MAX_POINTS = 64
 _COLUMNS = ["curve", "value", "gpu_ms", "gpu_spread_ms", "activation_bytes", "cpu_nodes", "device"]
@@ -29,7 +29,7 @@ class Curves:
     left_out: dict[str, str]
     """Why a curve is missing."""
 
-    def are_of(self, pins: Sequence[Setup], current: Setup) -> bool:
+    def are_of(self, pins: Mapping[str, Run], current: Setup) -> bool:
         wanted = _setups(pins, current, self.name)
         return wanted.keys() == self.setups.keys() and all(
             setup.is_same(self.setups[label]) for label, setup in wanted.items()
@@ -52,22 +52,20 @@ def swept_values(setup: Setup, name: str, up_to: int | None) -> list[int]:
     return [*values[:half], *(later[len(later) * n // half - 1] for n in range(1, half + 1))]
 
 
-def _setups(pins: Sequence[Setup], current: Setup, name: str) -> dict[str, Setup]:
+def _setups(pins: Mapping[str, Run], current: Setup, name: str) -> dict[str, Setup]:
     """Without the swept size, and so without those that differ in nothing else."""
     found: dict[str, Setup] = {}
-    for label, setup in (*((f"Pin {n}", pin) for n, pin in enumerate(pins, 1)), ("Now", current)):
-        if setup.is_native:  # a curve is measured on the lab's own runtime
-            continue
-        sizes = {other: size for other, size in setup.sizes.items() if other != name}
-        bare = Setup(setup.graph, sizes, source=setup.source, fingerprint=setup.fingerprint)
+    own = {label: pin.setup for label, pin in pins.items() if not pin.is_native}
+    for label, setup in (own | {"Now": current}).items():
+        bare = replace(setup, sizes={other: n for other, n in setup.sizes.items() if other != name})
         if not any(map(bare.is_same, found.values())):
             found[label] = bare
     return found
 
 
 def measure_curves(
-    programs: ProgramCache,
-    pins: Sequence[Setup],
+    worker: Worker,
+    pins: Mapping[str, Run],
     current: Setup,
     name: str,
     values: Sequence[int],
@@ -76,10 +74,11 @@ def measure_curves(
     setups, rows, left_out = _setups(pins, current, name), [], {}
     for place, (label, setup) in enumerate(setups.items()):
         try:
+            revived = with_its_shaders(setup)
             for done, value in enumerate(_possible(setup, name, values)):
                 step("Sweeping", (place + done / len(values)) / len(setups))
-                point = replace(setup, sizes=setup.sizes | {name: value})
-                rows.append((label, value, *_measure(programs, point)))
+                point = replace(revived, sizes=setup.sizes | {name: value})
+                rows.append((label, value, *_measure(worker, point)))
         except Cancelled:
             raise
         except LabError as error:
@@ -91,15 +90,13 @@ def measure_curves(
 def _possible(setup: Setup, name: str, values: Sequence[int]) -> list[int]:
     if name not in adjustable(setup.graph):
         raise LabError(f"Its graph has no {name}.")
-    if fingerprint(setup.graph) != setup.fingerprint:
-        raise LabError("Its shaders or weights have changed since it was pinned.")
     symbol, unmet = adjustable(setup.graph)[name], unmet_condition(setup.graph)
     within = (value for value in values if symbol.min <= value <= symbol.max)
     return [value for value in within if not unmet(setup.sizes | {name: value})]
 
 
-def _measure(programs: ProgramCache, point: Setup) -> tuple[float, float, int, int, str]:
-    program = programs.get(point)
+def _measure(worker: Worker, point: Setup) -> tuple[float, float, int, int, str]:
+    program = worker.program(point)
     executor, inputs = program._executor, program.example_inputs(**point.sizes)
     time, spread = time_on_gpu(executor, inputs)
     size = live_bytes(executor, executor.signature.bind(inputs))

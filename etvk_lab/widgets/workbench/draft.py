@@ -6,7 +6,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -18,10 +18,10 @@ from ...graph.graph import Graph, rebuild
 from ...graph.nodes import Value
 from ...graph.serialize import encoding
 from ...graph.serialize.description import describe
-from .fills import filled, resized
+from .fills import Fill, filled, resized
 from .notation import declared_dims, parse_argument, parse_shape
 
-KINDS = ("input", "scalar", "constant", "state")
+DeclaredKind = Literal["input", "scalar", "constant", "state"]
 _STEMS = {"self": "x", "input": "x", "start_pos": "pos"}
 
 
@@ -29,11 +29,11 @@ _STEMS = {"self": "x", "input": "x", "start_pos": "pos"}
 class Declaration:
     """An input, scalar, constant or state. `shape` is text, and `fill` is a constant's contents."""
 
-    kind: str
+    kind: DeclaredKind
     name: str = ""
     shape: str = ""
     dtype: str = "float32"
-    fill: str = "random"
+    fill: Fill = "random"
 
 
 Arguments = Mapping[str, str | Declaration]
@@ -63,7 +63,7 @@ class Draft:
         self.names = {*graph.values, *graph.symbols, *(node.name for node in graph.nodes)}
 
     def declarations(self, kind: str) -> list[dict[str, Any]]:
-        check_choice("kind of declared value", kind, KINDS)
+        check_choice("kind of declared value", kind, get_args(DeclaredKind))
         return self.description["inputs" if kind == "scalar" else f"{kind}s"]
 
     def free_name(self, stem: str) -> str:

@@ -1,332 +1,203 @@
-"""A graph that is measured again, in the background, whenever it or its options change."""
+"""The owner of a Workbench's state. It measures the graph again whenever that changes."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import os
-import warnings
-from collections import deque
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-import pandas as pd
-
-from ...base.errors import LabError, suggest
-from ...base.files import Location, user_path
-from ...base.options import OPTION_NAMES
-from ...etvk.pte.to_pte import warn_of
+from ...base.errors import LabError, check_choice
+from ...base.files import Location
 from ...graph.graph import Graph
-from ...graph.serialize.python_source import to_python
-from ...importers.load import load
-from ...measure.check import Check
-from ...measure.profile import Profile
 from . import edits
-from .curves import Curves, measure_curves, swept_values
-from .native_runs import NativeRun, measure_natively, read_dump, save_pte
-from .programs import ProgramCache
-from .ranges import adjustable, checked_sizes, settled_sizes
-from .runs import Run, comparison, measure_run
-from .setups import Setup, fingerprint
-from .worker import Cancelled, Step, Worker
-
-_MAX_UNDONE = 100
+from .curves import measure_curves, swept_values
+from .native_runs import measure_natively, read_dump
+from .ranges import checked_sizes
+from .runs import check_run, time_run
+from .setups import Setup, fingerprint, with_its_shaders
+from .state import State
+from .worker import Cancelled, Result, Step, Worker
 
 
-class Experiment(Worker):
-    """The Workbench's graph, undo history and runs."""
+class Experiment:
+    """Hold `lock` from reading the state until the change that rests on it."""
 
-    def __init__(self, graph: Graph | None = None, /, **settings: Any) -> None:
-        Worker.__init__(self)
-        self.pins: list[Run] = []
-        self.automatic = True
-        """Whether a change starts a run."""
-        self._setup = Setup(Graph(), {}, source="", fingerprint={})
-        self._past: deque[Setup] = deque(maxlen=_MAX_UNDONE)
-        self._future: list[Setup] = []
-        self._run: Run | None = None
-        self._previous: Run | None = None
-        self._curves: Curves | None = None
-        self._failure: Exception | None = None
-        self._programs = ProgramCache()
-        self._is_released = False
-        self._graphs_adopted = 0
-        with self._lock:
-            self._setup = self._adopted(Graph() if graph is None else graph)
-            self.set(**settings)
-            self._past.clear()
+    def __init__(self, on_change: Callable[[State], None]) -> None:
+        self.lock, self.worker = threading.RLock(), Worker()
+        self._state, self._on_change = State(Setup.now(Graph(), {}, "")), on_change
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    def apply(self, transition: Callable[[State], State]) -> None:
+        """Every change of the state goes through here."""
+        with self.lock:
+            self._state = transition(self._state)
+            self._on_change(self._state)
+
+    def update(self, **fields: Any) -> None:
+        self.apply(lambda state: replace(state, **fields))
 
     # The graph, its options and its sizes
 
-    @property
-    def graph(self) -> Graph:
-        """It carries the options, so `lab.compile(graph)` gives what is measured here."""
-        return self._setup.graph
+    def move(self, transition: Callable[[State], State], may_run: bool = True) -> None:
+        """A transition to another setup, which takes its ops, files and weights as they are now."""
+        with self.lock:
+            state = transition(self.state)
+            self.apply(lambda _: state.arrived_at(state.setup.changed()))
+            if not self.state.is_runnable:
+                self.release()
+            elif self.state.automatic and may_run:
+                self._measure()
 
-    @graph.setter
-    def graph(self, graph: Graph) -> None:
-        self._adopt(graph)
+    def edit(self, graph: Graph, sizes: Mapping[str, int] | None = None) -> None:
+        setup = self.state.setup
+        edited = setup.changed(graph, sizes or setup.sizes | setup.asked)
+        self.move(lambda state: state.committed(edited))
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(self.graph.options)
+    def set(self, options: Mapping[str, Any], numbers: Mapping[str, int]) -> None:
+        setup = self.state.setup
+        graph, wanted = setup.graph, setup.sizes | setup.asked
+        sizes = checked_sizes(graph, wanted, numbers) if numbers else setup.sizes
+        if options:
+            graph = edits.with_options(graph, {**graph.options, **options})
+        changed = replace(setup.changed(graph, sizes), asked={**wanted, **numbers})
+        self.move(lambda state: state.committed(changed))
 
-    @property
-    def sizes(self) -> dict[str, int]:
-        """The value of each dim and scalar."""
-        return dict(self._setup.sizes)
-
-    def set(self, /, **settings: Any) -> None:
-        """Change options of `compile`, dims and scalars, as in `set(storage="texture", S=5)`."""
-        with self._lock:
-            known = adjustable(self.graph)
-            if unexpected := settings.keys() - {*OPTION_NAMES, *known}:
-                name = next(iter(unexpected))
-                advice = suggest(name, [*OPTION_NAMES, *known])
-                raise LabError(f"{name!r} is not an option, a dim or a scalar.{advice}")
-            options = {name: settings[name] for name in settings if name not in known}
-            self._set(options, {name: settings[name] for name in settings if name in known})
-
-    def _set(self, options: dict[str, Any], numbers: dict[str, Any]) -> None:
-        graph, sizes = self.graph, checked_sizes(self.graph, self.sizes, numbers)
-        if graph.options | options != graph.options:
-            graph = edits.with_options(graph, graph.options | options)
-        self._commit(replace(self._setup, graph=graph, sizes=sizes))
-
-    def _adopted(self, graph: Graph, source: str = "") -> Setup:
+    def adopt(self, graph: Graph, source: str = "") -> None:
         if not isinstance(graph, Graph):
             raise LabError(
                 f"Expected a lab.Graph; got {type(graph).__name__}. "
                 "lab.trace makes one from a module, and lab.load from a file."
             )
-        # Staged attention has real score tensors, so that their alignment shows.
-        device = {name: value for name, value in self.options.items() if name == "device"}
-        own = edits.with_options(graph, {"attention": "staged", **device, **graph.options})
-        sizes = settled_sizes(own, graph.saved_sizes, {})
-        self._graphs_adopted += 1
-        return Setup(own, sizes, source=source or f"Graph {self._graphs_adopted}", fingerprint={})
-
-    def _adopt(self, graph: Graph, source: str = "") -> None:
-        with self._lock:
-            self._commit(self._adopted(graph, source))
-
-    def _edit(self, graph: Graph) -> None:
-        self._commit(replace(self._setup, graph=graph))
-
-    def _commit(self, setup: Setup) -> None:
-        if setup.graph is not self.graph or setup.sizes != self.sizes:
-            self._past.append(self._setup)
-            self._future.clear()
-        self._show(setup)
-
-    def _show(self, setup: Setup, may_run: bool = True) -> None:
-        graph = setup.graph
-        with contextlib.suppress(LabError):  # the run then fails with the reason
-            graph = edits.with_current_ops(graph)
-        sizes = settled_sizes(graph, setup.sizes, {})
-        self._setup = Setup(graph, sizes, source=setup.source, fingerprint=fingerprint(graph))
-        self._failure = None
-        if pinned := [pin for pin in self.pins if pin.is_same(self._setup) and not pin.is_native]:
-            self._run, self._previous = pinned[-1], None
-        if (self._run and self._run.graph.nodes != graph.nodes) or not self._is_runnable:
-            self._run = self._previous = None  # its figures belong on other nodes
-        if not self._is_runnable:
-            self.release()
-        if isinstance(setup, NativeRun):  # a run of the lab's would take its place
-            self._run, self._previous, may_run = setup, None, False
-        if self.automatic and self._is_runnable and may_run:
-            self._start()
-        else:
-            self.cancel()
-
-    def _refresh(self, may_run: bool = True) -> None:
-        """Notice what has changed under the graph: a shader, a tuning, a weight or a file."""
-        with self._lock:
-            if fingerprint(self.graph) != self._setup.fingerprint:
-                self._show(self._setup, may_run)
+        with self.lock:
+            options, count = self.state.setup.graph.options, self.state.adopted + 1
+            device = {"device": options["device"]} if "device" in options else {}
+            # Staged attention has real score tensors, so that their alignment shows.
+            own = edits.with_options(graph, {"attention": "staged", **device, **graph.options})
+            setup = Setup.now(own, graph.saved_sizes, source or f"Graph {count}")
+            view: dict[str, Any] = {"adopted": count, "selected": None, "opened": frozenset()}
+            self.move(lambda state: replace(state.committed(setup), **view))
 
     def undo(self) -> None:
-        """Take back the last edit, or change of options or sizes."""
-        with self._lock:
-            if self._past:
-                self._future.append(self._setup)
-                self._show(self._past.pop())
+        if self.state.past:
+            self.move(State.undone)
 
     def redo(self) -> None:
-        with self._lock:
-            if self._future:
-                self._past.append(self._setup)
-                self._show(self._future.pop())
+        if self.state.future:
+            self.move(State.redone)
 
-    # Files
+    def restore(self, name: str) -> None:
+        """Go back to a pin. It shows its own results, whatever has changed since."""
+        check_choice("pin", name, self.state.pins)
+        pin = self.state.pins[name]
+        setup = with_its_shaders(pin.setup)
+        shown: dict[str, Any] = {"run": pin, "previous": None, "seen": fingerprint(setup.graph)}
+        self.apply(lambda state: replace(state.committed(setup).arrived_at(setup), **shown))
 
-    def load(self, path: str | os.PathLike[str], data: Any = None) -> None:
-        """Open what `lab.load` opens. `undo` brings back the graph that was here."""
-        self._adopt(load(path, data), user_path(path).name)
+    def refresh(self, may_run: bool = True) -> None:
+        """Notice what has changed under the graph: a shader, a tuning, a weight or a file."""
+        with self.lock:
+            if fingerprint(self.state.setup.graph) != self.state.seen:
+                self.move(lambda state: state, may_run)
 
-    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write the graph, its options and its sizes to an `.etvk` file, or export a `.pte`."""
-        file = user_path(path)
-        if file.suffix not in (".etvk", ".pte"):
-            raise LabError(f"A saved graph's name ends in .etvk or .pte; got {file.name!r}.")
-        if os.path.lexists(file) and not overwrite:
-            raise LabError(f"{path} exists. Choose another name, or pass overwrite=True.")
-        if file.suffix == ".pte":
-            warn_of(save_pte(self.graph, file), stacklevel=2)
-            return
-        twin = edits.with_options(self.graph, self.options)
-        twin.saved_sizes = self.sizes
-        twin.save(file)
+    # Work in the background
 
-    def to_python(self) -> str:
-        """Code that rebuilds the graph and compiles it with the options."""
-        return to_python(self.graph, taken=self._names_in_use())
+    def submit(self, label: str, work: Callable[[Step], Result]) -> Future[Result]:
+        """To change the state, `work` takes the lock and then a step, which may cancel it."""
 
-    def _names_in_use(self) -> list[str]:
-        """For a view: the user's variables, which generated code must leave alone."""
-        return []
+        def step(label: str, done: float) -> None:
+            with self.lock:
+                if epoch != self.state.epoch:
+                    raise Cancelled
+                self.update(progress=(label, done))
 
-    # Runs
-
-    @property
-    def _is_runnable(self) -> bool:
-        return bool(self.graph.outputs or any(node.mutated for node in self.graph.nodes))
-
-    @property
-    def _is_current(self) -> bool:
-        return bool(self._run and self._run.is_same(self._setup))
-
-    def start(self) -> None:
-        """Begin a run, in place of any that is under way."""
-        with self._lock:
-            self._refresh(may_run=False)
-            if self._is_current:  # what the user has changed, if anything, cannot be seen from here
-                self.release()
-            self._start()
-
-    def _start(self) -> None:
-        def work(step: Step) -> None:
-            run, failure = None, None
+        def job() -> Result:
             try:
-                run = measure_run(self._programs.get_as_new(setup), setup, step)
-            except Exception as error:  # whatever it is, the user must get to see it
-                failure = error
-            with self._lock:
-                step("Drawing", 1)
-                self._previous, self._run, self._failure = self._run, run, failure
+                step(label, 0.05)
+                return work(step)
+            finally:
+                self.apply(lambda now: replace(now, progress=None) if now.epoch == epoch else now)
 
-        setup, self._failure, self._is_released = self._setup, None, False
-        self._epoch += 1
-        self._submit("Compiling", work)
+        with self.lock:
+            epoch = self.state.epoch
+            self.update(progress=self.state.progress or (label, 0))
+            return self.worker.submit(job)
+
+    def _deliver(self, step: Step, done: float, transition: Callable[[State], State]) -> None:
+        with self.lock:
+            step("Drawing", done)
+            self.apply(transition)
+
+    def cancel(self) -> None:
+        self.apply(State.cancelled)
 
     def release(self) -> None:
-        """Free the device memory. The next run compiles again."""
-        with self._lock:
-            self._job, self._is_released = self._thread.submit(self._programs.close), True
+        with self.lock:
+            self.worker.submit(self.worker.close_program)
+            self.update(is_released=True)
 
-    @property
-    def run(self) -> Run:
-        """The measurements of the graph as it is now. It waits for them, or raises what failed."""
-        self._refresh()
-        self.wait()
-        if not self._is_current and self._failure is None:
-            self.start()
-            self.wait()
-        if self._failure is not None:
-            raise self._failure
-        if self._run is None or not self._is_current:
-            raise Cancelled
-        return self._run
+    def start(self) -> None:
+        with self.lock:
+            if self.state.current:  # what the user has changed, if anything, cannot be seen
+                self.release()
+            self.move(lambda state: state, may_run=False)
+            self._measure()
 
-    @property
-    def profile(self) -> Profile:
-        return self.run.profile
-
-    @property
-    def check(self) -> Check:
-        if (check := self.run.check) is None:
-            raise LabError("An ETDump holds no results to check. start() runs the graph here.")
-        return check
-
-    def run_native(self, runner: Location | None = None, adb: bool | str | None = None) -> Run:
-        """Check and time the graph on ExecuTorch's runtime, as `lab.native` does.
-
-        The lab's own run is pinned, so that the two stand side by side.
-        """
-        self.wait()
-        self._start_native(runner, adb).result()
-        return self.run
-
-    def show_etdump(self, path: Location) -> Run:
-        """Show the run that an ETDump of this graph holds. `pin` keeps it."""
-        self._start_dump(path).result()
-        return self.run
-
-    def _start_native(self, runner: Location | None, adb: bool | str | None) -> Future[None]:
-        measure = functools.partial(measure_natively, runner=runner, adb=adb)
-        return self._start_other("Starting the runner", measure, pins_own=True)
-
-    def _start_dump(self, path: Location) -> Future[None]:
-        return self._start_other("Reading the dump", lambda setup, step: read_dump(setup, path))
-
-    def _start_other(
-        self, label: str, measure: Callable[..., Run], pins_own: bool = False
-    ) -> Future[None]:
+    def _measure(self) -> None:
         def work(step: Step) -> None:
-            run = measure(setup, step=step)
-            with self._lock:
-                step("Drawing", 1)
-                own = self._run if self._is_current else None
-                if pins_own and own and not own.is_native and own not in self.pins:
-                    self.pins.append(own)
-                self._previous, self._run, self._failure = own, run, None
+            timed = None
+            try:
+                program = self.worker.program_as_new(setup)
+                run = timed = time_run(program, setup, step)
+                self._deliver(step, 0.7, lambda state: state.measured(run))
+                checked = check_run(program, run, step)
+                self._deliver(step, 1, lambda state: state.checked(run, checked))
+            except Exception as error:  # whatever it is, the user must get to see it
+                failure = error
+                self._deliver(step, 1, lambda state: replace(state, run=timed, failure=failure))
 
-        with self._lock:
-            self._refresh()
-            setup = self._setup
-            return self._submit(label, work)
+        setup = self.state.setup
+        self.update(is_released=False)
+        self.submit("Compiling", work)
 
-    def _read(self, setup: Setup, name: str) -> tuple[Any, list[str]]:
-        """A value's elements for a run's inputs, and any warnings about where they came from."""
-        if setup.graph[name].kind == "constant":
-            return setup.graph[name].data, []
-        program = self._programs.get_as_new(setup)
-        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as log:
-            elements = program.read(name, *program.example_inputs(**setup.sizes))
-        return elements, [str(warning.message) for warning in log]
+    def run_native(self, runner: Location | None, adb: bool | str | None) -> Future[None]:
+        """The lab's own run is pinned, so that the two stand side by side."""
 
-    def pin(self) -> Run:
-        """Keep the current run, to compare others with."""
-        run = self.run
-        with self._lock:
-            if run not in self.pins:
-                self.pins.append(run)
-            self._changed()
-        return run
+        def work(step: Step) -> None:
+            run = measure_natively(setup, runner, adb, step)
+            with self.lock:
+                if (own := self.state.current) and not own.is_native:
+                    self._deliver(step, 1, lambda state: state.pinned(own))
+                self._deliver(step, 1, lambda state: state.measured(run))
 
-    def compare(self) -> pd.DataFrame:
-        """A row for each pinned run: the settings that differ, and its time against the first's."""
-        return comparison(self.pins)
+        setup = self._present_setup()
+        return self.submit("Starting the runner", work)
 
-    def sweep(self, name: str, up_to: int | None = None) -> pd.DataFrame:
-        """Time and memory against a dim or scalar, for each pin and the current settings."""
-        self._start_sweep(name, up_to).result()
-        assert self._curves
-        return self._curves.table
+    def show_dump(self, path: Location) -> Future[None]:
+        def work(step: Step) -> None:
+            run = read_dump(setup, path)
+            self._deliver(step, 1, lambda state: state.measured(run))
 
-    def _start_sweep(self, name: str, up_to: int | None) -> Future[None]:
+        setup = self._present_setup()
+        return self.submit("Reading the dump", work)
+
+    def sweep(self, name: str, up_to: int | None) -> Future[None]:
         def work(step: Step) -> None:
             try:
-                curves = measure_curves(self._programs, pins, setup, name, values, step)
+                curves = measure_curves(self.worker, pins, setup, name, values, step)
             finally:
-                self._programs.close()  # it has grown to serve every size
-            with self._lock:
-                self._curves = curves
+                self.worker.close_program()  # it has grown to serve every size
+            self._deliver(step, 1, lambda state: replace(state, curves=curves))
 
-        with self._lock:
-            self._refresh()
-            pins, setup = tuple(self.pins), self._setup
-            values = swept_values(setup, name, up_to)
-            return self._submit("Sweeping", work)
+        setup, pins = self._present_setup(), self.state.pins
+        values = swept_values(setup, name, up_to)
+        return self.submit("Sweeping", work)
+
+    def _present_setup(self) -> Setup:
+        if fingerprint(self.state.setup.graph) != self.state.setup.fingerprint:
+            self.move(lambda state: state)
+        return self.state.setup

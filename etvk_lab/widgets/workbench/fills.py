@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Literal, cast, get_args
 
 import torch
 
 from ...base.errors import LabError, check_choice
 from ...models.decoder import rotary_angles
 
-TABLES = ("cosines", "sines", "HF cosines", "HF sines", "cos and sin")
+Table = Literal["cosines", "sines", "HF cosines", "HF sines", "cos and sin"]
 """For rotary embeddings. Hugging Face's hold each angle twice, and the last holds pairs."""
-FILLS = ("random", "ones", "zeros", *TABLES)
+Fill = Literal["random", "ones", "zeros", Table]
+TABLES, FILLS = get_args(Table), get_args(Fill)
 _MAX_ELEMENTS = 2**28  # a slip of a finger should not exhaust the host's memory
 
 
@@ -31,7 +33,7 @@ def _new_generator() -> torch.Generator:
     return generator
 
 
-def filled(fill: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def filled(fill: Fill, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     check_choice("fill", fill, FILLS)
     _check_size(shape)
     if fill in ("ones", "zeros"):
@@ -44,7 +46,7 @@ def filled(fill: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return (torch.randn(shape, generator=_new_generator()) * scale).to(dtype)
 
 
-def _table(fill: str, shape: Sequence[int]) -> torch.Tensor:
+def _table(fill: Fill, shape: Sequence[int]) -> torch.Tensor:
     rank = 3 if fill == "cos and sin" and len(shape) > 2 else 2
     is_paired = fill not in ("cosines", "sines")
     if len(shape) < 2 or (is_paired and math.prod(shape[1 - rank :]) % 2):
@@ -60,7 +62,7 @@ def _table(fill: str, shape: Sequence[int]) -> torch.Tensor:
     return table.reshape(shape[-rank:]).expand(shape).contiguous()
 
 
-def fill_of(data: torch.Tensor) -> str:
+def fill_of(data: torch.Tensor) -> Fill:
     """The fill that is most like a constant's elements."""
     if not data.numel() or data.is_complex():
         return "random"
@@ -69,10 +71,10 @@ def fill_of(data: torch.Tensor) -> str:
         if not (first == number).all():
             continue
         if (data == number).all():
-            return fill
+            return cast(Fill, fill)
         if data.dim() == 2 and data.is_floating_point() and data.abs().max() <= 1:
             half = data.shape[1] // 2
-            return f"HF {table}" if torch.equal(data[:, :half], data[:, half:]) else table
+            return cast(Fill, f"HF {table}" if data[:, :half].equal(data[:, half:]) else table)
     return "random"
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+import warnings
 
 import torch
 
@@ -13,9 +13,12 @@ from ...base.text import show_bytes, show_microseconds, show_number
 from ...codegen.formats import padding_multiples
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value
+from ..base import Payload
 from .fills import fill_of
 from .palette import node_fields
 from .runs import Run
+from .setups import Setup
+from .worker import Worker
 
 _ROWS_SHOWN, _COLUMNS_SHOWN = 8, 8
 
@@ -29,13 +32,13 @@ def selection(graph: Graph, name: str | None) -> tuple[Node | None, Value | None
     return None, value
 
 
-def inspected(graph: Graph, name: str | None, run: Run | None) -> dict[str, Any]:
+def inspected(graph: Graph, name: str | None, run: Run | None) -> Payload:
     """`run` is None unless it is of this very graph."""
     node, value = selection(graph, name)
     subject = node or value
     if subject is None:
         return {}
-    shown: dict[str, Any] = {"name": subject.name, "value": value and _value(graph, value, run)}
+    shown: Payload = {"name": subject.name, "value": value and _value(graph, value, run)}
     if node:
         return shown | {
             "kind": node.op.name.removesuffix(".default"),
@@ -53,7 +56,7 @@ def inspected(graph: Graph, name: str | None, run: Run | None) -> dict[str, Any]
     return shown | {"kind": value.kind, "declared": declared}
 
 
-def _value(graph: Graph, value: Value, run: Run | None) -> dict[str, Any]:
+def _value(graph: Graph, value: Value, run: Run | None) -> Payload:
     layout = graph.options.get("layouts", {}).get(value.name, Layout())
     multiples = padding_multiples(value.shape, layout.pad)
     stored = ""
@@ -77,10 +80,11 @@ def _value(graph: Graph, value: Value, run: Run | None) -> dict[str, Any]:
             {"size": str(n), "multiple": m} for n, m in zip(value.shape, multiples, strict=True)
         ],
         "stored": stored,
+        "native": bool(run and run.is_native),
     }
 
 
-def _measured(node: Node, run: Run) -> dict[str, Any]:
+def _measured(node: Node, run: Run) -> Payload:
     hosts = [host for host, members in run.members.items() if node.name in members]
     partners = {name: None for host in hosts for name in run.members[host] if name != node.name}
     notes = []
@@ -110,7 +114,17 @@ def _measured(node: Node, run: Run) -> dict[str, Any]:
     return {"notes": notes, "partners": list(partners), "dispatches": dispatches}
 
 
-def preview(elements: Any, notes: list[str]) -> dict[str, Any]:
+def values(worker: Worker, setup: Setup, name: str) -> Payload:
+    """A value's elements for a run's inputs, and any warnings about where they came from."""
+    if (value := setup.graph[name]).kind == "constant":
+        return _preview(value.data, [])
+    program = worker.program_as_new(setup)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as log:
+        elements = program.read(name, *program.example_inputs(**setup.sizes))
+    return _preview(elements, [str(warning.message) for warning in log])
+
+
+def _preview(elements: object, notes: list[str]) -> Payload:
     """A tensor's first matrix, cut to a corner, and statistics of the whole."""
     tensor = torch.as_tensor(elements)
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Literal, NotRequired, TypedDict
 
 from ...base.text import show_bytes, show_microseconds
 from ...codegen.dispatch import CONVERSION
@@ -14,8 +15,16 @@ from ...display.drawing import Mark
 from ...display.style import BLUE, GREEN, ORANGE, RED
 from .runs import Run
 
-COLOURINGS = ("latency", "memory", "error", "runs on", "plain")
+Colouring = Literal["latency", "memory", "error", "runs on", "plain"]
 _ERROR_DECADES = (-8, -2)
+
+
+class Key(TypedDict):
+    """An entry of a legend."""
+
+    text: str
+    colour: NotRequired[str]
+    kind: NotRequired[Literal["fused", "badge"]]
 
 
 def fused_groups(run: Run) -> list[tuple[str, ...]]:
@@ -31,7 +40,7 @@ def fused_groups(run: Run) -> list[tuple[str, ...]]:
 class Marker:
     """A fused group has one cost. All its members get the tint, and the last gets the figure."""
 
-    def __init__(self, run: Run, colouring: str) -> None:
+    def __init__(self, run: Run, colouring: Colouring) -> None:
         self.run, self.colouring = run, colouring
         self.hosts: defaultdict[str, list[str]] = defaultdict(list)
         for host, members in run.members.items():
@@ -49,42 +58,41 @@ class Marker:
         ending = {host for host in hosts if self.run.members.get(host, [host])[-1] in members}
         count = sum(self.conversions.get(host, 0) for host in ending)
 
-        def cost(costs: Mapping[str, float], colour: str, show: Callable[[float], str]) -> Any:
+        def cost(costs: Mapping[str, float], colour: str, show: Callable[[float], str]) -> Mark:
             shared, own = (sum(costs.get(host, 0) for host in each) for each in (hosts, ending))
             if not shared:
-                return ()
-            return colour, min(shared / max(costs.values()), 1) ** 0.7, show(own) if own else ""
+                return Mark()
+            return Mark(
+                colour, min(shared / max(costs.values()), 1) ** 0.7, show(own) if own else ""
+            )
 
-        tint: tuple[Any, ...] = ()
+        mark, on_cpu = Mark(), len(members & self.run.on_cpu.keys())
         if self.colouring == "latency":
-            tint = cost(self.microseconds, ORANGE, show_microseconds)
+            mark = cost(self.microseconds, ORANGE, show_microseconds)
         elif self.colouring == "memory":
-            tint = cost(self.bytes, BLUE, show_bytes)
+            mark = cost(self.bytes, BLUE, show_bytes)
         elif self.colouring == "error":
-            tint = self._error(box)
+            mark = self._error(box)
         elif self.colouring == "runs on" and box.kind in ("node", "collapsed"):
-            tint = (GREEN, 0.5, "")
-        colour, strength, figure = tint or ("", 0, "")
-        # Work that is not on the GPU must show, whatever the colouring.
-        if on_cpu := len(members & self.run.on_cpu.keys()):
-            colour, strength = (RED, 0.8) if self.colouring == "runs on" else (colour, strength)
-            figure = f"{on_cpu} on CPU" if box.kind == "collapsed" else "CPU"
-        return Mark(colour, strength, figure, f"⇄{count}" if count else "")
+            mark = Mark(RED, 0.8) if on_cpu else Mark(GREEN, 0.5)
+        if on_cpu:  # work that is not on the GPU must show, whatever the colouring
+            mark = replace(mark, figure=f"{on_cpu} on CPU" if box.kind == "collapsed" else "CPU")
+        return replace(mark, badge=f"⇄{count}" if count else "")
 
-    def _error(self, box: Box) -> tuple[Any, ...]:
+    def _error(self, box: Box) -> Mark:
         rows = [self.verdicts[name] for name in box.members if name in self.verdicts]
         errors = [row.own_error for row in rows if not math.isnan(row.own_error)]
         if not errors:
-            return ()
+            return Mark()
         figure = f"{max(errors):.0e}" if max(errors) else "exact"
         if not all(row.ok for row in rows):
-            return RED, 1.3, figure
+            return Mark(RED, 1.3, figure)
         low, high = _ERROR_DECADES
         share = (math.log10(max(*errors, 10.0**low)) - low) / (high - low)
-        return ORANGE, min(share, 1), figure
+        return Mark(ORANGE, min(share, 1), figure)
 
     @property
-    def legend(self) -> list[dict[str, str]]:
+    def legend(self) -> list[Key]:
         runtime = "ExecuTorch" if self.run.is_native else "PyTorch"
         keys = {
             "latency": [(ORANGE, "more time")],
@@ -92,7 +100,7 @@ class Marker:
             "error": [(ORANGE, "more error"), (RED, "differs from PyTorch")],
             "runs on": [(GREEN, "Vulkan"), (RED, f"{runtime} on the CPU")],
         }
-        legend = [{"colour": colour, "text": text} for colour, text in keys.get(self.colouring, ())]
+        legend = [Key(colour=colour, text=text) for colour, text in keys.get(self.colouring, ())]
         if fused_groups(self.run):
             legend.append({"kind": "fused", "text": "fused"})
-        return legend + ([{"kind": "badge", "text": "conversions"}] if self.conversions else [])
+        return legend + ([Key(kind="badge", text="conversions")] if self.conversions else [])

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from ...base.text import counted, show_bytes
 from ...display.cards import card_html
-from ...display.style import BLUE, GREEN, RED, escape, image_html
+from ...display.style import BLUE, GREEN, ORANGE, RED, escape, image_html
+from . import charts, results
+from .state import State
+
+_COLOURS = {"good": GREEN, "warning": ORANGE, "bad": RED, "": BLUE}
 
 
 def _section(title: str, note: str, html: str) -> str:
@@ -13,34 +16,34 @@ def _section(title: str, note: str, html: str) -> str:
     return f'<div style="margin-bottom:10px;font-size:12px">{heading}{html}</div>'
 
 
-def picture(drawing: str, settings: str, results: dict[str, Any], curves: dict[str, Any]) -> str:
-    """The graph, and beside it the figures and bars of `results.summary`, and any `charts`."""
+def picture(drawing: str, state: State) -> str:
+    """The graph, and beside it the current run's figures, bars and curves."""
     graph = image_html(drawing.encode(), "svg+xml", "The Workbench's graph")
-    if not results:
+    if (run := state.current) is None:
         return graph
-    time, peak, verdict = results["time"], results["peak"], results["verdict"]
-    outcome, colour = "", BLUE  # a run from an ETDump has no verdict
-    if verdict:
-        verb, colour = ("Matches", GREEN) if verdict["ok"] else ("Differs from", RED)
-        outcome = f"{verb} {verdict['against']}: {verdict['note']}"
-    title = f"{time['value']} on the GPU"
-    body = [_section(results["latency_title"], results["latency_note"], results["latency"])]
-    if "memory" in results:
-        title += f", {peak['value']} at peak"
-        body.append(_section("Memory per tensor", results["memory_note"], results["memory"]))
-    if curves.get("current"):
+    body = [_section(plot["title"], plot["note"], plot["bars"]) for plot in results.plots(run)]
+    if state.curves and state.curves.are_of(state.pins, state.setup):
         keys = (
             f'<div><span style="color:{key["colour"]}">■</span> {escape(key["text"])}</div>'
-            for key in curves["legend"]
+            for key in charts.legend(state.curves)
         )
-        charts = (image_html(svg.encode(), "svg+xml", "A curve") for svg in curves["charts"])
-        body.insert(0, _section("Curves", "", "".join((*keys, *charts))))
-    panel = card_html(
-        title,
-        " · ".join(filter(None, (outcome, results["cpu_note"], settings, results["device"]))),
-        "".join(body),
-        colour,
+        drawn = (image_html(s.encode(), "svg+xml", "A curve") for s in charts.drawn(state.curves))
+        body.insert(0, _section("Curves", "", "".join((*keys, *drawn))))
+    title = f"{results.show_time(run.profile.gpu_ms)} on the GPU"
+    title += f", {show_bytes(run.peak_bytes)} at peak" if run.peak_bytes else ""
+    verdict = results.verdict(run)
+    chosen = {
+        n: value for n, value in run.options.items() if n in run.graph.options or run.is_native
+    }
+    settings = (*chosen.items(), *(run.sizes.items() if run.has_sizes else ()))
+    facts = (
+        verdict["sentence"],
+        f"{counted(len(run.on_cpu), 'node')} on the CPU" if run.on_cpu else "",
+        ", ".join(f"{name}={value}" for name, value in settings if type(value) in (str, int, bool)),
+        run.profile.device,
     )
+    colour = _COLOURS[verdict["tone"]]
+    panel = card_html(title, " · ".join(filter(None, facts)), "".join(body), colour)
     column = "display:inline-block;vertical-align:top;max-height:760px;overflow:auto;width:"
     return (
         f'<div><div style="{column}40%">{graph}</div><div style="{column}59%">{panel}</div></div>'

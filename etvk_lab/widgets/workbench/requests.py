@@ -5,86 +5,86 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
+
+from IPython.core.getipython import get_ipython
 
 from ...base.errors import LabError, check_choice
 from ...base.files import user_path
 from ...base.options import Layout
+from ...base.sizes import Dim
 from ...base.text import shortened
 from ...graph.graph import Graph
+from ...graph.nodes import Value
 from ...graph.serialize.description import find_op
+from ...graph.serialize.python_source import to_python
 from ...importers.load import load
 from ...models.presets import PRESETS
 from ...runtime.replacements import editable_copy
-from . import edits, palette
+from ..base import Payload
+from . import edits, files, inspector, palette
+from .controls import SHADER_FOLDER
 from .draft import Arguments, Declaration
 from .experiment import Experiment
-from .inspector import preview, selection
-from .marks import COLOURINGS
-from .native_runs import save_pte
+from .inspector import selection
+from .marks import Colouring
 from .ranges import adjustable
 from .runs import Run
+from .state import State
 from .worker import Step
 
-_MODEL_SUFFIXES = (".etvk", ".pte", ".pt2", ".ptd", ".etdp", ".etdump")
 _MAX_LISTED = 200
-SHADER_FOLDER = "edited_shaders"
-_EXPERIMENT_METHODS = ("start", "cancel", "release", "undo", "redo", "to_python")
-"""Requests that the experiment answers by itself."""
+_OF_THE_EXPERIMENT = {
+    "undo",
+    "redo",
+    "restore",
+    "start",
+    "cancel",
+    "release",
+    "run_native",
+    "sweep",
+}
 
 
 def _arguments(given: dict[str, Any]) -> Arguments:
     return {name: Declaration(**a) if isinstance(a, dict) else a for name, a in given.items()}
 
 
-@dataclass
-class ViewState:
-    """How the page shows the graph. None of it changes what is measured."""
-
-    selected: str | None = None
-    opened: set[str] = field(default_factory=set)
-    """Nodes whose layers are drawn in full, though the others are collapsed."""
-    collapsed: bool = True
-    colouring: str = COLOURINGS[0]
-
-
 class Requests:
-    def __init__(self, bench: Experiment, view: ViewState) -> None:
-        self._bench, self._view = bench, view
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
 
-    def _handler(self, name: str) -> Callable[..., Any]:
-        if name in _EXPERIMENT_METHODS:
-            return getattr(self._bench, name)
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        if name in _OF_THE_EXPERIMENT:
+            return getattr(self._experiment, name)
         if name.startswith("_") or not hasattr(Requests, name):
             raise LabError(f"The Workbench has no request {name!r}.")
         return getattr(self, name)
 
     @property
+    def _state(self) -> State:
+        return self._experiment.state
+
+    @property
     def _graph(self) -> Graph:
-        return self._bench.graph
+        return self._state.setup.graph
 
     @property
     def _run(self) -> Run:
-        if self._bench._run is None or not self._bench._is_current:
+        if (run := self._state.current) is None:
             raise LabError("The graph has changed since it was measured. Run it first.")
-        return self._bench._run
+        return run
 
     # Options and runs
 
     def option(self, name: str, value: object) -> None:
-        self._bench._set({name: value}, {})
+        self._experiment.set({name: value}, {})
 
     def resize(self, name: str, value: int) -> None:
         check_choice("dim or scalar", name, adjustable(self._graph))
-        self._bench._set({}, {name: value})
-
-    def refresh(self) -> None:
-        """Every request first looks for what has changed, and this one does no more."""
-
-    def sweep(self, name: str, up_to: int | None) -> Future[None]:
-        return self._bench._start_sweep(name, up_to)
+        self._experiment.set({}, {name: value})
 
     def pad(self, dim: str, multiple: int) -> None:
         pad = {**self._graph.options.get("pad", {}), dim: multiple}
@@ -97,35 +97,34 @@ class Requests:
         layout = replace(layout, pad=axes, **changes)
         self.option("layouts", layouts if layout == Layout() else layouts | {name: layout})
 
+    def refresh(self) -> None:
+        """Every request first looks for what has changed, and this one does no more."""
+
     def automatic(self, on: bool) -> None:
-        self._bench.automatic = bool(on)
-        if on and self._bench._is_runnable and not self._bench._is_current:
-            self._bench.start()
+        self._experiment.update(automatic=bool(on))
+        if on and self._state.is_runnable and not self._state.current:
+            self._experiment.start()
 
     def pin(self) -> None:
-        if self._run not in self._bench.pins:
-            self._bench.pins.append(self._run)
+        self._experiment.apply(lambda state: state.pinned(self._run))
 
-    def run_native(self, runner: str | None, adb: bool | str) -> Future[None]:
-        return self._bench._start_native(runner, adb)
+    def rename_pin(self, old: str, new: str) -> None:
+        self._experiment.apply(lambda state: state.pin_renamed(old, new))
 
-    def unpin(self, index: int) -> None:
-        del self._bench.pins[index]
-
-    def restore(self, index: int) -> None:
-        self._bench._commit(self._bench.pins[index])
+    def unpin(self, name: str) -> None:
+        self._experiment.apply(lambda state: state.unpinned(name))
 
     # Edits
 
     def _edit(self, graph: Graph, selected: str | None) -> None:
-        self._view.selected = selected
-        self._bench._edit(graph)
+        self._experiment.edit(graph)
+        self._experiment.update(selected=selected)
 
-    def declare(self, **declaration: str) -> None:
+    def declare(self, **declaration: Any) -> None:
         graph = edits.declare(self._graph, Declaration(**declaration))
         self._edit(graph, (graph.values.keys() - self._graph.values.keys()).pop())
 
-    def redeclare(self, **declaration: str) -> str:
+    def redeclare(self, **declaration: Any) -> str:
         """Says which other declared tensors changed with it."""
         name, before = declaration["name"], self._graph
         self._edit(edits.redeclare(before, Declaration(**declaration)), name)
@@ -138,7 +137,7 @@ class Requests:
 
     def draft(self, op: str, chosen: dict[str, Any]) -> list[dict[str, Any]]:
         """A new node reads what is selected, or else the graph's last output."""
-        node, value = selection(self._graph, self._view.selected)
+        node, value = selection(self._graph, self._state.selected)
         sources = node.outputs if node else [value] if value else self._graph.outputs[-1:]
         tensors = [source for source in sources if source.is_tensor and not chosen]
         return palette.draft_fields(self._graph, find_op(op), tensors, _arguments(chosen))
@@ -168,20 +167,19 @@ class Requests:
     # Looking
 
     def select(self, name: str | None) -> None:
-        self._view.selected = name
+        self._experiment.update(selected=name)
         if node := selection(self._graph, name)[0]:
             self.expand(node.name)
 
     def expand(self, name: str) -> None:
-        self._view.opened.add(name)
+        self._experiment.update(opened=self._state.opened | {name})
 
     def collapse(self, on: bool) -> None:
-        self._view.collapsed = bool(on)
-        self._view.opened.clear()
+        self._experiment.update(collapsed=bool(on), opened=frozenset())
 
-    def colour(self, colouring: str) -> None:
-        check_choice("colouring", colouring, COLOURINGS)
-        self._view.colouring = colouring
+    def colour(self, colouring: Colouring) -> None:
+        check_choice("colouring", colouring, get_args(Colouring))
+        self._experiment.update(colouring=colouring)
 
     def search(self, text: str) -> list[dict[str, str]]:
         named = {value.name: value.type for value in self._graph.values.values()}
@@ -210,23 +208,26 @@ class Requests:
         self.option("shaders", folder)
         return str(file)
 
-    def values(self, name: str) -> Future[dict[str, Any]]:
-        bench, setup = self._bench, self._bench._setup
-        return bench._submit("Reading values", lambda _: preview(*bench._read(setup, name)))
+    def values(self, name: str) -> Future[Payload]:
+        worker, setup = self._experiment.worker, self._state.setup
+        return self._experiment.submit("Reading", lambda _: inspector.values(worker, setup, name))
+
+    def to_python(self) -> str:
+        variables = shell.user_ns if (shell := get_ipython()) else {}
+        taken = [name for name, item in variables.items() if not isinstance(item, Value | Dim)]
+        return to_python(self._graph, taken=taken)
 
     # Files
 
     def _replace(self, label: str, source: str, make: Callable[[], Graph]) -> Future[None]:
-        bench = self._bench
-
         def work(step: Step) -> None:
             graph = make()
-            with bench._lock:
+            with self._experiment.lock:
                 step(label, 1)
-                bench._adopt(graph, source)
+                self._experiment.adopt(graph, source)
 
-        bench.cancel()
-        return bench._submit(label, work)
+        self._experiment.cancel()
+        return self._experiment.submit(label, work)
 
     def preset(self, name: str) -> Future[None]:
         check_choice("preset", name, PRESETS)
@@ -234,36 +235,25 @@ class Requests:
 
     def open(self, path: str, data: str = "") -> Future[None]:
         """As Save adds a suffix, so this may leave it out."""
-        files = (user_path(path + suffix) for suffix in ("", *_MODEL_SUFFIXES))
-        file = next(filter(os.path.isfile, files), user_path(path))
-        if file.suffix in (".etdp", ".etdump"):
-            return self._bench._start_dump(file)
+        choices = (user_path(path + suffix) for suffix in ("", *files.SUFFIXES))
+        file = next(filter(os.path.isfile, choices), user_path(path))
+        if file.suffix in files.DUMP_SUFFIXES:
+            return self._experiment.show_dump(file)
         return self._replace("Opening the file", file.name, lambda: load(file, data or None))
 
-    def save(self, path: str, overwrite: bool = False) -> dict[str, Any] | Future[dict[str, Any]]:
+    def save(self, path: str, overwrite: bool = False) -> Payload | Future[Payload]:
+        def work(_: Step | None) -> Payload:
+            notes = files.save(setup, path, overwrite)
+            return {"path": path, "exists": False, "notes": [*map(str, notes)]}
+
         if not Path(path).name:
             raise LabError("Give the file a name.")
-        path = path if Path(path).suffix in _MODEL_SUFFIXES else f"{path}.etvk"
+        setup = self._state.setup
+        path = path if Path(path).suffix in files.SUFFIXES else f"{path}.etvk"
         if path.endswith((".etvk", ".pte")) and os.path.exists(user_path(path)) and not overwrite:
             return {"path": path, "exists": True}
-        saved, graph = {"path": path, "exists": False}, self._graph
-        if path.endswith(".pte"):  # an export takes seconds, so it runs in the background
-            return self._bench._submit(
-                "Exporting", lambda _: saved | {"notes": [*map(str, save_pte(graph, path))]}
-            )
-        self._bench.save(path, overwrite)
-        return saved
+        # An export takes seconds, so it runs in the background.
+        return self._experiment.submit("Exporting", work) if path.endswith(".pte") else work(None)
 
-    def files(self, folder: str) -> list[dict[str, Any]]:
-        """The folders and model files in a folder of the kernel's."""
-        try:
-            paths = sorted(user_path(folder or ".").iterdir())
-            listed: list[dict[str, Any]] = [
-                {"name": path.name, "folder": path.is_dir()}
-                for path in paths
-                if not path.name.startswith(".")
-                and (path.suffix in _MODEL_SUFFIXES or path.is_dir())
-            ]
-        except OSError as error:
-            raise LabError(f"Cannot list {folder}: {error.strerror}.") from error
-        return sorted(listed, key=lambda entry: entry["folder"])[:_MAX_LISTED]
+    def files(self, folder: str) -> list[Payload]:
+        return files.listing(folder or ".")[:_MAX_LISTED]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, TypedDict
 
 import pandas as pd
 
@@ -13,7 +13,8 @@ from ...base.options import Layout
 from ...base.text import counted, show_bytes, show_microseconds, show_number
 from ...display.bars import Bar, bars_html, latency_bars, latency_note, layer_pattern, summed
 from ...display.style import GREY, KIND_COLOURS
-from ...measure.memory import MemoryReport, kind_of
+from ...measure.memory import kind_of
+from ..base import Payload
 from .native_runs import NativeRun
 from .runs import Run, verdict_on_time
 from .setups import differing_settings, graph_names
@@ -22,29 +23,43 @@ _MAX_BARS = 60
 _MAX_COMPARED_KERNELS = 12
 
 
-def _time(milliseconds: float) -> str:
+class Verdict(TypedDict):
+    tone: Literal["good", "warning", "bad", ""]
+    value: str
+    note: str
+    sentence: str
+    node: str | None
+
+
+class Plot(TypedDict):
+    title: str
+    note: str
+    bars: str
+
+
+def show_time(milliseconds: float) -> str:
     return show_microseconds(1000 * milliseconds)
 
 
-def _verdict(run: Run) -> dict[str, Any] | None:
+def verdict(run: Run) -> Verdict:
     check = run.check
     if check is None:
-        return None
-    against = check.compared_with
+        note = "a dump holds no results" if run.is_native else ""
+        return Verdict(tone="", value="Not checked", note=note, sentence="", node=None)
     if check.ok:
         note = f"worst error {run.error:.1e}" if run.error else "exactly"
-        note = f"{note}. {check.not_compared}" if check.not_compared else note
-        return {"ok": True, "value": "Matches", "against": against, "note": note}
+        sentence = f"Matches {check.compared_with}: {note}. {check.not_compared}".strip()
+        return Verdict(tone="good", value="✓ Matches", note=note, sentence=sentence, node=None)
+    if check.first_bad is None:
+        note, sentence = "nothing is finite", f"Not compared: {check.problem}."
+        node = check.first_non_finite
+        return Verdict(
+            tone="warning", value="Not compared", note=note, sentence=sentence, node=node
+        )
     wrong = check.table[~check.table["ok"].astype(bool)]["node"]
     node = check.first_bad if check.first_bad in set(wrong) else next(iter(wrong), check.first_bad)
-    return {
-        "ok": False,
-        "value": "Differs",
-        "against": against,
-        "note": f"first at {node}",
-        "node": node,
-        "problem": f"{check.problem}.",
-    }
+    note, sentence = f"first at {node}", f"Differs from {check.compared_with}: {check.problem}."
+    return Verdict(tone="bad", value="✗ Differs", note=note, sentence=sentence, node=node)
 
 
 def _leaders(run: Run) -> dict[str, str]:
@@ -106,10 +121,16 @@ def _memory_bars(run: Run) -> list[Bar]:
     return bars
 
 
-def _memory_note(run: Run, memory: MemoryReport) -> str:
-    total, saved = run.tensors["allocated_bytes"].sum(), memory.saved_bytes
-    reuse = f" Reuse saves {show_bytes(saved)}."
-    return f"Tensors, before reuse: {show_bytes(total)} in all.{reuse if saved else ''}"
+def plots(run: Run) -> list[Plot]:
+    native_note = "ExecuTorch's shaders, and its ops and copies on the CPU. Warm-up is left out."
+    note = native_note if run.is_native else latency_note(run.profile)
+    found = [Plot(title="Latency per dispatch", note=note, bars=bars_html(_latency_bars(run)))]
+    if run.memory:
+        total, saved = run.tensors["allocated_bytes"].sum(), run.memory.saved_bytes
+        note = f"Tensors, before reuse: {show_bytes(total)} in all. Padding is fainter."
+        note += f" Reuse saves {show_bytes(saved)}." if saved else ""
+        found.append(Plot(title="Memory per tensor", note=note, bars=bars_html(_memory_bars(run))))
+    return found
 
 
 def _slowest(run: Run) -> dict[str, str] | None:
@@ -123,68 +144,51 @@ def _slowest(run: Run) -> dict[str, str] | None:
     return {"node": _leaders(run).get(host, host), "time": show_microseconds(times[host])}
 
 
-def _change(before: int, after: int) -> str:
-    return (
-        f"{'+' if after > before else '−'}{show_bytes(abs(after - before))}"
-        if after != before
-        else ""
-    )
-
-
-def _memory_summary(run: Run, previous: Run | None) -> dict[str, Any]:
-    memory = run.memory
-    if memory is None:
-        return {"peak": {"value": "–", "note": "ExecuTorch does not say"}, "kinds": []}
+def _peak(run: Run, previous: Run | None) -> Payload:
+    if run.peak_bytes is None:
+        return {"value": "–", "note": "ExecuTorch does not say"}
     dims = ", ".join(f"{name} ≤ {dim.max}" for name, dim in run.graph.dims.items())
-    before = previous.peak_bytes if previous else None
+    more = run.peak_bytes - previous.peak_bytes if previous and previous.peak_bytes else 0
     return {
-        "peak": {
-            "value": show_bytes(memory.peak_bytes),
-            "note": f"planned for {dims}" if dims else "after reuse",
-            "change": _change(before, memory.peak_bytes) if before is not None else "",
-        },
-        "kinds": [
-            {
-                "colour": KIND_COLOURS[kind],
-                "amount": int(size),
-                "text": f"{kind} {show_bytes(size)}",
-            }
-            for kind, size in memory.by_kind.items()
-            if size
-        ],
-        "memory_note": _memory_note(run, memory),
-        "memory": bars_html(_memory_bars(run)),
+        "value": show_bytes(run.peak_bytes),
+        "note": f"planned for {dims}" if dims else "after reuse",
+        "change": f"{'+' if more > 0 else '−'}{show_bytes(abs(more))}" if more else "",
     }
 
 
-def summary(run: Run, previous: Run | None) -> dict[str, Any]:
+def summary(run: Run, previous: Run | None) -> Payload:
     profile = run.profile
     staging = "with its staging shaders" if run.is_native else "without staging"
-    native_note = "ExecuTorch's shaders, and its ops and copies on the CPU. Warm-up is left out."
     return {
         "device": profile.device,
         "time": {
-            "value": _time(profile.gpu_ms),
-            "note": f"spread {_time(profile.gpu_spread_ms)}",
+            "value": show_time(profile.gpu_ms),
+            "note": f"spread {show_time(profile.gpu_spread_ms)}",
             "change": verdict_on_time(previous, run) if previous else "",
-            "tooltip": f"Warm median, {staging}. A whole call: {_time(profile.wall_ms)}",
+            "tooltip": f"Warm median, {staging}. A whole call: {show_time(profile.wall_ms)}",
         },
-        "verdict": _verdict(run),
+        "peak": _peak(run, previous),
+        "kinds": [
+            {"colour": KIND_COLOURS[kind], "amount": int(n), "text": f"{kind} {show_bytes(n)}"}
+            for kind, n in (run.memory.by_kind.items() if run.memory else ())
+            if n
+        ],
+        "against": run.check.compared_with if run.check else "PyTorch",
+        "verdict": verdict(run),
         "warnings": [*map(str, run.notes)] if isinstance(run, NativeRun) else [],
         "on_cpu": [{"node": node, "reason": reason} for node, reason in run.on_cpu.items()][:50],
         "cpu_note": f"{counted(len(run.on_cpu), 'node')} on the CPU" if run.on_cpu else "",
-        "latency_title": "Latency per dispatch",
-        "latency_note": native_note if run.is_native else latency_note(profile),
         "slowest": _slowest(run),
-        "latency": bars_html(_latency_bars(run)),
-        **_memory_summary(run, previous),
+        "plots": plots(run),
     }
 
 
 def _worst_error(run: Run) -> str:
     if run.check is None:
         return "–"
-    return f"{run.error:.1e}" if run.check.ok else f"{run.error:.1e} ✗"
+    if run.check.ok:
+        return f"{run.error:.1e}"
+    return f"{run.error:.1e} ✗" if run.check.first_bad else "not compared"
 
 
 def show_setting(value: object) -> str:
@@ -202,24 +206,24 @@ def show_setting(value: object) -> str:
     return "default" if value is None else str(value)
 
 
-def comparison(pins: Sequence[Run], current: Run | None) -> dict[str, Any]:
+def comparison(pins: Mapping[str, Run], current: Run | None) -> Payload:
     """Runs side by side, as columns. The first pin is the baseline."""
-    runs = [*pins, *([current] if current and current not in pins else [])]
+    runs = [*pins.values(), *([current] if current and current not in pins.values() else [])]
     if not pins:
-        return {"columns": [], "pinned": False}
+        return {"columns": []}
     settings = differing_settings(runs)
 
-    def row(label: str, texts: Any, amounts: Any = None) -> dict[str, Any]:
-        return {"label": label, "texts": list(texts), "amounts": amounts and list(amounts)}
+    def row(label: str, texts: Iterable[str], amounts: Sequence[float] = ()) -> Payload:
+        return {"label": label, "texts": list(texts), "amounts": amounts}
 
     times, peaks = [r.profile.gpu_ms for r in runs], [r.peak_bytes or 0 for r in runs]
     changes = (verdict_on_time(runs[0], run) for run in runs[1:])
     measured = [
-        row("GPU time", map(_time, times), times),
-        row("spread", (_time(run.profile.gpu_spread_ms) for run in runs)),
-        row("against pin 1", ["baseline", *changes]),
+        row("GPU time", map(show_time, times), times),
+        row("spread", (show_time(run.profile.gpu_spread_ms) for run in runs)),
+        row(f"against {next(iter(pins))}", ["baseline", *changes]),
         row("CPU nodes", (f"{len(r.on_cpu):,} of {len(r.graph.nodes):,}" for r in runs)),
-        row("whole call", (_time(run.profile.wall_ms) for run in runs)),
+        row("whole call", (show_time(run.profile.wall_ms) for run in runs)),
         row("peak memory", (show_bytes(peak) if peak else "–" for peak in peaks), peaks),
         row("dispatches", (show_number(len(run.dispatches)) for run in runs)),
         row("worst error", map(_worst_error, runs)),
@@ -246,8 +250,7 @@ def comparison(pins: Sequence[Run], current: Run | None) -> dict[str, Any]:
     if any(run.is_native for run in runs):
         sources.append(row("runtime", ("ExecuTorch" if r.is_native else "the lab" for r in runs)))
     return {
-        "columns": [n if n < len(pins) else None for n in range(len(runs))],
-        "pinned": current in pins,
+        "columns": [*pins, None][: len(runs)],
         "sections": [
             {"title": "", "rows": sources},
             {"title": "What differs", "rows": differing},

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -14,7 +14,7 @@ from ...measure.memory import MemoryReport
 from ...measure.noise import within_noise
 from ...measure.profile import Profile
 from ...measure.tables import DispatchTable, allocations
-from ...program import Program
+from ...program import Program, Runnable
 from .setups import Setup, differing_settings, graph_names
 from .worker import Step
 
@@ -25,7 +25,7 @@ class Run(Setup):
 
     profile: Profile
     check: Check | None
-    """None for a run from an ETDump."""
+    """None for a run from an ETDump, and for the lab's own until it has been checked."""
     memory: MemoryReport | None
     """None for a run on ExecuTorch's runtime."""
     tensors: pd.DataFrame
@@ -35,6 +35,14 @@ class Run(Setup):
     """For each compiled node, the graph's own nodes that it stands for."""
     on_cpu: dict[str, str]
     """The reason for each node that runs on the CPU."""
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.graph, self.sizes, self.source, self.fingerprint, self.asked)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.is_native or self.check is not None
 
     @property
     def peak_bytes(self) -> int | None:
@@ -83,7 +91,8 @@ def verdict_on_time(baseline: Run, other: Run) -> str:
     return str(difference(baseline.profile, other.profile))
 
 
-def comparison(runs: Sequence[Run]) -> pd.DataFrame:
+def comparison(pins: Mapping[str, Run]) -> pd.DataFrame:
+    runs = list(pins.values())
     rows = [
         {
             **settings,
@@ -102,10 +111,10 @@ def comparison(runs: Sequence[Run]) -> pd.DataFrame:
             runs, graph_names(runs), differing_settings(runs), strict=True
         )
     ]
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows).assign(pin=list(pins))
 
 
-def measure_run(program: Program, setup: Setup, step: Step) -> Run:
+def time_run(program: Program, setup: Setup, step: Step) -> Run:
     executor, sizes = program._executor, setup.sizes
     inputs = program.example_inputs(**sizes)
     specialization = executor.specialization({name: sizes[name] for name in executor.dims})
@@ -114,8 +123,6 @@ def measure_run(program: Program, setup: Setup, step: Step) -> Run:
         specialization.pipeline(dispatch)
     step("Timing", 0.6)
     profile = program.profile(*inputs)
-    step("Checking against PyTorch", 0.8)
-    check = program.check(*inputs)
 
     specialization = executor.specialization(executor.dims)
     first_user = {t: d.node for d in reversed(specialization.dispatches) for t in d.tensors}
@@ -129,9 +136,18 @@ def measure_run(program: Program, setup: Setup, step: Step) -> Run:
         node.name: tuple(dict.fromkeys(own.name for own in node.originals))
         for node in executor.partition.graph.nodes
     }
-    on_cpu = dict(executor.partition.reasons)
-    memory, dispatches = program.memory, program.dispatches
-    measured = profile, check, memory, tensors, dispatches, members, on_cpu
     return Run(
-        setup.graph, dict(sizes), *measured, source=setup.source, fingerprint=setup.fingerprint
+        **vars(setup),
+        profile=profile,
+        check=None,
+        memory=program.memory,
+        tensors=tensors,
+        dispatches=program.dispatches,
+        members=members,
+        on_cpu=dict(executor.partition.reasons),
     )
+
+
+def check_run(program: Runnable, run: Run, step: Step) -> Run:
+    step("Checking against PyTorch", 0.8)
+    return replace(run, check=program.check(*program.example_inputs(**run.sizes)))

@@ -1,68 +1,44 @@
-"""The widget. Python owns the graph: the page shows these traits, and sends requests."""
+"""The widget, and its Python interface. The page shows these traits, and sends requests."""
 
 from __future__ import annotations
 
-import os
-import time
-import traceback
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import traitlets
 from IPython.core.getipython import get_ipython
 
-from ...base import dtypes
-from ...base.errors import LabError
-from ...base.sizes import Dim
-from ...display.boxes import can_collapse
-from ...display.drawing import draw
+from ...base.errors import LabError, suggest
+from ...base.files import Location, user_path
+from ...base.options import OPTION_NAMES
+from ...etvk.pte.to_pte import warn_of
 from ...graph.graph import Graph
-from ...graph.nodes import Value
-from ...models.presets import PRESETS
-from ...ops.registry import REGISTRY
+from ...importers.load import load
+from ...measure.check import Check
+from ...measure.profile import Profile
 from ..assets import script, styles
 from ..base import LabWidget
-from . import results
-from .charts import charts
+from . import page
 from .experiment import Experiment
-from .fills import FILLS
-from .inspector import inspected
-from .marks import COLOURINGS, Marker, fused_groups
-from .palette import catalogue
+from .files import save
 from .picture import picture
-from .ranges import size_ranges
-from .requests import SHADER_FOLDER, Requests, ViewState
-from .setups import Setup, effective_options
+from .ranges import adjustable
+from .requests import Requests
+from .runs import Run, comparison
+from .state import State
+from .worker import Cancelled
 
 _STATIC = Path(__file__).with_name("static")
 _MODULES = (
     "dom keyboard fields dialogs device toolbar controls viewport canvas results inspector palette "
     "compare curve main"
 )
-_TOGGLES = ("storage", "weight_storage", "packing", "precision", "attention", "align", "shaders")
 _PICTURE_PATIENCE_SECONDS = 5
-_PROGRESS_PERIOD_SECONDS = 0.1
 
 
-def _explained(error: BaseException) -> str:
-    """What is not a `LabError` is a fault in the lab or a custom op, so its place is given too."""
-    if isinstance(error, LabError):
-        return str(error)
-    return "".join(traceback.format_exception(error, limit=-2)).strip()
-
-
-def _catalogue() -> dict[str, Any]:
-    return {
-        "ops": catalogue(),
-        "presets": list(PRESETS),
-        "dtypes": sorted(map(dtypes.name, dtypes.ALL)),
-        "fills": list(FILLS),
-        "colourings": list(COLOURINGS),
-    }
-
-
-class Workbench(Experiment, LabWidget):
+class Workbench(LabWidget):
     """Edit a graph, toggle how it is compiled, and see its latency, memory and error.
 
     `settings` are options of `compile`, dims and scalars: `Workbench(g, storage="texture", S=5)`.
@@ -82,15 +58,98 @@ class Workbench(Experiment, LabWidget):
     _status = traitlets.Dict().tag(sync=True)
 
     def __init__(self, graph: Graph | None = None, /, **settings: Any) -> None:
-        LabWidget.__init__(self)
-        self._view = ViewState()
-        self._progress_sent = 0.0
-        self._shown: dict[str, tuple[Any, ...]] = {}
-        self._requests = Requests(self, self._view)
-        Experiment.__init__(self, graph, **settings)
+        super().__init__()
+        self._shown: dict[str, tuple[object, ...]] = {}
+        self._faults: dict[str, Exception] = {}
+        self._experiment = Experiment(self._show)
+        self._requests = Requests(self._experiment)
+        with self._experiment.lock:
+            self.graph = Graph() if graph is None else graph
+            self.set(**settings)
+            self._experiment.update(past=())
         self.on_msg(self._on_request)
         if shell := get_ipython():
             shell.events.register("post_run_cell", self._after_cell)
+
+    def __repr__(self) -> str:
+        return f"<Workbench of {len(self.graph.nodes)} nodes>"
+
+    # The graph, its options and its sizes
+
+    @property
+    def graph(self) -> Graph:
+        """It carries the options, so `lab.compile(graph)` gives what is measured here."""
+        return self._experiment.state.setup.graph
+
+    @graph.setter
+    def graph(self, graph: Graph) -> None:
+        self._experiment.adopt(graph)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.graph.options)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The value of each dim and scalar."""
+        return dict(self._experiment.state.setup.sizes)
+
+    def set(self, /, **settings: Any) -> None:
+        """Change options of `compile`, dims and scalars, as in `set(storage="texture", S=5)`."""
+        with self._experiment.lock:
+            known = adjustable(self.graph)
+            if unexpected := settings.keys() - {*OPTION_NAMES, *known}:
+                name = next(iter(unexpected))
+                advice = suggest(name, [*OPTION_NAMES, *known])
+                raise LabError(f"{name!r} is not an option, a dim or a scalar.{advice}")
+            options = {name: settings.pop(name) for name in list(settings) if name not in known}
+            self._experiment.set(options, settings)
+
+    def undo(self) -> None:
+        """Take back the last edit, or change of options or sizes."""
+        self._experiment.undo()
+
+    def redo(self) -> None:
+        self._experiment.redo()
+
+    def load(self, path: Location, data: Any = None) -> None:
+        """Open what `lab.load` opens. `undo` brings back the graph that was here."""
+        self._experiment.adopt(load(path, data), user_path(path).name)
+
+    def save(self, path: Location, overwrite: bool = False) -> None:
+        """Write the graph, its options and its sizes to an `.etvk` file, or export a `.pte`."""
+        warn_of(save(self._experiment.state.setup, path, overwrite), stacklevel=2)
+
+    def to_python(self) -> str:
+        """Code that rebuilds the graph and compiles it with the options."""
+        return self._requests.to_python()
+
+    # Runs
+
+    @property
+    def automatic(self) -> bool:
+        """Whether a change starts a run."""
+        return self._experiment.state.automatic
+
+    @automatic.setter
+    def automatic(self, on: bool) -> None:
+        self._experiment.update(automatic=bool(on))
+
+    def start(self) -> None:
+        """Begin a run, in place of any that is under way."""
+        self._experiment.start()
+
+    def cancel(self) -> None:
+        """Drop the work that is under way. It stops when its present step ends."""
+        self._experiment.cancel()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether all work ended in time."""
+        return self._experiment.worker.wait(seconds)
+
+    def release(self) -> None:
+        """Free the device memory. The next run compiles again."""
+        self._experiment.release()
 
     def close(self) -> None:
         """Free the device memory, and remove the widget from the page."""
@@ -100,36 +159,89 @@ class Workbench(Experiment, LabWidget):
         self.cancel()
         self.release()
         self.wait()
-        LabWidget.close(self)
+        super().close()
 
     def __del__(self) -> None:
         """An open widget is never collected, and a closed one has nothing left to free."""
 
+    @property
+    def run(self) -> Run:
+        """The measurements of the graph as it is now. It waits for them, or raises what failed."""
+        self._experiment.refresh()
+        for is_last_try in (False, True):
+            self.wait()
+            state = self._experiment.state
+            if state.failure:
+                raise state.failure
+            if state.current and state.current.is_complete:
+                return state.current
+            if not is_last_try:
+                self.start()
+        raise Cancelled
+
+    @property
+    def profile(self) -> Profile:
+        return self.run.profile
+
+    @property
+    def check(self) -> Check:
+        if (check := self.run.check) is None:
+            raise LabError("An ETDump holds no results to check. start() runs the graph here.")
+        return check
+
+    def run_native(self, runner: Location | None = None, adb: bool | str | None = None) -> Run:
+        """Check and time the graph on ExecuTorch's runtime, as `lab.native` does.
+
+        The lab's own run is pinned, so that the two stand side by side.
+        """
+        self._experiment.run_native(runner, adb).result()
+        return self.run
+
+    def show_etdump(self, path: Location) -> Run:
+        """Show the run that an ETDump of this graph holds. `pin` keeps it."""
+        self._experiment.show_dump(path).result()
+        return self.run
+
+    @property
+    def pins(self) -> list[Run]:
+        return list(self._experiment.state.pins.values())
+
+    def pin(self) -> Run:
+        """Keep the current run, to compare others with."""
+        run = self.run
+        self._experiment.apply(lambda state: state.pinned(run))
+        return run
+
+    def compare(self) -> pd.DataFrame:
+        """A row for each pinned run: the settings that differ, and its time against the first's."""
+        return comparison(self._experiment.state.pins)
+
+    def sweep(self, name: str, up_to: int | None = None) -> pd.DataFrame:
+        """Time and memory against a dim or scalar, for each pin and the current settings."""
+        self._experiment.sweep(name, up_to).result()
+        curves = self._experiment.state.curves
+        assert curves
+        return curves.table
+
+    # The page
+
     def _after_cell(self, _: object) -> None:
-        """A cell may have defined an op or changed a shader."""
-        with self._lock:
-            self._refresh(may_run=not self._is_released)  # one that left the page stays idle
-            self._changed()
-
-    def _names_in_use(self) -> list[str]:
-        variables = shell.user_ns if (shell := get_ipython()) else {}
-        return [name for name, item in variables.items() if not isinstance(item, Value | Dim)]
-
-    # Requests
+        """A cell may have defined an op or changed a shader. One that left the page stays idle."""
+        self._experiment.refresh(may_run=not self._experiment.state.is_released)
+        self._experiment.update()
 
     def _on_request(self, _: object, message: dict[str, Any], buffers: object) -> None:
         def reply(outcome: Future[Any]) -> None:
             error = outcome.exception()
-            answer = {"error": _explained(error)} if error else {"result": outcome.result()}
+            answer = {"error": page.explained(error)} if error else {"result": outcome.result()}
             self.send({"id": message.get("id"), **answer})
 
         outcome: Future[Any] = Future()
         try:
-            handler = self._requests._handler(message["request"])
-            with self._lock:
-                self._refresh(may_run=message["request"] != "release")
-                result = handler(**message.get("details", {}))
-                self._changed()
+            name = message["request"]
+            with self._experiment.lock, self.hold_sync():
+                self._experiment.refresh(may_run=name != "release")
+                result = self._requests[name](**message.get("details", {}))
             if isinstance(result, Future):
                 outcome = result
             else:
@@ -138,133 +250,25 @@ class Workbench(Experiment, LabWidget):
             outcome.set_exception(error)
         outcome.add_done_callback(reply)
 
-    # What the page shows
-
-    def _adopted(self, graph: Graph, source: str = "") -> Setup:
-        adopted = super()._adopted(graph, source)
-        self._view.selected, self._view.opened = None, set()
-        return adopted
-
-    def _changed(self) -> None:
-        setup, run = self._setup, self._run
-        graph = setup.graph, setup.fingerprint
-        current = run if self._is_current else None
-        view = (
-            self._view.colouring,
-            self._view.collapsed,
-            frozenset(self._view.opened),
-            self._graphs_adopted,
-        )
-        parts = {
-            "_catalogue": (
-                tuple(REGISTRY.values()),
-                _catalogue,
-            ),
-            "_values": ((graph,), self._listed_values),
-            "_canvas": ((graph, run, *view), self._drawn),
-            "_results": ((run,), lambda: results.summary(run, self._previous) if run else {}),
-            "_inspector": (
-                (graph, self._view.selected, current),
-                lambda: inspected(setup.graph, self._view.selected, current),
-            ),
-            "_comparison": ((current, *self.pins), lambda: results.comparison(self.pins, current)),
-            "_charts": ((self._curves, setup, *self.pins), self._charted),
-        }
+    def _show(self, state: State) -> None:
         with self.hold_sync():
-            for trait, (sources, make) in parts.items():
+            for trait, (sources, make) in page.parts(state).items():
                 if self._shown.get(trait) != sources:
                     self._shown[trait] = sources
+                    self._faults.pop(trait, None)
                     try:
                         setattr(self, trait, make())
                     except Exception as error:  # on the worker's thread, nobody else would see it
-                        self._failure = error
-            self._controls = self._control_values()
-            self._send_status()
-        pictured = (self._shown["_canvas"], self._curves, current)
-        if not self._progress and self._shown.get("still") != pictured:
+                        self._faults[trait] = error
+            self._status = page.status(state, next(iter(self._faults.values()), None))
+        pictured = (self._shown["_canvas"], self._shown["_charts"], state.current)
+        if not state.progress and self._shown.get("still") != pictured:
             self._shown["still"] = pictured
             self._refresh_still()
-
-    def _progressed(self) -> None:
-        if time.monotonic() > self._progress_sent + _PROGRESS_PERIOD_SECONDS or (
-            self._progress and self._progress[0] != self._status.get("label")
-        ):
-            self._send_status()
-
-    def _send_status(self) -> None:
-        label, done = self._progress or ("", 0)
-        self._progress_sent = time.monotonic()
-        self._status = {
-            "label": label,
-            "done": done,
-            "error": _explained(self._failure) if self._failure else "",
-            "current": self._is_current,
-            "runnable": self._is_runnable,
-            "automatic": self.automatic,
-            "can_undo": bool(self._past),
-            "can_redo": bool(self._future),
-        }
-
-    def _listed_values(self) -> list[dict[str, Any]]:
-        values = self.graph.values.values()
-        return [{"name": v.name, "type": v.type, "tensor": v.is_tensor} for v in values]
-
-    def _drawn(self) -> dict[str, Any]:
-        run = self._run
-        marker = Marker(run, self._view.colouring) if run else None
-        groups = fused_groups(run) if run else ()
-        svg = draw(
-            self.graph,
-            collapse=self._view.collapsed,
-            opened=self._view.opened,
-            groups=groups,
-            mark=marker,
-        )
-        return {
-            "svg": svg,
-            "empty": not self.graph.values,
-            "identity": self._graphs_adopted,
-            "source": self._setup.source,
-            "colouring": self._view.colouring,
-            "legend": marker.legend if marker else [],
-            "collapsed": self._view.collapsed,
-            "collapsible": can_collapse(self.graph),
-        }
-
-    def _charted(self) -> dict[str, Any]:
-        if self._curves is None:
-            return {}
-        return charts(self._curves) | {"current": self._curves.are_of(self.pins, self._setup)}
-
-    def _control_values(self) -> dict[str, Any]:
-        graph, options = self.graph, effective_options(self.graph)
-        sliders = [
-            {
-                "name": name,
-                "value": self.sizes[name],
-                "min": min(allowed[0], self.sizes[name]),
-                "max": max(allowed[-1], self.sizes[name]),
-                "pad": options["pad"].get(name, 1) if name in graph.dims else None,
-            }
-            for name, allowed in size_ranges(graph, self.sizes).items()
-        ]
-        return {
-            **{name: options[name] for name in _TOGGLES},
-            "fuse": options["fuse"] if isinstance(options["fuse"], bool) else "chosen rules",
-            "exported": bool(graph.exported),
-            "edited": options["shaders"] or (SHADER_FOLDER if os.path.isdir(SHADER_FOLDER) else ""),
-            "sliders": sliders,
-        }
 
     def _settle(self) -> None:
         self.wait(_PICTURE_PATIENCE_SECONDS)
 
     def _still_html(self) -> str:
-        with self._lock:
-            plain = (item for item in self.options.items() if isinstance(item[1], str | int))
-            settings = ", ".join(f"{name}={value}" for name, value in (*plain, *self.sizes.items()))
-            shown = self._results if self._is_current else {}
-            return picture(self._canvas.get("svg", ""), settings, shown, self._charts)
-
-    def __repr__(self) -> str:
-        return f"<Workbench of {len(self.graph.nodes)} nodes>"
+        with self._experiment.lock:
+            return picture(self._canvas.get("svg", ""), self._experiment.state)

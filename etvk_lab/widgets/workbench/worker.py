@@ -1,13 +1,16 @@
-"""The thread that does a Workbench's device work, one job at a time."""
+"""The thread that does a Workbench's device work, and the one program that it holds."""
 
 from __future__ import annotations
 
-import threading
+import warnings
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar
 
-from ...base.errors import LabError
+from ...base.errors import FallbackWarning, LabError
+from ...program import Program, compile
+from . import edits
+from .setups import Setup, fingerprint
 
 Result = TypeVar("Result")
 Step = Callable[[str, float], None]
@@ -20,56 +23,49 @@ class Cancelled(LabError):
 
 
 class Worker:
+    """It does one job at a time. Only a job may get or close the program."""
+
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._progress: tuple[str, float] | None = None
+        self.held: tuple[Setup, Program] | None = None
+        self._first_peak = 0
         self._thread = futures.ThreadPoolExecutor(1, "etvk_lab")
         self._job: futures.Future[Any] = self._thread.submit(int)
-        self._epoch = 0
-        """Work that was submitted in an earlier epoch stops at its next step."""
 
-    def _changed(self) -> None:
-        """For a view: anything may have changed. The lock is held."""
-
-    def _progressed(self) -> None:
-        """For a view: `_progress` has changed. The lock is held."""
-
-    def _submit(self, label: str, work: Callable[[Step], Result]) -> futures.Future[Result]:
-        def step(label: str, done: float) -> None:
-            with self._lock:
-                if epoch != self._epoch:
-                    raise Cancelled
-                self._progress = label, done
-                self._progressed()
-
-        def job() -> Result:
-            try:
-                step(label, 0.05)
-                return work(step)
-            finally:
-                with self._lock:
-                    if epoch == self._epoch:
-                        self._progress = None
-                        self._changed()
-
-        with self._lock:
-            epoch, self._progress = self._epoch, self._progress or (label, 0)
-            self._job = self._thread.submit(job)
-            self._changed()
-            return self._job
-
-    def cancel(self) -> None:
-        """Drop the work that is under way. It stops when its present step ends."""
-        with self._lock:
-            self._epoch += 1
-            self._progress = None
-            self._changed()
+    def submit(self, job: Callable[[], Result]) -> futures.Future[Result]:
+        self._job = self._thread.submit(job)
+        return self._job
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Whether all work ended in time."""
         while True:
             job = self._job
             if futures.wait([job], seconds).not_done:
                 return False
             if job is self._job:
                 return True
+
+    def program(self, setup: Setup) -> Program:
+        if self.held is None or not self.held[0].has_program_of(setup):
+            self.close_program()
+            if fingerprint(setup.graph) != setup.fingerprint:
+                raise LabError("Its shaders or weights have changed since it was measured.")
+            graph = edits.with_current_ops(setup.graph)
+            with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+                program = compile(graph)  # a run names its CPU nodes
+            self.held, self._first_peak = (setup, program), program._executor.peak_bytes
+        return self.held[1]
+
+    def program_as_new(self, setup: Setup) -> Program:
+        """A program whose memory is what a new one would hold at the setup's sizes.
+
+        A program never gives back what it took for the kernels of other sizes.
+        """
+        executor = self.program(setup)._executor
+        has_grown = executor.peak_bytes != self._first_peak
+        if has_grown and not executor.specialization(executor.dims).plan.serves(setup.sizes):
+            self.close_program()
+        return self.program(setup)
+
+    def close_program(self) -> None:
+        if self.held:
+            self.held[1].close()
+            self.held = None

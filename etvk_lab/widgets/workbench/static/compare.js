@@ -4,9 +4,9 @@ import { button, h, hint, region } from "./dom.js";
 import { share } from "./results.js";
 
 function comparisonTable(bench, { columns, sections }) {
-  const head = (index) => h("th", { scope: "col" }, index === null ? "Now" : [
-    button(`Pin ${index + 1}`, () => bench.ask("restore", { index }), { class: "wb-link", title: "Go back to this run's graph and options" }),
-    button("×", () => bench.ask("unpin", { index }), { class: "wb-link", "aria-label": `Unpin ${index + 1}`, title: "Unpin" }),
+  const head = (name) => h("th", { scope: "col" }, name === null ? "Now" : [
+    button(name, () => bench.ask("restore", { name }), { class: "wb-link", title: "Go back to this run's graph and options" }),
+    button("×", () => bench.ask("unpin", { name }), { class: "wb-link", "aria-label": `Unpin ${name}`, title: "Unpin" }),
   ]);
   const row = ({ label, texts, amounts }, scale) => h("tr", {}, h("th.etvk-faint", { scope: "row" }, label),
     texts.map((text, n) => h("td", {}, text,

@@ -102,7 +102,7 @@ export function showSave(bench) {
     if (result?.exists) {
       const replace = button("Replace it", () => submit(result.path, true));
       fill(message, note("warning", `${result.path} exists. `, replace));
-    } else if (result?.notes) {
+    } else if (result?.path.endsWith(".pte")) {
       bench.say(result.notes.length ? "warning" : "good", [`Exported ${result.path}.`, ...result.notes].join("\n"));
       close();
     } else if (result) {

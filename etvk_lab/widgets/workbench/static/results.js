@@ -16,14 +16,14 @@ function tile(label, tone, { value, note: remark, change, tooltip } = {}, onclic
 
 export function headline(bench) {
   const element = h(".wb-tiles.wb-measured");
-  bench.watch(["results"], region(element, ({ time, peak, verdict, cpu_note, device }) => [
+  const show = region(element, ([{ time, peak, verdict, against = "PyTorch", cpu_note, device }, isChecking]) => [
     tile("GPU time", "time", time),
     tile("Peak memory", "peak", peak),
-    tile(`Against ${verdict?.against ?? "PyTorch"}`, verdict ? (verdict.ok ? "good" : "bad") : "",
-      verdict ? { ...verdict, value: `${verdict.ok ? "✓" : "✗"} ${verdict.value}`, change: cpu_note } : { change: cpu_note },
+    tile(`Against ${against}`, verdict?.tone ?? "", { ...verdict, ...(isChecking && { value: "Checking…" }), change: cpu_note },
       () => verdict?.node && bench.select(verdict.node)),
     h(".wb-device.etvk-faint", {}, device ? `On ${device}` : " "),
-  ]));
+  ]);
+  bench.watch(["results", "status"], (results, { label }) => show([results, results.verdict?.tone === "" && label.startsWith("Checking")]));
   return element;
 }
 
@@ -40,24 +40,25 @@ function bars(bench, label, html) {
 function plots(bench, results) {
   const link = (name) => button(name, () => bench.select(name), { class: "wb-link" });
   const total = results.kinds.reduce((sum, kind) => sum + kind.amount, 0);
+  const { verdict, plots: [latency, memory] } = results;
   return [
-    results.verdict?.ok === false && note("bad", results.verdict.problem),
+    ["bad", "warning"].includes(verdict.tone) && note(verdict.tone, verdict.sentence),
     ...results.warnings.map((text) => note("warning", text)),
     results.on_cpu.length && note("warning", h("details", {},
       h("summary", {}, `${results.cpu_note}, which GPU time leaves out`),
       h(".wb-reasons", {}, results.on_cpu.map(({ node, reason }) => h("div", {}, link(node), `: ${reason}`))))),
     h("section.wb-plot.latency", {},
-      heading(results.latency_title,
+      heading(latency.title,
         results.slowest && ["slowest node:", link(results.slowest.node), results.slowest.time]),
-      h(".wb-remark.etvk-faint", {}, results.latency_note),
-      bars(bench, "Latency", results.latency)),
-    results.memory_note && h("section.wb-plot.memory", {},
-      heading("Memory", "the peak by kind, then each tensor; padding is fainter"),
+      h(".wb-remark.etvk-faint", {}, latency.note),
+      bars(bench, "Latency", latency.bars)),
+    memory && h("section.wb-plot.memory", {},
+      heading("Memory", "the peak by kind, then each tensor"),
       h(".wb-stacked", {}, results.kinds.map(({ colour, amount }) =>
         h(".wb-bar", { style: `${share(amount, total)}; background: ${colour}` }))),
       h(".wb-keys.etvk-faint", {}, results.kinds.map(legendKey)),
-      h(".wb-remark.etvk-faint", {}, results.memory_note),
-      bars(bench, "Memory", results.memory)),
+      h(".wb-remark.etvk-faint", {}, memory.note),
+      bars(bench, "Memory", memory.bars)),
   ];
 }
 

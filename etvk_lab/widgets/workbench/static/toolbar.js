@@ -51,6 +51,7 @@ function progress(bench) {
     bar.style.width = `${100 * status.done}%`;
     bar.setAttribute("aria-valuenow", Math.round(100 * status.done));
     bench.root.dataset.state = state;
+    bench.root.classList.toggle("stale", !status.current);
   });
   return h(".wb-status", {}, label, bar, cancel);
 }

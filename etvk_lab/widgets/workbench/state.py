@@ -1,0 +1,103 @@
+"""All that a Workbench knows. A transition gives a new state, and does nothing else."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ...base.errors import LabError
+from .curves import Curves
+from .marks import Colouring
+from .runs import Run
+from .setups import Fingerprint, Setup
+
+_MAX_UNDONE = 100
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    setup: Setup
+    past: tuple[Setup, ...] = ()
+    future: tuple[Setup, ...] = ()
+    seen: Fingerprint = field(default_factory=dict)
+    """The graph's fingerprint at the last look. That of a restored pin's setup may be older."""
+    adopted: int = 0
+    """How many graphs have been opened."""
+
+    run: Run | None = None
+    """The latest of these nodes, perhaps with other settings."""
+    previous: Run | None = None
+    failure: Exception | None = None
+    pins: Mapping[str, Run] = field(default_factory=dict)
+    curves: Curves | None = None
+
+    automatic: bool = True
+    is_released: bool = False
+    epoch: int = 0
+    """Work that was submitted in an earlier epoch stops at its next step."""
+    progress: tuple[str, float] | None = None
+
+    selected: str | None = None
+    opened: frozenset[str] = frozenset()
+    """Nodes whose layers are drawn in full, though the others are collapsed."""
+    collapsed: bool = True
+    colouring: Colouring = "latency"
+
+    @property
+    def is_runnable(self) -> bool:
+        return bool(self.setup.graph.outputs or self.setup.graph.written)
+
+    @property
+    def current(self) -> Run | None:
+        """The run, if it is of this very setup."""
+        return self.run if self.run and self.run.is_same(self.setup) else None
+
+    def committed(self, setup: Setup) -> State:
+        if setup.is_same(self.setup):
+            return replace(self, setup=setup)
+        return replace(self, setup=setup, past=(*self.past, self.setup)[-_MAX_UNDONE:], future=())
+
+    def undone(self) -> State:
+        future = (*self.future, self.setup)
+        return replace(self, setup=self.past[-1], past=self.past[:-1], future=future)
+
+    def redone(self) -> State:
+        past = (*self.past, self.setup)
+        return replace(self, setup=self.future[-1], past=past, future=self.future[:-1])
+
+    def arrived_at(self, setup: Setup) -> State:
+        """With the best run that is known of the setup, and no work under way."""
+        state = replace(self.cancelled(), setup=setup, seen=setup.fingerprint, failure=None)
+        if pinned := [
+            pin for pin in self.pins.values() if pin.is_same(setup) and not pin.is_native
+        ]:
+            return replace(state, run=pinned[-1], previous=None)
+        if state.is_runnable and self.run and self.run.graph.nodes == setup.graph.nodes:
+            return state
+        return replace(state, run=None, previous=None)  # its figures belong on other nodes
+
+    def cancelled(self) -> State:
+        return replace(self, epoch=self.epoch + 1, progress=None)
+
+    def measured(self, run: Run) -> State:
+        return replace(self, run=run, previous=self.run, failure=None)
+
+    def checked(self, timed: Run, run: Run) -> State:
+        """The verdict comes after the times, which may have been pinned meanwhile."""
+        pins = {name: run if pin is timed else pin for name, pin in self.pins.items()}
+        return replace(self, run=run, pins=pins)
+
+    def pinned(self, run: Run) -> State:
+        if run in self.pins.values():
+            return self
+        names = (f"Pin {number}" for number in itertools.count(len(self.pins) + 1))
+        return replace(self, pins={**self.pins, next(n for n in names if n not in self.pins): run})
+
+    def pin_renamed(self, old: str, new: str) -> State:
+        if new != old and new in ("", "Now", *self.pins):
+            raise LabError(f"{new!r} is empty or taken. Choose another name.")
+        return replace(self, pins={new if n == old else n: pin for n, pin in self.pins.items()})
+
+    def unpinned(self, name: str) -> State:
+        return replace(self, pins={n: pin for n, pin in self.pins.items() if n != name})
