@@ -144,7 +144,8 @@ class Bridge:
         if isinstance(size, int):
             return size
         expression = size.node.expr
-        if expression.free_symbols <= self._ours.keys():
+        # Sizes are integers throughout, so one that comes through a float is learnt at the call.
+        if expression.free_symbols <= self._ours.keys() and not expression.atoms(sympy.Float):
             return sizes.substitute(expression, self._ours)
         ends = self.environment.bound_sympy(expression)
         return Unknown(int(max(ends.lower, -sizes.INT_MAX)), int(min(ends.upper, sizes.INT_MAX)))

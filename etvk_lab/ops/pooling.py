@@ -52,7 +52,8 @@ class _Pool(NamedTuple):
 def _shape(need: Need, call: _Pool) -> Spec | list[Spec]:
     x, rank = call.self, call.rank
     need(len(x.shape) - rank in (1, 2), f"the input must have {rank + 1} or {rank + 2} dims")
-    need(0 not in x.shape[-rank - 1 :], "only the batch may be empty")
+    for length in x.shape[-rank - 1 :]:
+        need(length > 0, "only the batch may be empty")
     need(call.divisor_override != 0, "the divisor must not be zero")
     if window := call.window:
         fits = all(2 * p <= size for p, size in zip(window.padding, window.size, strict=True))

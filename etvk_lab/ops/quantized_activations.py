@@ -96,6 +96,9 @@ def _choose_shape(
     need(len(x.shape) > 0, "the input must have a dim")
     need_blocks(need, x, block)
     need(sizes.product(block) > 0, "an empty block has no range")
+    for count, step in zip(block_counts(x.shape, block), block, strict=True):
+        if not (keepdim or step == 1 or isinstance(count, int)):
+            need(count > 1, "a single block would lose its dim; pass keepdim=True")
     shape = _factor_shape(x.shape, block, keepdim)
     return [Spec(shape, scale_dtype or x.dtype), Spec(shape, zero_dtype or torch.int32)]
 

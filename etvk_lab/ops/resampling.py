@@ -118,7 +118,9 @@ for _name, _rank, _taps, _case in [
     ("upsample_nearest2d.vec", 2, 1, Case(_X, None, [2.0, 1.5])),
     ("upsample_nearest2d", 2, 1, Case(_X, [3, 21])),
     ("upsample_nearest3d.vec", 3, 1, Case(_VOLUME, None, [2.0, 2.0, 0.5])),
+    ("_upsample_nearest_exact1d.vec", 1, 1, Case(_LINE, None, [1.7])),
     ("_upsample_nearest_exact2d.vec", 2, 1, Case(_X, [8, 3], None)),
+    ("_upsample_nearest_exact3d.vec", 3, 1, Case(_VOLUME, [4, 3, 7], None)),
     ("upsample_linear1d.vec", 1, 2, Case(_LINE, [4], False, None)),
     ("upsample_bilinear2d.vec", 2, 2, Case(_X, None, False, [2.0, 1.7])),
     ("upsample_bilinear2d", 2, 2, Case(_X, [1, 12], True)),
@@ -143,7 +145,8 @@ def _grid_sample_shape(
     need: Need, x: Operand, grid: Operand, mode: int, padding: int, _: bool
 ) -> Spec:
     need(len(x.shape) == len(grid.shape) == 4, "it takes x [N, C, H, W] and a grid [N, I, J, 2]")
-    need(grid.shape[3] == 2 and 0 not in x.shape[2:], "it takes points of 2 numbers, in an image")
+    need(grid.shape[3] == 2, "it takes points of 2 numbers")
+    need(sizes.product(x.shape[2:]) > 0, "the image must not be empty")
     need(sizes.equal(x.shape[0], grid.shape[0]), "the input and the grid must share their batch")
     need({mode, padding} <= {0, 1, 2}, "the interpolation and padding modes are 0, 1 or 2")
     return Spec((*x.shape[:2], *grid.shape[1:3]), x.dtype)

@@ -82,6 +82,21 @@ def test_an_empty_dim_has_no_extreme(op, args):
         program(x[:0])
 
 
+@pytest.mark.parametrize(
+    ("op", "args"),
+    [
+        ("adaptive_avg_pool2d", ([2, 2],)),
+        ("grid_sampler_2d", (torch.zeros(1, 2, 2, 2), 0, 0, False)),
+        ("choose_qparams.tensor", (-128, 127, 1e-7, torch.int8)),
+    ],
+)
+def test_a_call_with_an_empty_image_is_refused(op, args):
+    g = lab.Graph()
+    g.output(g.op(op, g.input("x", (1, 2, lab.Dim("H", max=4, min=0), 3)), *args))
+    with pytest.raises(lab.LabError, match="empty"):
+        on_vulkan(g)(torch.empty(1, 2, 0, 3))
+
+
 @pytest.mark.filterwarnings("ignore::etvk_lab.FallbackWarning")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("kind", ["state", "initial", "input"])

@@ -22,7 +22,9 @@ FACTORS = (1.1, 2.1, 0.7, 1.5, 3.05)
         ("upsample_nearest2d", "nearest", (9, 109)),  # 1.1 gives the largest small image
         ("upsample_nearest2d", "nearest", (9, 110)),
         ("upsample_nearest3d", "nearest", (3, 7, 9)),
+        ("_upsample_nearest_exact1d", "nearest-exact", (9,)),
         ("_upsample_nearest_exact2d", "nearest-exact", (7, 9)),
+        ("_upsample_nearest_exact3d", "nearest-exact", (3, 7, 9)),
         ("upsample_linear1d", "linear", (9,)),
         ("upsample_bilinear2d", "bilinear", (7, 9)),
         ("upsample_bilinear2d", "bilinear", (9, 130)),
@@ -49,6 +51,16 @@ def test_a_dynamic_height(factor):
     for height in (2, 9, 10, 89, 90, 170, 200):
         x = torch.randn(1, 2, height, 9)
         assert_close(program(x), interpolate(x, scale_factor=factor).relu())
+
+
+def test_a_dynamic_height_in_an_op_without_a_kernel():
+    g = lab.Graph()
+    value = g.input("x", (1, 2, lab.Dim("H", max=200, min=2), 9))
+    g.output(g.op("_upsample_bilinear2d_aa.vec", value, None, False, [0.7, 0.7]))
+    with pytest.warns(lab.FallbackWarning):
+        program = lab.compile(g)
+    x = torch.randn(1, 2, 90, 9)
+    assert_close(program(x), interpolate(x, None, 0.7, "bilinear", antialias=True))
 
 
 @pytest.mark.parametrize("factor", [0.29, 0.7, 1.15, 4.35, 1 / 3, 1.0004, 1.9999, math.pi, 2.0])
