@@ -118,7 +118,8 @@ def _profile(arguments: argparse.Namespace) -> int:
         if arguments.check:
             check = program.check(*inputs)
             matches = f"Matches {check.compared_with}. {check.not_compared}".rstrip()
-            print(matches if check.ok else f"Differs: {check.problem}.")
+            failure = "Differs" if check.first_bad else "Not compared"
+            print(matches if check.ok else f"{failure}: {check.problem}.")
             return int(not check.ok or bool(check.not_compared))
     return 0
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
@@ -12,6 +13,7 @@ from ..base.text import counted
 from ..gpu.device import open_device
 from ..measure.comparison import judge
 from ..measure.op_reports import Constants, Finding, Verification
+from ..measure.reference import Step, Tensors, without_rounding
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
 from ..runtime.messages import printing_once
@@ -106,12 +108,25 @@ def _case(
             "multiple of 4."
         )
         return torch.inf, [Finding("stray write", message, case)]
+    graph, expected = executor.graph, reference.expected(arguments)
+
+    @functools.cache
+    def nearer() -> Tensors:
+        """The outputs without what rounding explains, as in a sum that cancels."""
+        given = zip(graph.inputs, reference.tensors, strict=True)
+        step = Step(graph.nodes[0], "", half, (), {v: arguments[name] for v, name in given}, {})
+        step.expected = dict(zip(graph.outputs, expected, strict=True))
+        found = {value: results[0] for value, results in zip(graph.outputs, runs, strict=True)}
+        return without_rounding(step, found, {})
+
     worst = 0.0
     findings: list[Finding] = []
-    for name, results, wanted in zip(
-        kernel.outputs, runs, reference.expected(arguments), strict=True
+    for name, value, results, wanted in zip(
+        kernel.outputs, graph.outputs, runs, expected, strict=True
     ):
         errors = _errors(results[0], wanted, half, large)
+        if (errors > 1).any():
+            errors = _errors(nearer()[value], wanted, half, large)
         worst = max(worst, float(errors.max()) if errors.numel() else 0)
         findings += _output_faults(name, results, wanted, errors, case, arguments)
     return worst, findings

@@ -83,6 +83,8 @@ def check_html(check: Check) -> str:
         colour = ORANGE if check.first_non_finite or check.not_compared else GREEN
         detail = ". ".join(filter(None, (f"{detail} {check.device}", check.not_compared)))
         return card_html(title, detail, colour=colour)
+    if check.first_bad is None:
+        return card_html("Not compared", f"{check!r}.", colour=ORANGE)
     bad = table[~table["ok"].astype(bool)]
     rows = (
         (row.node, row.op, f"{row.own_error:.1e}", f"{row.total_error:.1e}", row.note)

@@ -101,11 +101,9 @@ def plot_check(check: Check, ax: Axes | None = None) -> Figure:
     shown = table[table["own_error"].notna() | ~table["ok"].astype(bool)]
     named = len(shown) <= _MAX_NAMES
     ax = axes_or_new(ax, 3.8 if named else 3.2)
-    verdict = (
-        f"Every node matches {check.compared_with}"
-        if check.ok
-        else f"First wrong: {check.first_bad}"
-    )
+    verdict = f"Every node matches {check.compared_with}"
+    if not check.ok:
+        verdict = f"First wrong: {check.first_bad}" if check.first_bad else "Not compared"
     set_title(ax, verdict[:160], check.device)
     if shown.empty:
         return _nothing(ax, "No node left a result on the GPU")

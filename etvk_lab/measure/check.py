@@ -28,7 +28,8 @@ from .end_to_end import (
     import_difference,
     results_of,
 )
-from .node_check import NodeCheck, rounds_to_half
+from .node_check import NodeCheck
+from .observation import first_wrong, observe, rounds_to_half
 from .reference import Tensors
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class Check:
     compared_with: str = "PyTorch"
     """What the verdict rests on, such as "PyTorch and the traced module"."""
     problem: str = ""
-    """What is wrong and where, as a sentence. It is empty if all is well."""
+    """What is wrong and where, or why nothing could be compared. It is empty if all is well."""
     output_error: float = math.nan
     """The largest relative L2 error of an output, end to end."""
     not_compared: str = ""
@@ -68,7 +69,7 @@ class Check:
 
     @property
     def ok(self) -> bool:
-        return self.first_bad is None
+        return self.first_bad is None and not self.problem
 
     def plot(self, ax: Axes | None = None) -> Figure:
         return display("plots").plot_check(self, ax)
@@ -99,7 +100,7 @@ def check(executor: Executor, inputs: Sequence[Input], expected: Any = None) -> 
             return _compared(executor, _own_check(executor, inputs), _GIVEN, [call], reset=False)
         report = _own_check(executor, inputs)
         for origin in graph.origins:
-            if not report.ok or not origin.describes(graph.inputs, graph.outputs):
+            if report.first_bad or not origin.describes(graph.inputs, graph.outputs):
                 continue
             try:
                 calls = origin.calls(inputs)
@@ -135,23 +136,35 @@ def _own_check(
     results: Tensors | None = None,
 ) -> Check:
     """Against the graph's own ops in PyTorch. `results` are from another run of the same call."""
-    run, error, problem = NodeCheck(executor, inputs, exact_state), math.nan, ""
-    first_bad = run.blame_groups()
-    if first_bad is not None:
-        rows = [row for row in run.rows.values() if first_bad in (row.node, row.fused_into)]
-        worst = max(rows, key=lambda row: -1 if math.isnan(row.own_error) else row.own_error)
-        problem = f"{first_bad} first differs from PyTorch: {worst.note}"
-    else:
-        error, difference = drift(run, results or run.results)
-        if difference:
-            first_bad = difference.value.name
-            problem = difference.describe(run.graph, "the full-precision result")
-            if found := where_it_grew(run, difference.value):
-                row = run.rows[found[0]]
-                first_bad, row.ok, row.note = row.node, False, found[1]
-                problem += f". Each node is right on its own inputs; at {row.node}, {row.note}"
+    run = NodeCheck(executor.partition.original.pruned(), observe(executor, inputs), exact_state)
     label = executor.device.adapter.label
-    return Check(run.table(), first_bad, label, run.first_non_finite, "PyTorch", problem, error)
+    first_bad = first_wrong(executor, run)
+    if first_bad is None:
+        return end_to_end_check(run, results or run.results, label)
+    rows = [row for row in run.rows.values() if first_bad in (row.node, row.fused_into)]
+    worst = max(rows, key=lambda row: -1 if math.isnan(row.own_error) else row.own_error)
+    problem = f"{first_bad} first differs from PyTorch: {worst.note}"
+    return Check(run.table(), first_bad, label, run.first_non_finite, problem=problem)
+
+
+def end_to_end_check(run: NodeCheck, results: Tensors, device: str) -> Check:
+    """The report on a call in which each node is right on its own inputs."""
+    error, difference = drift(run, results)
+    first_bad, problem = None, ""
+    if difference:
+        first_bad = difference.value.name
+        problem = difference.describe(run.graph, "the full-precision result")
+        if found := where_it_grew(run, difference.value):
+            row = run.rows[found[0]]
+            first_bad, row.ok, row.note = row.node, False, found[1]
+            problem += f". Each node is right on its own inputs; at {row.node}, {row.note}"
+    elif run.compares_nothing():
+        start = f"at {run.first_non_finite}" if run.first_non_finite else "in the inputs or weights"
+        problem = (
+            "nothing could be compared: the outputs rest on NaN or infinity alone, here and in "
+            f"PyTorch. That starts {start}"
+        )
+    return Check(run.table(), first_bad, device, run.first_non_finite, "PyTorch", problem, error)
 
 
 def _compared(
@@ -176,7 +189,7 @@ def _compared(
         "compared_with": f"{report.compared_with} and {name}{over}",
         "output_error": error,
     }
-    if difference is None or not report.ok:
+    if difference is None or report.first_bad:
         return replace(report, **verdict)
 
     # The GPU may have parted from the graph in that call, or the graph from the right answers.
@@ -191,7 +204,7 @@ def _compared(
             there = _own_check(executor, calls[at].inputs, exact_state, found[at])
     else:
         there = _own_check(executor, calls[at].inputs, results=found[at])
-    if not there.ok:
+    if there.first_bad:
         return replace(there, **verdict, problem=f"{problem}. In that call, {there.problem}")
     if not (difference := import_difference(graph, calls, limit, state)):
         return replace(report, **verdict)  # they broke a near-tie differently

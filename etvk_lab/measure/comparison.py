@@ -18,11 +18,16 @@ HALF_TINY = torch.finfo(torch.float16).tiny
 # Rounding errors that add up follow a bell curve, so among millions a few are far above the mean.
 _TAIL = 4
 _MAX_SAMPLES = 1 << 14
+# What counts as a mask: values from this size up, which stand this many times above the others.
+_LEAST_MASK, _MASK_GAP = 1000, 30
+# Near zero, GLSL's and PyTorch's own functions err by a few units in the last place of 1.
+_FUNCTION_ERROR = 1e-6
+_HALF_STEP = 5e-7  # a few times the spacing of the smallest halves
 
 
 class Verdict(NamedTuple):
     error: float
-    """The relative L2 error."""
+    """The relative L2 error: of the tensor, or of what is not masked if that is larger."""
     fault: str
     """What is wrong, or nothing."""
     shares: torch.Tensor
@@ -59,6 +64,15 @@ def largest_magnitude(tensor: torch.Tensor) -> float:
     return float(tensor.abs().nan_to_num(0, 0).max())
 
 
+def unmasked(tensor: torch.Tensor) -> torch.Tensor:
+    """Where it is finite, and not a mask such as -1e9, which says nothing of the others' size."""
+    size = tensor.abs()
+    finite, small = size.isfinite(), size < _LEAST_MASK
+    large = size[finite & ~small]
+    others = size[small & (size > 0)] if len(large) else large
+    return small if len(others) and large.min() > _MASK_GAP * others.median() else finite
+
+
 def as_half(tensor: torch.Tensor) -> torch.Tensor:
     """Rounded as a half is, except beyond a half's range, where the loss is worth reporting."""
     if tensor.dtype != torch.float32:
@@ -72,7 +86,8 @@ def judge(
 ) -> Verdict:
     """Judge the tensor as a whole, and each element. `half` says that fp16 was used to make it.
 
-    The limits are those for one op, unless `tolerance` gives that for a longer computation.
+    The limits are those for one op, unless `tolerance` gives that for a longer computation. For one
+    op, try `without_rounding` on what fails, since only its operands tell which sums cancel.
     """
     if found.shape != expected.shape:
         fault = f"its shape is {list(found.shape)}, and should be {list(expected.shape)}"
@@ -87,8 +102,10 @@ def judge(
     common = torch.promote_types(_computable(found.dtype), _computable(expected.dtype))
     found, expected = found.to(common), expected.to(common)
     limit = tolerance or TOLERANCES[coarsest]
-    error = relative_error(found, expected)
-    shares = _shares(found, expected, half, limit * _TAIL if tolerance else limit)
+    error, ordinary = relative_error(found, expected), unmasked(expected)
+    if not ordinary.all():
+        error = max(error, relative_error(found[ordinary], expected[ordinary]))
+    shares = _shares(found, expected, _allowance(expected, ordinary, half, limit, not tolerance))
     stray = bool((shares > 1).any())
     if error < limit:
         return Verdict(error, _wrong_elements(found, expected, shares) if stray else "", shares)
@@ -114,27 +131,42 @@ def _computable(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype.itemsize > 4 else torch.float32
 
 
-def _shares(found: torch.Tensor, expected: torch.Tensor, half: bool, limit: float) -> torch.Tensor:
-    size = expected.abs().nan_to_num(0, 0)
-    # A sum that cancels keeps the rounding of its terms, so the tensor's scale counts too.
-    scale = max(_scale(size), 1e-4 if half else 1e-30)
-    shares = (found - expected).abs() / (limit * size + limit * scale)
+def _shares(found: torch.Tensor, expected: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
+    shares = (found - expected).abs() / allowed
     if shares.sum().isfinite():
         return shares
     special = ~found.isfinite() | ~expected.isfinite()
     return shares.masked_fill(special, 0).masked_fill(~same_kind(found, expected), math.inf)
 
 
-def _scale(size: torch.Tensor) -> float:
-    """The size of a large element, leaving out the few that are far larger than the rest."""
-    sample = size.flatten()
-    if not len(sample):
-        return 0
-    if len(sample) > _MAX_SAMPLES:
+def _allowance(
+    expected: torch.Tensor, ordinary: torch.Tensor, half: bool, limit: float, one_op: bool
+) -> torch.Tensor:
+    """How far each element may be from the expected one.
+
+    A sum that happens to cancel keeps the rounding of its terms, so the size of the other elements
+    counts too. Zeros, masks and outliers are no measure of those terms.
+    """
+    size = expected.abs()
+    others, scale, least = size[ordinary & (size > 0)], 0.0, _HALF_STEP if half else 1e-34
+    if len(others):
+        least += _FUNCTION_ERROR * min(float(others.max()), 1)
+        scale = _typical_size(others, one_op)
+    return (limit if one_op else limit * _TAIL) * (size.nan_to_num(0, 0) + scale) + least
+
+
+def _typical_size(sizes: torch.Tensor, one_op: bool) -> float:
+    if len(sizes) > _MAX_SAMPLES:
         generator = torch.Generator().manual_seed(0)
-        sample = sample[torch.randint(len(sample), (_MAX_SAMPLES,), generator=generator)]
-    typical = sample.kthvalue(math.ceil(0.9 * len(sample))).values
-    return max(float(typical), 1e-3 * float(size.max()))
+        sizes = sizes[torch.randint(len(sizes), (_MAX_SAMPLES,), generator=generator)]
+    sizes, count = sizes.sort().values, len(sizes)
+    large = float(sizes[int(0.9 * (count - 1))])
+    if not one_op or count < 4:
+        return large
+    # Sums that cancel by chance spread evenly down to zero, so the kth smallest of n is near k / n
+    # of the typical size. Where far more are small, they are meant to be, and set the scale.
+    implied = sizes * count / torch.arange(1, count + 1)
+    return min(large, _TAIL * float(implied[3:].min()))
 
 
 def _wrong_elements(found: torch.Tensor, expected: torch.Tensor, shares: torch.Tensor) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from ..graph.nodes import Node, Value
 from ..graph.origin import KnownCall
 from ..runtime.calls import Signature
 from ..runtime.executor import initial_state
-from .comparison import END_TO_END, eased, judge
+from .comparison import END_TO_END, eased, judge, unmasked
 from .reference import Adjust, Tensors, is_uninitialized, movement, run_in_pytorch
+from .ties import is_ranking, with_eager_ties
 
 _NOISE_RUNS = 4
 _NOISE_MARGIN = 3
@@ -101,13 +103,18 @@ def calls_in_pytorch(
     calls: Sequence[Sequence[Input]],
     state: Tensors | None = None,
     adjust: Adjust | None = None,
+    choices: Sequence[Tensors] = (),
 ) -> tuple[list[Tensors], Tensors]:
-    """The results of consecutive calls with no GPU at all, and the state after them."""
+    """The results of consecutive calls with no GPU at all, and the state after them.
+
+    `choices` has, for each call, the results to follow where ties leave PyTorch free.
+    """
     signature, nodes = Signature(graph, graph), graph.pruned().nodes
     state, results = state or {value: initial_state(value) for value in graph.states}, []
-    for inputs in calls:
+    for inputs, chosen in itertools.zip_longest(calls, choices):
         call = signature.bind(copied(inputs))
-        tensors = run_in_pytorch(nodes, state | call.tensors, call.numbers, graph.outputs, adjust)
+        start = state | call.tensors
+        tensors = run_in_pytorch(nodes, start, call.numbers, graph.outputs, adjust, choices=chosen)
         state = {value: tensors[value] for value in state}
         results.append(
             {
@@ -130,10 +137,18 @@ def import_difference(
     """The first result in which the graph itself, run in PyTorch, is not what the calls say."""
     inputs, half = [call.inputs for call in calls], has_halves(graph)
     expected = [results_of(graph, call) for call in calls]
-    found = calls_in_pytorch(graph, inputs, state)[0]
+
+    def run(graph: Graph, noise: Adjust | None = None) -> list[Tensors]:
+        return calls_in_pytorch(graph, inputs, state, noise, expected)[0]
+
+    found = run(graph)
     if first_difference(found, expected, half, tolerance)[1] is None:
         return None
-    slacks = noise_slack(found, lambda noise: calls_in_pytorch(graph, inputs, state, noise)[0])
+    if any(map(is_ranking, graph.nodes)):  # the calls may rest on a choice that they do not show
+        eager = graph.derive([with_eager_ties(node) for node in graph.nodes], graph.outputs)
+        if first_difference(run(eager), expected, half, tolerance)[1] is None:
+            return None
+    slacks = noise_slack(graph, found, lambda noise: run(graph, noise))
     nearer = [
         {value: eased(ours[value], theirs[value], slack[value]) for value in theirs}
         for ours, theirs, slack in zip(found, expected, slacks, strict=True)
@@ -142,7 +157,7 @@ def import_difference(
 
 
 def noise_slack(
-    results: Sequence[Tensors], run: Callable[[Adjust], Sequence[Tensors]]
+    graph: Graph, results: Sequence[Tensors], run: Callable[[Adjust], Sequence[Tensors]]
 ) -> list[Tensors]:
     """How far PyTorch's own rounding could move each element of the results that `run` gives.
 
@@ -158,11 +173,17 @@ def noise_slack(
             for value in slack:
                 if moved[value].shape == unmoved[value].shape:
                     slack[value] = slack[value].maximum(movement(moved[value], unmoved[value]))
+    # Ties have been followed already, and how far an index moves says nothing of its validity.
+    rankings = {node.outputs[-1] for node in graph.nodes if is_ranking(node)}
     # A flipped tie moves all that follows it, and so few runs may leave an element where it was.
-    return [
-        {v: _NOISE_MARGIN * (x + x.median()) if v.dtype.is_floating_point else x for v, x in each}
-        for each in map(dict.items, slacks)
-    ]
+    for slack, unmoved in zip(slacks, results, strict=True):
+        for value, own in slack.items():
+            if value in rankings:
+                own.zero_()
+            elif value.dtype.is_floating_point:
+                usual = own[unmasked(unmoved[value])].median().nan_to_num(0, 0)
+                slack[value] = _NOISE_MARGIN * (own + usual)
+    return slacks
 
 
 def _noise(trial: int) -> Adjust:

@@ -12,7 +12,8 @@ from ..base.dtypes import HALVES
 from ..base.errors import LabError
 from ..graph.eager import run_node
 from ..graph.nodes import Node, Value
-from .comparison import as_half, same_kind
+from .comparison import TOLERANCES, as_half, eased, judge, same_kind, unmasked
+from .ties import is_ranking, with_ties_as_in
 
 Tensors = dict[Value, torch.Tensor]
 Adjust = Callable[[Node | None, Value, torch.Tensor], torch.Tensor]
@@ -57,14 +58,19 @@ def run_in_pytorch(
     outputs: Collection[Value],
     adjust: Adjust | None = None,
     wide: bool = False,
+    choices: Tensors | None = None,
 ) -> Tensors:
-    """The `outputs`, and what becomes of `start`, with no GPU at all."""
+    """The `outputs`, and what becomes of `start`, with no GPU at all.
+
+    Where ties leave PyTorch free, it chooses as the tensors in `choices` do.
+    """
     adjust = adjust or (lambda node, value, tensor: tensor)
     tensors = {value: adjust(None, value, tensor) for value, tensor in start.items()}
     last_reader = {value: node for node in nodes for value in node.inputs}
     for node in nodes:
         if node.mutated or node.defines_symbol or has_tensors(node):
-            for value, tensor in reference(node, tensors, numbers, wide).items():
+            results = reference(node, tensors, numbers, wide)
+            for value, tensor in with_ties_as_in(choices or {}, node, tensors, results).items():
                 stays_wide = wide and value.dtype in HALVES
                 tensors[value] = adjust(
                     node, value, tensor if stays_wide else tensor.to(value.dtype)
@@ -88,8 +94,8 @@ class Step:
     """One node of the user's graph, in one call."""
 
     node: Node
-    group: Node | None
-    """The fused node that it is a member of."""
+    group: str
+    """The name of the fused group that it is a member of, if any."""
     rounds: bool
     """Whether it reads its float32 operands as halves, apart from those in `wide`."""
     wide: Collection[Value]
@@ -112,7 +118,7 @@ class Step:
         return self.rounds and value not in self.wide and not self.is_fused(value)
 
     def is_fused(self, value: Value) -> bool:
-        return value in self.hidden and self.hidden[value].group is not None
+        return value in self.hidden and bool(self.hidden[value].group)
 
     def ancestry(self) -> list[Step]:
         """The steps whose work ends in this one's results, in an order in which they can run."""
@@ -127,14 +133,37 @@ class Step:
         visit(self)
         return list(ordered)
 
+    def verdict(self, found: Tensors) -> tuple[float, str]:
+        """The largest error among these results of the node, and what is wrong with them."""
+        operands = self.operands() if is_ranking(self.node) else {}
+        expected = with_ties_as_in(found, self.node, operands, self.expected, same_operands=True)
+        verdicts = [
+            judge(x, expected[v].to(v.dtype), self.rounds or v.dtype == torch.float16)
+            for v, x in found.items()
+        ]
+        faults = dict.fromkeys(verdict.fault for verdict in verdicts if verdict.fault)
+        return max(verdict.error for verdict in verdicts), "; ".join(faults)
 
-def rounding_slack(step: Step, numbers: Mapping[str, int], thorough: bool = False) -> Tensors:
+
+def without_rounding(step: Step, found: Tensors, numbers: Mapping[str, int]) -> Tensors:
+    """What was found, with the expected number wherever rounding explains the difference."""
+    limit = max(TOLERANCES.get(torch.float16 if step.rounds else v.dtype, 0) for v in found)
+    for thorough in (False, True):
+        slack = _rounding_slack(step, numbers, thorough)
+        nearer = {v: eased(x, step.expected[v].to(v.dtype), slack[v]) for v, x in found.items()}
+        error, fault = step.verdict(nearer)
+        if not fault or error >= limit:  # more runs could excuse only stray elements
+            break
+    return nearer
+
+
+def _rounding_slack(step: Step, numbers: Mapping[str, int], thorough: bool) -> Tensors:
     """For each element of the step's results, how far rounding errors on the way could move it.
 
     This is large at a near-tie or a cancellation, where a right kernel may differ from PyTorch.
     A few runs tell that for most elements. `thorough` gives a bound that holds for millions.
     """
-    slack = {value: torch.zeros(found.shape).double() for value, found in step.found.items()}
+    slack = {value: torch.zeros(x.shape).double() for value, x in step.expected.items()}
     for trial in range(2 * (_THOROUGH_PAIRS if thorough else _NOISE_PAIRS)):
         # Each noise is tried with both signs, so one of the two breaks a near-tie the other way.
         generator, sign = torch.Generator().manual_seed(trial // 2), (-1) ** trial
@@ -167,9 +196,9 @@ def _noise_size(step: Step, value: Value, tensor: torch.Tensor) -> torch.Tensor 
     if step.is_fused(value):  # its error follows the terms that made it, even where it is small
         half = step.rounds or value.dtype == torch.float16
         noise = _BFLOAT_NOISE if value.dtype == torch.bfloat16 else _NOISE[half]
-        return (magnitude + magnitude.nanmedian().nan_to_num(0, 0)) * noise
+        return (magnitude + magnitude[unmasked(magnitude)].median().nan_to_num()) * noise
     # A stored operand is exact. Only sums over it round, and those make floats.
     floats = all(v.dtype.is_floating_point for v in step.node.outputs[:1])
-    if step.node.op.formula is not None or not floats:
+    if step.node.op.formula is not None or not floats or is_ranking(step.node):
         return 0.0
     return magnitude * _NOISE[step.rounds and value.kind == "constant"]

@@ -14,7 +14,7 @@ from stand_ins import StandInAdb, StandInRunner
 from support import assert_close, on_vulkan
 
 import etvk_lab as lab
-from etvk_lab.etvk.runtime import oracle
+from etvk_lab.etvk.runtime import observation
 from etvk_lab.runtime.calls import Signature
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::etvk_lab.FallbackWarning")]
@@ -255,7 +255,7 @@ def test_check_names_a_wrong_kernel_and_cuts_it_out(runner):
 
 @pytest.mark.parametrize(("positions", "left_out"), [([0], 0), ([0, 1], 0), ([1], 2), ([0, 2], 2)])
 def test_what_depends_on_unwritten_cache_rows_is_not_judged(positions, left_out):
-    """The stand-in cannot run ET-VK's attention, so this asks the oracle."""
+    """The stand-in cannot run ET-VK's attention, so this asks what the search would leave out."""
     graph, shape = lab.Graph(), (1, 1, 1, 4)
     q, k, v = (graph.input(name, shape) for name in "qkv")
     caches = [graph.state(name, (1, 3, 1, 4)) for name in ("keys", "values")]
@@ -263,8 +263,7 @@ def test_what_depends_on_unwritten_cache_rows_is_not_judged(positions, left_out)
     attention = graph.op("sdpa_with_kv_cache", q, graph.op("neg", k), v, *caches, position, 1)
     graph.output(graph.op("sin", attention))
     calls = [Signature(graph, graph).bind([*torch.randn(3, *shape), at]) for at in positions]
-    exact = oracle.follow(graph, calls, [{} for _ in calls], set())
-    assert oracle.undefined(graph, calls, exact) == set([attention, *graph.outputs][:left_out])
+    assert observation.undefined(graph, calls) == set([attention, *graph.outputs][:left_out])
 
 
 def test_check_bisects_for_a_fault_that_returning_everything_hides(runner):

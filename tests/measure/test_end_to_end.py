@@ -103,8 +103,8 @@ def test_a_channel_that_cancels_in_a_folded_batch_norm_passes():
 
 
 def test_near_ties_and_cancellation_pass_end_to_end():
-    table, tied, x = torch.randn(3, 8), torch.tensor([[1.0, 1.0002, 0.5]]), torch.randn(16, 256)
-    report = in_half(lambda x: table[x.argmax(-1)] * 2, tied)
+    table, x = torch.randn(2, 8), torch.randn(16, 256)
+    report = in_half(lambda x: table[(x > 1).long()] * 2, torch.tensor([0.5, 1.0002, 3]))
     assert report.ok and report.output_error > 0.1
     report = in_half(lambda x: x.sum(-1), x - x.mean(-1, keepdim=True))
     assert report.ok and report.output_error > 0.1

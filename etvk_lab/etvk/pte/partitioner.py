@@ -12,10 +12,10 @@ from torch.export import ExportedProgram
 
 from ...base import sizes
 from ...base.errors import LabError
+from ...graph.isolation import isolated
 from ...graph.nodes import Node, leaves, with_sizes
 from ...ops.scalars import on_host
 from .replay import empty_example, export_graph, usual_value
-from .subgraphs import isolated
 from .toolchain import exporting, mark, origin_of, without_repeated_work
 
 _GOAL = "take this graph as far as its partitioner"

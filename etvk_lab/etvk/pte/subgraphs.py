@@ -1,16 +1,11 @@
-"""What a search for a fault exports: a prefix, a probe, and a few nodes alone."""
+"""What a search for a fault exports: a prefix of a graph, or a probe of every result."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
-import sympy
-import torch
-
-from ...base import sizes
 from ...graph.graph import Graph
-from ...graph.nodes import Node, Value, map_arguments, with_sizes
+from ...graph.nodes import Node, Value
 from .replay import is_identity
 
 
@@ -56,36 +51,3 @@ def ancestors(graph: Graph, last: Node) -> list[Node]:
             needed.update(node.inputs)
             found.append(node)
     return found
-
-
-def isolated(
-    nodes: Sequence[Node], tensors: Mapping[Value, torch.Tensor], numbers: Mapping[str, int]
-) -> Graph:
-    """These nodes at fixed sizes, returning the last one's results.
-
-    What they read from other nodes becomes an input, whose example is its tensor in `tensors`.
-    """
-    graph = Graph()
-
-    def declare(argument: object) -> Any:
-        if isinstance(argument, sympy.Basic):
-            return sizes.evaluate(argument, numbers)
-        if not isinstance(argument, Value):
-            return argument
-        name = argument.name
-        if name in graph.values:
-            return graph[name]
-        if argument.kind == "constant":
-            return graph.constant(name, argument.data)
-        real = tensors[argument].to(argument.dtype)
-        if argument.kind == "state":
-            return graph.state(name, real.shape, real.dtype, real)
-        graph.input(name, real.shape, real.dtype).data = real
-        return graph[name]
-
-    for node in nodes:
-        arguments = map_arguments(declare, with_sizes(node.arguments))
-        labels = [value.name for value in node.outputs]
-        graph.add_node(node.op, *node.op.split(arguments), node.name, labels)
-    graph.output([graph[value.name] for value in nodes[-1].outputs if value.is_tensor])
-    return graph

@@ -9,30 +9,31 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import math
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import pandas as pd
 import torch
 
 from ...base.errors import LabError
 from ...base.options import Layout
 from ...graph.eager import is_random
 from ...graph.graph import Graph
+from ...graph.isolation import isolated
 from ...graph.nodes import Node
 from ...importers.pte import Method
 from ...importers.pte.files import ForeignCall
 from ...importers.pte.translation import FOREIGN, foreign_results
-from ...measure.check import Check
-from ...measure.comparison import largest_magnitude, relative_error
+from ...measure.check import Check, end_to_end_check
+from ...measure.drift import drift
+from ...measure.node_check import NodeCheck
 from ...measure.reference import Tensors
 from ...runtime.calls import Call, Signature
 from ..pte import subgraphs
 from ..pte.lowering import Settings
 from ..pte.tensors import gpu_tensors
 from ..pte.to_pte import export_quietly
-from .oracle import Trace, end_to_end, follow, undefined
+from .observation import follow, undefined
 from .runners import RuntimeFailure
 from .session import Session
 
@@ -72,17 +73,16 @@ class _Search:
         graph, nodes = self.graph, self.method.nodes
         self.on_cpu = {name for (_, inner), name in nodes.items() if inner is None}
         self.on_cpu -= {name for (_, inner), name in nodes.items() if inner is not None}
-        self.rounding = {n.name for n in graph.nodes if settings.half} - self.on_cpu
-        self.half = settings.half or any(v.dtype == torch.float16 for v in graph.values.values())
         self.cuts = [node for node in graph.nodes if subgraphs.results_of(node)]
         called, returned = set(nodes.values()), set(graph.outputs)
         self.fused = {
             n for n in self.cuts if n.name not in called and returned.isdisjoint(n.outputs)
         }
         """The nodes that have no call of their own in the file."""
-        self.exact = self.traces = follow(graph, self.calls, [{} for _ in calls], set())
-        self.undefined = undefined(graph, self.calls, self.exact)
+        self.undefined = undefined(graph, self.calls)
         self.shipped = self._defined(shipped)
+        self.probed: list[NodeCheck] = []
+        """A check of each call, on an export that returns every result."""
         self.faults: dict[Node, str] = {}
         self.notes = dict.fromkeys(self.fused, "fused, and judged with the node that reads it")
         self.not_compared = ""
@@ -90,6 +90,17 @@ class _Search:
         self.group: list[Node] = []
         self.turn = len(calls) - 1
         """The call that the report is about: the first with a wrong node, or else the last."""
+
+    @functools.cached_property
+    def unprobed(self) -> list[NodeCheck]:
+        return self._follow([{} for _ in self.calls])
+
+    @property
+    def checks(self) -> list[NodeCheck]:
+        return self.probed or self.unprobed
+
+    def _follow(self, results: Sequence[Tensors]) -> list[NodeCheck]:
+        return follow(self.graph, self.calls, results, self.on_cpu, self.settings.half)
 
     def report(self, probes: dict[int, Method]) -> NativeCheck:
         failure = self.shipped if isinstance(self.shipped, RuntimeFailure) else None
@@ -102,7 +113,7 @@ class _Search:
             self.faults[aborting] = f"the runtime fails on it: {said}"
             if wrong is None:
                 self._cut_down(aborting, lambda outcome, _: isinstance(outcome, RuntimeFailure))
-        elif wrong is None and self._output_fault(self.shipped):
+        elif wrong is None and self._output_fault(self.shipped) and not self._probe_drifts():
             self._find_hidden_fault()
         return self._result()
 
@@ -134,15 +145,18 @@ class _Search:
         return self._attempt(method, [call])
 
     def _output_fault(self, outcome: Outcome) -> str:
-        """What is wrong with results that differ both from PyTorch's and from a sound probe's."""
+        """What is wrong with the first call whose results are, which the report is then about."""
         if isinstance(outcome, RuntimeFailure) or any(map(is_random, self.graph.nodes)):
             return ""
-        for found, exact, trace in zip(outcome, self.exact, self.traces, strict=True):
-            from_probe = end_to_end(found, trace.tensors, self.half)
-            for value, (_, fault) in end_to_end(found, exact.tensors, self.half).items():
-                if fault and from_probe[value][1]:
-                    return fault
+        for turn, (check, found) in enumerate(zip(self.checks, outcome, strict=True)):
+            if difference := drift(check, found)[1]:
+                self.turn = turn
+                return difference.fault
         return ""
+
+    def _probe_drifts(self) -> bool:
+        """Whether error grows on the way to the outputs, though each node is right."""
+        return any(drift(check, check.seen.outputs)[1] for check in self.probed)
 
     # Searching
 
@@ -174,34 +188,36 @@ class _Search:
             self.notes = dict.fromkeys(self.graph.nodes[:count], note)
             self.not_compared = f"Only the outputs were compared, and the nodes were {note}."
             return None
-        self.traces = follow(self.graph, self.calls, outcome, self.rounding)
+        self.probed = self._follow(outcome)
         dismissed: set[Node] = set()
-        for turn, (trace, found) in enumerate(zip(self.traces, outcome, strict=True)):
-            verdicts = {node: trace.verdict(node, found)[1] for node in self.graph.nodes}
-            suspects = [node for node, fault in verdicts.items() if fault and node not in dismissed]
+        for turn, check in enumerate(self.probed):
+            suspects = [node for node, row in check.rows.items() if not row.ok]
+            suspects = [node for node in suspects if node not in dismissed]
             for place, node in enumerate(suspects):
                 self.turn = turn
-                if self._confirm(node, trace) or len(dismissed) == _MAX_DISMISSED:
-                    self.faults = {each: verdicts[each] for each in suspects[place:]}
+                if self._confirm(node, check) or len(dismissed) == _MAX_DISMISSED:
+                    self.faults = {each: check.rows[each].note for each in suspects[place:]}
                     return node
                 dismissed.add(node)
                 self.notes[node] = "differs only in the export that returns every result"
         self.turn = len(self.calls) - 1
         if dismissed:  # such a probe is no second opinion on the outputs
-            self.traces = self.exact
+            self.probed = []
         return None
 
-    def _confirm(self, node: Node, trace: Trace) -> bool:
+    def _confirm(self, node: Node, check: NodeCheck) -> bool:
         def is_wrong(outcome: Outcome, graph: Graph) -> bool:
             if isinstance(outcome, RuntimeFailure):
                 return False
-            found = {v: outcome[0][graph[v.name]] for v in trace.steps[node].found}
-            return bool(trace.verdict(node, found)[1])
+            found = {v: outcome[0][graph[v.name]] for v in check.steps[node].found}
+            return bool(check.verdict(node, found).fault)
 
         if self._cut_down(node, is_wrong, _GROUP_SIZES[:1]):
             return True
         outcome = self._attempt_graph(subgraphs.prefix(self.graph, node))
-        if isinstance(outcome, RuntimeFailure) or trace.verdict(node, outcome[self.turn])[1]:
+        last = {} if isinstance(outcome, RuntimeFailure) else outcome[self.turn]
+        found = {value: last[value] for value in node.outputs if value in last}
+        if not found or check.verdict(node, found).fault:
             self._cut_down(node, is_wrong, _GROUP_SIZES[1:])
             return True
         self.minimal = None
@@ -220,8 +236,7 @@ class _Search:
             if isinstance(outcome, RuntimeFailure):
                 return False
             found = {self.graph[value.name]: tensor for value, tensor in outcome[0].items()}
-            verdicts = end_to_end(found, self.traces[self.turn].tensors, self.half)
-            return any(fault for _, fault in verdicts.values())
+            return drift(self.checks[self.turn], found)[1] is not None
 
         place = bisect.bisect_left(self.cuts, True, key=is_wrong)
         if place < len(self.cuts):
@@ -230,12 +245,12 @@ class _Search:
             self._cut_down(node, is_wrong_alone)
             return
         assert not isinstance(self.shipped, RuntimeFailure)
-        verdicts = end_to_end(self.shipped[-1], self.exact[-1].tensors, self.half)
-        wrong = {value for value, (_, fault) in verdicts.items() if fault}
-        node = next((node for node in self.cuts if wrong & set(node.outputs)), self.cuts[-1])
-        self.faults[node] = (
-            f"{self._output_fault(self.shipped)}. A new export of this graph is right, so the "
-            "cause lies in how the file was exported, and may be at an earlier node"
+        fault = self._output_fault(self.shipped)
+        difference = drift(self.checks[self.turn], self.shipped[self.turn])[1]
+        makers = (node for node in self.cuts if difference and difference.value in node.outputs)
+        self.faults[next(makers, self.cuts[-1])] = (
+            f"{fault}. A new export of this graph is right, so the cause lies in how the file was "
+            "exported, and may be at an earlier node"
         )
 
     def _cut_down(
@@ -258,9 +273,9 @@ class _Search:
 
     def _isolated(self, nodes: Sequence[Node]) -> Graph:
         """With the layouts that the file gave them, which their neighbours may have decided."""
-        trace = self.traces[self.turn]
-        inputs = {v: x for node in reversed(nodes) for v, x in trace.steps[node].inputs.items()}
-        graph = subgraphs.isolated(nodes, inputs, trace.numbers)
+        check = self.checks[self.turn]
+        inputs = {v: x for node in reversed(nodes) for v, x in check.steps[node].inputs.items()}
+        graph = isolated(nodes, inputs, check.seen.numbers)
         results = {value.name for node in nodes for value in node.outputs}
         layouts: dict[str, Layout] = {
             tensor.name: tensor.layout
@@ -273,7 +288,7 @@ class _Search:
     # Reporting
 
     def _result(self) -> NativeCheck:
-        trace, exact = self.traces[self.turn], self.exact[self.turn]
+        check = self.checks[self.turn]
         first = next((node for node in self.graph.nodes if node in self.faults), None)
         group = self.group if len(self.group) > 1 else []
         if unjudged := [n for n in self.graph.nodes if self.undefined.intersection(n.outputs)]:
@@ -282,35 +297,19 @@ class _Search:
                 f"What follows from {unjudged[0].name} was not judged: it reads rows of a KV cache "
                 "that no call wrote, and ET-VK does not clear them. Call from position 0 first."
             )
-        rows = []
-        for node, step in trace.steps.items():
-            totals = (relative_error(x, exact.tensors[v]) for v, x in step.found.items())
-            peaks = (largest_magnitude(tensor) for tensor in step.expected.values())
-            rows.append(
-                {
-                    "node": node.name,
-                    "op": node.op.name,
-                    "runs_on": "cpu" if node.name in self.on_cpu else "vulkan",
-                    "own_error": trace.verdict(node, step.found)[0],
-                    "total_error": max(totals, default=math.nan),
-                    "peak": max((peak for peak in peaks if not math.isnan(peak)), default=math.nan),
-                    "ok": node not in self.faults,
-                    "note": self.faults.get(node) or self.notes.get(node, ""),
-                    "fused_into": group[-1].name if node in group else "",
-                }
-            )
-        outputs = {} if isinstance(self.shipped, RuntimeFailure) else self.shipped[self.turn]
-        errors = (error for error, _ in end_to_end(outputs, exact.tensors, self.half).values())
-        return NativeCheck(
-            pd.DataFrame(rows, columns=None if rows else ["node", "own_error", "ok"]),
-            first.name if first else None,
-            self.runner.device,
-            problem=self._problem(first) if first else "",
-            output_error=max(errors, default=math.nan),
-            not_compared=self.not_compared,
-            left_out=len(unjudged),
-            _minimal=self.minimal,
-        )
+        for node, row in check.rows.items():
+            row.ok = node not in self.faults
+            row.fused_into = group[-1].name if node in group else ""
+            row.note = self.faults.get(node) or self.notes.get(node, row.note)
+        device = self.runner.device
+        if first or isinstance(self.shipped, RuntimeFailure):
+            assert first
+            report = Check(check.table(), first.name, device, check.first_non_finite)
+            report = replace(report, problem=self._problem(first))
+        else:
+            report = end_to_end_check(check, self.shipped[self.turn], device)
+        report = replace(report, not_compared=self.not_compared, left_out=len(unjudged))
+        return NativeCheck(**vars(report), _minimal=self.minimal)
 
     def _problem(self, node: Node) -> str:
         text = f"{node.name} is the first wrong node"
