@@ -317,3 +317,9 @@ def test_the_registry_accepts_all_that_upstream_does():
         for side in ("input_dtypes", "output_dtypes"):
             wanted = {getattr(torch, name) for name in row[side].replace("|", "").split()}
             assert wanted & dtypes.ALL <= getattr(op.features, side), row["op"]
+
+
+def test_an_infinite_scalar():
+    graph = lab.Graph()
+    graph.output(graph.op("scalar_tensor", -torch.inf))
+    assert on_vulkan(graph)() == -torch.inf
