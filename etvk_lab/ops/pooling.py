@@ -24,12 +24,13 @@ _FEATURES = OpFeatures(
 )
 _BYTES_TOO = dtypes.FLOATS | {torch.int8}
 _MAX_FEATURES = OpFeatures(_BYTES_TOO, _BYTES_TOO, supports_highdim=True)
+_PoolKind = Literal["avg", "max", "max_with_indices"]
 
 
 class _Pool(NamedTuple):
     """The arguments of any pool. An adaptive one has an `output_size` in place of a window."""
 
-    kind: Literal["avg", "max", "max_with_indices"]
+    kind: _PoolKind
     rank: int
     self: Any
     kernel_size: Any = None
@@ -120,7 +121,7 @@ _REFERENCES = {
         self, output_size
     ),
 }
-_OPS: list[tuple[str, str, int, list[Case]]] = [
+_OPS: list[tuple[str, _PoolKind, int, list[Case]]] = [
     ("max_pool1d", "max", 1, [Case(_LINE, [3], [2], [1])]),
     ("max_pool2d", "max", 2, [Case(tensor(3, 7, 9, low=-9, high=-1), [3], [2], [1])]),
     ("max_pool2d_with_indices", "max_with_indices", 2, [Case(_X, [3, 2], [2], [1], [1, 2], True)]),

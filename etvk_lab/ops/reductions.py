@@ -120,7 +120,7 @@ for _name, _lower, *_cases in [
         f"aten.{_name}",
         features=ANY_TENSOR,
         parse=_parse,
-        requires=_has_elements if "max" in _name or "min" in _name else None,
+        requires=_has_elements if "max" in str(_name) or "min" in str(_name) else None,
         lower=_lower,
         cases=_cases,
     )

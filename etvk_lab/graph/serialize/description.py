@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import torch
 
@@ -17,7 +17,38 @@ from ..nodes import Node, Value
 from . import encoding
 from .encoding import look_up
 
-Description = dict[str, Any]
+
+class Entry(TypedDict, total=False):
+    """A dim, input, constant or state. Each has a name; dims and scalars have bounds."""
+
+    name: str
+    min: int
+    max: int
+    shape: list[Any]
+    dtype: str
+    tensor: str
+
+
+class NodeEntry(TypedDict):
+    name: str
+    op: str
+    arguments: dict[str, Any]
+    results: NotRequired[list[str]]
+
+
+class Description(TypedDict):
+    """docs/saving.md specifies each key."""
+
+    dims: list[Entry]
+    inputs: list[Entry]
+    constants: list[Entry]
+    states: list[Entry]
+    nodes: list[NodeEntry]
+    outputs: list[str]
+    exported: dict[str, encoding.LayoutEntry]
+    delegates: dict[str, int | None]
+    options: dict[str, Any]
+    sizes: NotRequired[dict[str, int]]
 
 
 def describe(graph: BaseGraph) -> tuple[Description, dict[str, torch.Tensor]]:
@@ -25,7 +56,7 @@ def describe(graph: BaseGraph) -> tuple[Description, dict[str, torch.Tensor]]:
     tensors: dict[str, torch.Tensor] = {}
     keys: dict[Any, str] = {}
 
-    def data(value: Value) -> dict[str, str]:
+    def data(value: Value) -> Entry:
         if (tensor := value.data) is None:
             return {}
         place = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
@@ -33,14 +64,14 @@ def describe(graph: BaseGraph) -> tuple[Description, dict[str, torch.Tensor]]:
         tensors.setdefault(key, tensor)
         return {"tensor": key}
 
-    def declaration(value: Value) -> dict[str, Any]:
+    def declaration(value: Value) -> Entry:
         if value.size is not None:
             return {"name": value.name, "min": value.size.min, "max": value.size.max}
         shape = list(map(encoding.encode_size, value.shape))
         return {"name": value.name, "shape": shape, "dtype": dtypes.name(value.dtype)} | data(value)
 
     constants = (value for value in graph.values.values() if value.kind == "constant")
-    description = {
+    description: Description = {
         "dims": [{"name": d.name, "min": d.min, "max": d.max} for d in graph.dims.values()],
         "inputs": list(map(declaration, graph.inputs)),
         "constants": [{"name": value.name} | data(value) for value in constants],
@@ -56,7 +87,7 @@ def describe(graph: BaseGraph) -> tuple[Description, dict[str, torch.Tensor]]:
     return description, tensors
 
 
-def _describe_node(node: Node) -> dict[str, Any]:
+def _describe_node(node: Node) -> NodeEntry:
     try:
         arguments = {name: encoding.encode_argument(a) for name, a in node.arguments.items()}
     except LabError as error:
@@ -74,10 +105,10 @@ def populate(
     """
     place = "its dims"
 
-    def data(entry: dict[str, Any]) -> Any:
+    def data(entry: Entry) -> Any:
         return look_up(tensors, entry["tensor"], "tensor") if "tensor" in entry else None
 
-    def tensor_type(entry: dict[str, Any]) -> tuple[list[Any], torch.dtype]:
+    def tensor_type(entry: Entry) -> tuple[list[Any], torch.dtype]:
         shape = [encoding.decode_size(size, graph.symbols | dims) for size in entry["shape"]]
         return shape, encoding.decode_enumeration("dtype", entry["dtype"])
 
@@ -99,9 +130,9 @@ def populate(
         for entry in description["states"]:
             graph.state(entry["name"], *tensor_type(entry), data(entry))
         place = "its nodes"
-        for entry in description["nodes"]:
-            place = f"the node {entry['name']!r}"
-            _add_node(graph, entry)
+        for node in description["nodes"]:
+            place = f"the node {node['name']!r}"
+            _add_node(graph, node)
         place = "its outputs"
         graph.output([look_up(graph.values, name, "value") for name in description["outputs"]])
         place = "its options"
@@ -123,7 +154,7 @@ def populate(
         raise LabError(f"The graph's description is malformed at {place}: {error!r}.") from error
 
 
-def _add_node(graph: BaseGraph, entry: dict[str, Any]) -> None:
+def _add_node(graph: BaseGraph, entry: NodeEntry) -> None:
     name = entry["name"]
     try:
         op = find_op(entry["op"])

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import sympy
 import torch
@@ -119,9 +119,16 @@ def decode_argument(
     return decode(argument)
 
 
-def encode_layout(layout: Layout) -> dict[str, Any]:
-    # Pairs, because a key may be an axis, and JSON's keys are strings.
-    return {**dataclasses.asdict(layout), "pad": list(map(list, layout.pad.items()))}
+class LayoutEntry(TypedDict):
+    storage: str
+    packing: str
+    pad: list[list[int | str]]
+    """Pairs, because a key may be an axis, and JSON's keys are strings."""
+
+
+def encode_layout(layout: Layout) -> LayoutEntry:
+    pad = [[axis, multiple] for axis, multiple in layout.pad.items()]
+    return {"storage": layout.storage, "packing": layout.packing, "pad": pad}
 
 
 def decode_layouts(layouts: Mapping[str, Any]) -> dict[str, Layout]:

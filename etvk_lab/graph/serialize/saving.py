@@ -23,7 +23,7 @@ from ...base.errors import LabError
 from ...base.files import Location, user_path, writing
 from ...ops.registry import REGISTRY, Op
 from ..core import BaseGraph
-from .description import describe, find_op, populate
+from .description import Description, describe, find_op, populate
 
 FORMAT = "etvk"
 VERSION = 1
@@ -134,7 +134,7 @@ def _read(path: Path) -> tuple[str, dict[str, torch.Tensor]]:
     return text, tensors
 
 
-def _match_ops(description: dict[str, Any]) -> None:
+def _match_ops(description: Description) -> None:
     """Check each node's op, and give its arguments the names that the op has for them today."""
     find = functools.cache(_safe_op)
     for node in description["nodes"]:

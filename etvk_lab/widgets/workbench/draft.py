@@ -17,7 +17,7 @@ from ...base.sizes import Shape
 from ...graph.graph import Graph, rebuild
 from ...graph.nodes import Value
 from ...graph.serialize import encoding
-from ...graph.serialize.description import describe
+from ...graph.serialize.description import Entry, describe
 from .fills import Fill, filled, resized
 from .notation import declared_dims, parse_argument, parse_shape
 
@@ -59,19 +59,20 @@ class Draft:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.description, self.tensors = describe(graph)
-        self.nodes: list[dict[str, Any]] = self.description["nodes"]
+        self.nodes = self.description["nodes"]
         self.names = {*graph.values, *graph.symbols, *(node.name for node in graph.nodes)}
 
-    def declarations(self, kind: str) -> list[dict[str, Any]]:
+    def declarations(self, kind: str) -> list[Entry]:
         check_choice("kind of declared value", kind, get_args(DeclaredKind))
-        return self.description["inputs" if kind == "scalar" else f"{kind}s"]
+        apart = {"constant": self.description["constants"], "state": self.description["states"]}
+        return apart.get(kind, self.description["inputs"])
 
     def free_name(self, stem: str) -> str:
         numbered = (f"{stem}_{number}" for number in range(1, len(self.names) + 2))
         return next(name for name in (stem, *numbered) if name not in self.names)
 
     @property
-    def dims(self) -> dict[str, dict[str, Any]]:
+    def dims(self) -> dict[str, Entry]:
         return {dim["name"]: dim for dim in self.description["dims"]}
 
     def declare_dims(self, maxima: Iterable[tuple[str, int]], may_change: bool = False) -> None:
@@ -105,7 +106,7 @@ class Draft:
         self._hold(entries[-1], filled(declaration.fill, shape, dtype))
         return name
 
-    def _hold(self, entry: dict[str, Any], data: torch.Tensor) -> None:
+    def _hold(self, entry: Entry, data: torch.Tensor) -> None:
         key = entry["tensor"] = f"{entry['name']} (new)"
         self.tensors[key] = data
 
