@@ -74,18 +74,19 @@ class Limits:
     def named(cls, name: str) -> Limits:
         """A baseline: "android-2022", "android-2025", "android-15" or "android-16"."""
         check_choice("baseline", name, BASELINES)
-        return cls._from_offer(BASELINES[name])
+        return cls.from_offer(BASELINES[name])
 
     @classmethod
     def from_json(cls, path: str | os.PathLike[str], profile: str | None = None) -> Limits:
-        """Read a Vulkan profile, or what `vulkaninfo --json` wrote.
+        """Read a Vulkan profile, as from `vulkaninfo --json`, or `adb shell cmd gpu vkjson`.
 
         `profile` chooses among several in one file.
         """
-        return cls._from_offer(read_profile(path, profile))
+        return cls.from_offer(read_profile(path, profile))
 
     @classmethod
-    def _from_offer(cls, offer: Offer) -> Limits:
+    def from_offer(cls, offer: Offer) -> Limits:
+        """From limits and features by their Vulkan names."""
         return cls(
             max_buffer_bytes=offer["maxStorageBufferRange"],
             max_texture_extent=offer["maxImageDimension3D"],

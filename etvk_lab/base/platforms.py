@@ -23,6 +23,12 @@ _MANIFESTS = {
     "VK_ADD_DRIVER_FILES": ("share/vulkan/icd.d", "Library/share/vulkan/icd.d"),
     "VK_ADD_LAYER_PATH": ("share/vulkan/explicit_layer.d", "Library/bin/VkLayer_*.json"),
 }
+# Where conda keeps the loader, and the variable in which a program looks for libraries.
+_LOADERS = {
+    "linux": ("lib/libvulkan.so.1", "LD_LIBRARY_PATH"),
+    "darwin": ("lib/libvulkan.1.dylib", "DYLD_FALLBACK_LIBRARY_PATH"),
+    "win32": ("Library/bin/vulkan-1.dll", "PATH"),
+}
 
 
 def is_conda(prefix: Path) -> bool:
@@ -77,6 +83,18 @@ def announce_drivers(prefix: Path, variables: MutableMapping[str, str]) -> None:
         known = [entry for entry in variables.get(variable, "").split(os.pathsep) if entry]
         if new := [path for path in _matches(prefix, patterns) if path not in known]:
             variables[variable] = os.pathsep.join(known + new)
+
+
+def lend_loader(prefix: Path, folder: Path, variables: MutableMapping[str, str]) -> None:
+    """Let another program use an environment's Vulkan loader and drivers.
+
+    The loader is copied to `folder`, so that its neighbours do not replace the system's libraries.
+    """
+    announce_drivers(prefix, variables)
+    loader, variable = _LOADERS.get(SYSTEM, _LOADERS["linux"])
+    if (prefix / loader).is_file():
+        shutil.copy(prefix / loader, folder)
+        variables[variable] = os.pathsep.join(filter(None, (variables.get(variable), str(folder))))
 
 
 def shaderc_libraries(prefix: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""Read what a device offers from a Vulkan profile, the format that `vulkaninfo --json` writes."""
+"""Reads what a device offers: from a Vulkan profile, as `vulkaninfo --json` writes, or vkjson."""
 
 from __future__ import annotations
 
@@ -83,6 +83,8 @@ def read_profile(path: str | os.PathLike[str], name: str | None = None) -> Offer
     path = user_path(path)
     try:
         document = _document(path)
+        if "devices" in document:
+            return vkjson_offer(document)
         profiles = document["profiles"]
         if name is None:
             bases = {base for profile in profiles.values() for base in profile.get("profiles", [])}
@@ -97,9 +99,17 @@ def read_profile(path: str | os.PathLike[str], name: str | None = None) -> Offer
         return _promised(path, document, name)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise LabError(
-            f"{path.name} is not a whole Vulkan profile, such as `vulkaninfo --json` writes "
-            f"({type(error).__name__}: {error})."
+            f"{path.name} is not a whole Vulkan profile, such as `vulkaninfo --json` writes, nor "
+            f"what `adb shell cmd gpu vkjson` prints ({type(error).__name__}: {error})."
         ) from None
+
+
+def vkjson_offer(document: dict[str, Any]) -> Offer:
+    """From Android's `cmd gpu vkjson`. ExecuTorch takes the first device."""
+    device = document["devices"][0]
+    if "maxImageDimension3D" not in device["properties"]["limits"]:
+        raise KeyError("maxImageDimension3D")
+    return _offer(device)
 
 
 def _document(path: Path) -> _Document:
@@ -146,10 +156,10 @@ def _offer(block: dict[str, Any]) -> Offer:
     return offer
 
 
-def _has_subgroup_operations(operations: int | list[str]) -> bool:
+def _has_subgroup_operations(operations: float | list[str]) -> bool:
     if isinstance(operations, list):
         return set(_SUBGROUP_BITS) <= set(operations)
-    return all(operations & bit for bit in _SUBGROUP_BITS.values())
+    return all(int(operations) & bit for bit in _SUBGROUP_BITS.values())
 
 
 def _members(structure: dict[str, Any]) -> Iterator[tuple[str, Any]]:

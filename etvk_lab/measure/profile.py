@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from ..graph.arguments import Input
 from ..runtime.calls import Call
 from ..runtime.executor import Executor
 from ..runtime.specialization import Specialization
+from .noise import Samples
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -99,7 +101,7 @@ class Profile:
 def sample(measure: Callable[[], Any], fewest: int = _MIN_SAMPLES) -> np.ndarray:
     """Repeat a measurement: often if it is quick, and a few times if it is slow."""
     samples: list[Any] = []
-    deadline = time.perf_counter() + _SAMPLE_SECONDS
+    deadline = time.perf_counter() + _SAMPLE_SECONDS * min(fewest / _MIN_SAMPLES, 1)
     while len(samples) < fewest or (len(samples) < _MAX_SAMPLES and time.perf_counter() < deadline):
         samples.append(measure())
     return np.array(samples)
@@ -175,10 +177,11 @@ def _each_dispatch(specialization: Specialization, call: Call, rewind: Rewind) -
 
 
 def _wall_milliseconds(
-    executor: Executor, inputs: Sequence[Input], rewind: Callable[[], None]
+    executor: Executor, inputs: Sequence[Input], rewind: Rewind, fewest: int = _MIN_SAMPLES
 ) -> np.ndarray:
     def timed() -> float:
-        rewind()
+        if rewind:
+            rewind()
         own = [
             torch.as_tensor(given).clone() if value in executor.signature.written else given
             for value, given in zip(executor.graph.inputs, inputs, strict=True)
@@ -188,18 +191,35 @@ def _wall_milliseconds(
         return (time.perf_counter() - start) * 1000
 
     timed()  # records the commands
-    return sample(timed)
+    return sample(timed, fewest)
 
 
-def profile(executor: Executor, inputs: Sequence[Input]) -> Profile:
+@contextlib.contextmanager
+def _repeatable(
+    executor: Executor, inputs: Sequence[Input]
+) -> Iterator[tuple[Specialization, Call, Rewind]]:
     with executor.trial(inputs) as (call, specialization):
         # Integer state counts positions, which repeated runs would take past the end of a cache.
         counters = [t for t in executor.persistent.states if not t.format.dtype.is_floating_point]
-        rewind = executor.snapshot(counters)
+        rewind = executor.snapshot(counters) if counters else None
         executor.run(call, specialization)
-        gpu = gpu_microseconds([(specialization, call)], rewind=rewind if counters else None) / 1000
-        microseconds = _each_dispatch(specialization, call, rewind)
+        yield specialization, call, rewind
+
+
+def samples(executor: Executor, inputs: Sequence[Input]) -> Samples:
+    """A short turn of timing, as one of several rounds."""
+    with _repeatable(executor, inputs) as (specialization, call, rewind):
+        gpu = gpu_microseconds([(specialization, call)], 1, rewind) / 1000
         specialization.fault[0] = 0  # warming up is not rewound
+        wall = _wall_milliseconds(executor, inputs, rewind, 1)
+    return Samples(gpu, wall, len(specialization.dispatches))
+
+
+def profile(executor: Executor, inputs: Sequence[Input]) -> Profile:
+    with _repeatable(executor, inputs) as (specialization, call, rewind):
+        gpu = gpu_microseconds([(specialization, call)], rewind=rewind) / 1000
+        microseconds = _each_dispatch(specialization, call, rewind)
+        specialization.fault[0] = 0
         wall = _wall_milliseconds(executor, inputs, rewind)
     rows = [
         (

@@ -39,6 +39,27 @@ def test_a_device_report_is_read(tmp_path, encoding):
     assert lab.Limits.from_json(path) == expected
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])  # PowerShell redirects as UTF-16
+def test_a_phones_vkjson_is_read(tmp_path, encoding):
+    """It writes every number as a float, and a feature as 0 or 1."""
+    limits = {"maxImageDimension3D": 2048.0, "maxComputeWorkGroupCount": [70000.0] * 3}
+    device = {
+        "properties": {"limits": limits | {"maxStorageBufferRange": 2.0**29}},
+        "features": {"shaderInt64": 0.0},
+        "subgroupProperties": {"supportedOperations": 191.0},
+        "16bitStorageFeatures": {"storageBuffer16BitAccess": 1.0},
+        "core12": {"features": {"shaderFloat16": 1.0, "shaderInt8": 1.0}},
+    }
+    path = tmp_path / "phone.json"
+    path.write_text(json.dumps({"apiVersion": 4206592.0, "devices": [device]}), encoding)
+    found = lab.Limits.from_json(path)
+    assert (found.max_buffer_bytes, found.max_texture_extent) == (2**29, 2048)
+    assert found.without & {"fp16", "int8", "int64", "subgroups"} == {"int8", "int64"}
+    path.write_text('{"devices": []}')
+    with pytest.raises(lab.LabError, match="vkjson"):
+        lab.Limits.from_json(path)
+
+
 def test_a_profile_adds_to_its_bases_and_counts_on_the_weaker_alternative(tmp_path):
     write(
         tmp_path / "Middle.json",

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import torch
@@ -49,6 +50,30 @@ def test_the_first_run_at_each_shape_is_a_warm_up():
     assert list(profile.events.groupby("run")["warm_up"].first()) == [True, True, False, False]
     assert profile.gpu_ms < 20  # the step that compiled the decoding shaders took 329 ms
     assert profile.table.query("node == 'sdpa_with_kv_cache'").shape[0] == 5
+
+
+@pytest.mark.parametrize("name", ["convnet", "cpu_fallback", "llama_kv", "mixed"])
+def test_a_dump_from_before_1_5_is_matched_by_order(name, tmp_path):
+    """Its events differ only in lacking `delegate_node_id`."""
+    content = dump(name).read_bytes()
+    older = re.sub(rb'"delegate_node_id": \d+, ', lambda field: b" " * len(field[0]), content)
+    assert older != content
+    (tmp_path / "older.etdp").write_bytes(older)
+    table = lab.read_etdump(tmp_path / "older.etdp", model(name)).table
+    assert table.equals(lab.read_etdump(dump(name), model(name)).table)
+    with pytest.raises(lab.LabError, match="another model"):
+        lab.read_etdump(tmp_path / "older.etdp", model("mlp_texture"))
+
+
+def test_each_shader_has_its_bandwidth():
+    table = lab.read_etdump(dump("convnet"), model("convnet")).table
+    shaders = table.query("kind != 'copy'").set_index("kernel")
+    assert shaders["bytes"]["binary_add_texture3d_float"] == 3 * 10 * 5 * 5 * 4
+    assert shaders["bytes"].iloc[0] == 2 * 3 * 19 * 17 * 4
+    assert list(shaders["gb_per_s"]) == pytest.approx(list(shaders["bytes"] / shaders["us"] / 1e3))
+    attention = lab.read_etdump(dump("llama_kv"), model("llama_kv")).table
+    rates = attention.query("node == 'sdpa_with_kv_cache'")["gb_per_s"]
+    assert rates.min() == pytest.approx(rates.max()) and rates.min() > 0
 
 
 def test_a_mixed_file_is_read_whole_or_by_delegate():

@@ -4,7 +4,9 @@ The wheel's runtime has no Vulkan back end, so the graphs are exported with ever
 """
 
 import os
+import sys
 import time
+import tracemalloc
 import types
 
 import pytest
@@ -111,6 +113,46 @@ def test_there_must_be_one_phone(runner, adb, plain_file, attached, choice, mess
     adb.attach(*attached)
     with pytest.raises(lab.LabError, match=message):
         lab.native(plain_file, runner.path, adb=choice)
+
+
+def test_a_serial_may_hold_spaces_and_come_from_the_environment(
+    runner, adb, plain_file, monkeypatch
+):
+    wireless = "adb-R5C (2)._adb-tls-connect._tcp"
+    adb.attach(f"{wireless}\tdevice")
+    assert wireless in lab.native(plain_file, runner.path, adb=True).device
+    adb.attach("A1\tdevice", f"{wireless}\tdevice")
+    monkeypatch.setenv("ANDROID_SERIAL", wireless)
+    assert wireless in lab.native(plain_file, runner.path, adb=True).device
+    assert "(A1)" in lab.native(plain_file, runner.path, adb="A1").device
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_a_runner_that_prints_without_end_takes_little_memory(plain_file, tmp_path):
+    loud = script(tmp_path / "loud", "yes E again | head -c 50000000; echo; echo F last; exit 1")
+    program = lab.native(plain_file, loud)
+    tracemalloc.start()
+    with pytest.raises(lab.LabError, match="F last"):
+        program(torch.ones(9, 5))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5e6
+
+
+def test_a_runner_gets_the_environments_vulkan_loader(plain_file, tmp_path, monkeypatch):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "libvulkan.so.1").write_text("the loader")
+    (tmp_path / "lib" / "libstdc++.so.6").write_text("not for the runner")
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    looking = script(tmp_path / "looking", 'cat "$LD_LIBRARY_PATH"/lib*; exit 1')
+    with pytest.raises(lab.LabError, match="said:\nthe loader$"):
+        lab.native(plain_file, looking)(torch.ones(9, 5))
 
 
 def test_a_phone_that_is_unplugged_gives_adbs_message(runner, adb, plain_file):

@@ -6,22 +6,26 @@ Field numbers are those of its etdump_schema_flatcc.fbs. Times in the file are i
 from __future__ import annotations
 
 import json
+import math
 import re
 import struct
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from ...base import sizes
 from ...base.errors import LabError
 from ...base.files import Location, user_path
 from ...base.text import counted
+from ...graph.graph import Graph
+from ...graph.nodes import Value
 from ...importers.pte import Data, Method
-from ...importers.pte.files import Call, DelegateCall, ForeignCall, Stored
+from ...importers.pte.files import Body, Call, DelegateCall, ForeignCall, Members, Stored
 from ...importers.pte.flat import INT, READ_ERRORS, ULONG, Damaged, Table, part
 from ...importers.pte.mapping import File
 from ...measure.profile import Profile, median_and_spread
@@ -57,8 +61,11 @@ class _Row(NamedTuple):
     node: str | None
     kernel: str
     us: float
-    kind: str
-    """One of "shader", "staging", "cpu" and "copy"."""
+    kind: Literal["shader", "staging", "cpu", "copy"]
+    bytes: int = 0
+    """Those of its op's tensors, at their largest sizes."""
+    call: tuple[int, int] | None = None
+    """The delegate and the op in it that a shader belongs to."""
 
 
 class _OtherModel(Exception):
@@ -147,7 +154,7 @@ def profile_of(
     ).astype({"run": int, "us": float, "warm_up": bool})
     gpu = events.groupby("run")["us"].sum()[chosen].to_numpy() / 1000
     wall = [next(e.us for e in runs[run] if e.name == "Method::execute") / 1000 for run in chosen]
-    table = _table([rows[run] for run in chosen])
+    table = _table([rows[run] for run in chosen], method.graph, numbers)
     times = (*median_and_spread(gpu), *median_and_spread(np.array(wall)))
     return DumpProfile(*times, table, device, dict(numbers or {}), events=events)
 
@@ -164,20 +171,41 @@ def _choose_runs(rows: list[list[_Row]]) -> tuple[set[int], list[int]]:
     return {runs[0] for runs in alike.values()}, most[1:] or most
 
 
-def _table(runs: list[list[_Row]]) -> pd.DataFrame:
-    """The columns of the lab's own profiles. A dump counts neither bytes nor operations."""
+def _table(runs: list[list[_Row]], graph: Graph, numbers: Mapping[str, int] | None) -> pd.DataFrame:
+    """The columns of the lab's own profiles. A dump counts no operations."""
     notes = {"shader": "", "staging": "staging", "cpu": "on the CPU", "copy": "copy on the CPU"}
+    rows = runs[0]
+    us = pd.Series(np.median([[row.us for row in run] for run in runs], axis=0))
+    # The shaders of one op share its bytes in proportion to their times.
+    op_us = us.groupby([str(row.call or index) for index, row in enumerate(rows)]).transform("sum")
+    used = _used_shares(graph, numbers)
+    moved = us / op_us * [row.bytes * used.get(row.node, 1) for row in rows]
     return pd.DataFrame(
         {
-            "node": [row.node or f"({row.kind})" for row in runs[0]],
-            "kernel": [row.kernel for row in runs[0]],
-            "us": np.median([[row.us for row in rows] for rows in runs], axis=0),
-            **dict.fromkeys(("gb_per_s", "gflop_per_s"), np.nan),
-            **dict.fromkeys(("bytes", "flops"), 0),
-            "note": [notes[row.kind] for row in runs[0]],
-            "kind": [row.kind for row in runs[0]],
+            "node": [row.node or f"({row.kind})" for row in rows],
+            "kernel": [row.kernel for row in rows],
+            "us": us,
+            "gb_per_s": moved.where(moved > 0) / us / 1000,
+            "gflop_per_s": np.nan,
+            "bytes": moved.fillna(0).round().astype(int),
+            "flops": 0,
+            "note": [notes[row.kind] for row in rows],
+            "kind": [row.kind for row in rows],
         }
     )
+
+
+def _used_shares(graph: Graph, numbers: Mapping[str, int] | None) -> dict[str | None, float]:
+    """An event has the largest sizes. By node, how much of those a call with `numbers` uses."""
+
+    def share(values: Sequence[Value]) -> float:
+        size = sum(math.prod(v.shape) * v.dtype.itemsize for v in values if v.is_tensor)
+        if not numbers or any(symbol.name not in numbers for symbol in sizes.symbols_in(size)):
+            return 1
+        return sizes.evaluate(size, numbers) / (sizes.largest(size) or 1)
+
+    shares = {node.name: share([*node.inputs, *node.outputs]) for node in graph.nodes}
+    return {None: share([*graph.inputs, *graph.outputs]), **shares}
 
 
 def _rows(events: list[_Event], method: Method) -> list[_Row]:
@@ -186,19 +214,18 @@ def _rows(events: list[_Event], method: Method) -> list[_Row]:
     if not calls.keys() <= ran or (method.whole and ran != calls.keys()):
         made = counted(len(ran), "call")
         raise _OtherModel(f"it has {made} of delegates or CPU ops, and the model {len(calls)}")
-    operators = {
-        (call.id, inner.id): inner
-        for call in calls.values()
-        if isinstance(call, DelegateCall)
-        for inner in call.body.calls
-    }
+    shaders: dict[int, list[_Event]] = {}
+    for event in events:
+        if event.name.startswith("{") and event.instruction in calls:
+            shaders.setdefault(event.instruction, []).append(event)
+    shader_rows = {at: _shader_rows(own, calls[at], method) for at, own in shaders.items()}
     rows = []
     for event in events:
         call, node = calls.get(event.instruction), method.nodes.get((event.instruction, None))
         if call is None:
             continue
         if event.name.startswith("{"):
-            rows.append(_shader_row(event, call, operators, method))
+            rows.append(shader_rows[call.id].pop(0))
         elif event.name in _COPIES:
             rows.append(_Row(None, _COPIES[event.name], event.us, "copy"))
         elif event.name.startswith(_CPU_OP):
@@ -211,28 +238,59 @@ def _rows(events: list[_Event], method: Method) -> list[_Row]:
     return rows
 
 
-def _shader_row(event: _Event, call: Any, operators: Mapping[Any, Any], method: Method) -> _Row:
+def _shader_rows(events: list[_Event], delegate: Any, method: Method) -> list[_Row]:
+    """A row for each shader that one delegate ran."""
+    if not isinstance(delegate, DelegateCall):
+        raise _OtherModel("it ran a shader where the model has no Vulkan delegate")
+    body, rows = delegate.body, []
+    by_id = {call.id: call for call in body.calls}
+    by_order = dict(enumerate(body.calls))
+    # Staging shaders come in the order of the tensors that they copy.
+    staged = {
+        is_input: [body.values[index] for index in ends if isinstance(body.values[index], Stored)]
+        for is_input, ends in ((True, body.inputs), (False, body.outputs))
+    }
     try:
-        shader = json.loads(re.sub(r"(?<=[ \[])-?(inf|nan)\b", "null", event.name))
-        kernel, operator = shader["kernel_name"], shader.get("operator")
-    except (ValueError, LookupError):
-        raise LabError(f"A shader's event in the dump is damaged: {event.name[:80]}") from None
-    if not isinstance(call, DelegateCall):
-        raise _OtherModel(f"it ran {kernel} where the model has no Vulkan delegate")
-    if operator is None or _STAGING.search(kernel):  # that operator would be an unrelated one
-        return _Row(None, kernel, event.us, "staging")
-    if "delegate_node_id" not in operator:
-        raise LabError("The dump's shader events name no node. Record it with a newer ExecuTorch.")
-    key = (call.id, operator["delegate_node_id"])
-    own = operators.get(key)
-    if own is None or own.name != operator["name"]:
-        found = own.name if own else "nothing"
-        raise _OtherModel(f"it ran {operator['name']} where the model has {found}")
-    for index, argument in zip(own.arguments, operator.get("args", ()), strict=False):
-        stored, shape = call.body.values[index], argument.get("sizes")
+        shaders = [json.loads(re.sub(r"(?<=[ \[])-?(inf|nan)\b", "null", e.name)) for e in events]
+        for event, shader in zip(events, shaders, strict=True):
+            kernel, operator = shader["kernel_name"], shader.get("operator")
+            if operator is None or _STAGING.search(kernel):  # that operator is an unrelated one
+                tensors = staged[kernel.startswith("nchw")]
+                moved = 2 * _bytes(tensors.pop(0)) if tensors else 0
+                rows.append(_Row(None, kernel, event.us, "staging", moved))
+                continue
+            if "delegate_node_id" in operator:
+                own = by_id.get(operator["delegate_node_id"])
+            else:
+                # Up to 1.4, ops have only a running number, which goes on from the inputs' staging.
+                first = shaders[0]["operator_id"] + shaders[0]["kernel_name"].startswith("nchw")
+                own = by_order.get(shader["operator_id"] - first)
+            if not isinstance(own, Call) or own.name != operator["name"]:
+                found = own.name if isinstance(own, Call) else "nothing"
+                raise _OtherModel(f"it ran {operator['name']} where the model has {found}")
+            key, moved = (delegate.id, own.id), _op_bytes(own, operator.get("args", ()), body)
+            rows.append(
+                _Row(method.nodes.get(key, own.name), kernel, event.us, "shader", moved, key)
+            )
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise LabError(f"A shader's event in the dump is damaged: {error!r}") from None
+    return rows
+
+
+def _op_bytes(call: Call, arguments: Sequence[Mapping[str, Any]], body: Body) -> int:
+    """Of the tensors that it reads and writes, whose sizes in the event must be the model's."""
+    tensors = set()
+    for index, argument in zip(call.arguments, arguments, strict=False):
+        stored, shape = body.values[index], argument.get("sizes")
         if isinstance(stored, Stored) and shape is not None and stored.shape != tuple(shape):
-            raise _OtherModel(f"its {own.name} has {shape}, and the model's {list(stored.shape)}")
-    return _Row(method.nodes.get(key, own.name), kernel, event.us, "shader")
+            raise _OtherModel(f"its {call.name} has {shape}, and the model's {list(stored.shape)}")
+        tensors.update(stored.ids if isinstance(stored, Members) else [index])
+    stored = (body.values[index] for index in tensors if index >= 0)
+    return sum(_bytes(tensor) for tensor in stored if isinstance(tensor, Stored))
+
+
+def _bytes(tensor: Stored) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
 def _check_outputs_were_made(rows: list[_Row], method: Method) -> None:

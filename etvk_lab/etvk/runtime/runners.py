@@ -17,16 +17,18 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...base import platforms
 from ...base.errors import LabError
 from ...base.files import Location, user_path
 from ...program import devices
+from ..adb import Adb
 from ..pte.toolchain import exporting
 
 TIMEOUT = 300.0
 _BUILDING = "https://github.com/pytorch/executorch/tree/main/docs/source/backends/vulkan"
 _PHONE_FOLDER = "/data/local/tmp"
 _MESSAGE_LINES = 12
-_CLEAN_UP_SECONDS = 20
+_LOG_BYTES = 1 << 16
 
 
 class RuntimeFailure(LabError):
@@ -48,6 +50,8 @@ class Runner:
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
         self.close = weakref.finalize(self, self._cleanup.close)
+        self.variables = dict(os.environ)
+        platforms.lend_loader(Path(sys.prefix), self.folder, self.variables)
 
     def send(self, *names: str) -> None:
         """Make these files of `folder` available to the runner."""
@@ -97,6 +101,7 @@ class Process:
                 self._child = subprocess.Popen(
                     command,
                     cwd=runner.folder,
+                    env=runner.variables,
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
@@ -113,7 +118,10 @@ class Process:
         return self._child.poll() is None
 
     def output(self) -> str:
-        return self._log.read_text(errors="replace")
+        """The end of what it has printed."""
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - _LOG_BYTES))
+            return log.read(_LOG_BYTES).decode(errors="replace")
 
     def write_line(self, line: str) -> None:
         assert self._child.stdin is not None
@@ -163,67 +171,11 @@ class Process:
         self._log.unlink(missing_ok=True)
 
 
-class _Adb:
-    """Commands for one phone."""
-
-    def __init__(self, serial: str | None, timeout: float) -> None:
-        program = shutil.which("adb")
-        if program is None:
-            raise LabError("adb is not on the PATH. It comes with Android's SDK Platform Tools.")
-        self.command, self.timeout = [os.path.abspath(program)], timeout
-        self.serial = self._choose(serial)
-        self.command += ["-s", self.serial]
-
-    def _choose(self, serial: str | None) -> str:
-        listing = self("devices").partition("attached")[2].strip()
-        states = {
-            words[0]: words[1] for line in listing.splitlines() if (words := line.split())[1:]
-        }
-        ready = [name for name, state in states.items() if state == "device"]
-        if serial in ready or (serial is None and len(ready) == 1):
-            return serial or ready[0]
-        if serial is not None:
-            problem = f"The phone {serial!r} is not ready."
-        elif ready:
-            problem = "There are several phones. Pass one's serial as adb=."
-        else:
-            problem = "No phone is ready. Connect one, and allow USB debugging on it."
-        raise LabError(f"{problem} `adb devices` lists:\n{listing or 'no devices'}")
-
-    def __call__(self, *words: str, check: bool = True, timeout: float | None = None) -> str:
-        timeout = timeout or self.timeout
-        try:
-            done = subprocess.run(
-                [*self.command, *words],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=timeout,
-            )
-        except subprocess.TimeoutExpired:
-            raise LabError(f"`adb {words[0]}` did not finish in {timeout:g} s.") from None
-        except OSError as error:
-            raise LabError(f"Cannot start adb: {error.strerror}.") from error
-        if done.returncode and check:
-            raise LabError(f"`adb {words[0]}` failed: {(done.stderr or done.stdout).strip()}")
-        return "" if done.returncode else done.stdout
-
-    def shell(self, *words: str, check: bool = True) -> str:
-        return self("shell", shlex.join(words), check=check)
-
-    def attempt(self, script: str) -> str:
-        """A step after the work, which a phone that has gone must not turn into an error."""
-        with contextlib.suppress(LabError):
-            return self("shell", script, timeout=_CLEAN_UP_SECONDS)
-        return ""
-
-
 class Phone(Runner):
     """A runner on a phone, in a folder there that mirrors `folder`."""
 
-    def __init__(self, runner: Path, serial: str | None, timeout: float) -> None:
-        self._adb = adb = _Adb(serial, timeout)
+    def __init__(self, runner: Path, phone: bool | str, timeout: float) -> None:
+        self._adb = adb = Adb(phone, timeout)
         model = adb.shell("getprop", "ro.product.model", check=False).strip() or "the phone"
         super().__init__(["./executor_runner"], f"{model} ({adb.serial}), in ExecuTorch", timeout)
         self._remote = f"{_PHONE_FOLDER}/etvk_lab-{secrets.token_hex(8)}"
@@ -268,14 +220,12 @@ class Phone(Runner):
     def system_log(self, process: str) -> str:
         """A build with ExecuTorch's Android preset logs only to logcat."""
         pid = f"$(cat {self._remote}/{process}.pid)"
-        return self._adb.attempt(f"logcat -d -v raw --pid={pid} -s ExecuTorch:E")
+        return self._adb.attempt(f"logcat -d -v raw --pid={pid} -s ExecuTorch:E | tail -c 9999")
 
 
 def open_runner(
     runner: Location | None, adb: bool | str | None, timeout: float = TIMEOUT
 ) -> Runner:
-    if not isinstance(adb, bool | str | None):
-        raise LabError(f"adb= takes True, or a phone's serial as text; got {adb!r}.")
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
         raise LabError(f"timeout= takes a positive number of seconds, below 1e6; got {timeout!r}.")
     if runner is None:
@@ -289,7 +239,7 @@ def open_runner(
     if not path.is_file():
         raise LabError(f"There is no runner at {str(path)!r}.")
     if adb:
-        return Phone(path, None if adb is True else adb, timeout)
+        return Phone(path, adb, timeout)
     return Runner([str(path)], _local_device(), timeout)
 
 
