@@ -4,16 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal, get_args
 
 from .capabilities import Limits, as_limits
 from .errors import LabError, check_choice, suggest
 from .files import user_path
 from .sizes import Dim
 
-STORAGES = ("buffer", "texture")
-PACKINGS = ("width", "height", "channels")
-INT8_PACKINGS = {
+Storage = Literal["buffer", "texture"]
+Packing = Literal["width", "height", "channels"]
+Int8Packing = Literal[
+    "PACKED_INT8_4W4C",
+    "PACKED_INT8_4H4W",
+    "PACKED_INT8_4W",
+    "PACKED_INT8_4C",
+    "PACKED_INT8_4C1W",
+    "PACKED_INT8_CONV2D",
+]
+STORAGES: tuple[Storage, ...] = get_args(Storage)
+PACKINGS: tuple[Packing, ...] = get_args(Packing)
+INT8_PACKINGS: dict[Any, Packing] = {
     "PACKED_INT8_4W4C": "channels",
     "PACKED_INT8_4H4W": "width",
     "PACKED_INT8_4W": "width",
@@ -31,6 +41,20 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "reuse_memory": (True, False),
     "fallback": ("cpu", "error"),
 }
+
+
+class SavedFolder(str):
+    """A `shaders=` that came from a file or a pickle. Templates can run Python, so it is unused."""
+
+
+def unused_shaders(options: Mapping[str, Any]) -> list[str]:
+    """The sentence to show, if these options hold a `SavedFolder`."""
+    if not isinstance(folder := options.get("shaders"), SavedFolder):
+        return []
+    return [
+        f"The graph was saved with shaders={folder!r}, but the library's shaders are used. That "
+        f"folder's files can run Python: if you trust them, set shaders={folder!r} yourself."
+    ]
 
 
 def _check_multiple(what: str, value: object) -> None:
@@ -53,8 +77,8 @@ def _checked_padding(pad: object, keys: Any) -> dict[Any, int]:
 class Layout:
     """How one tensor lies in memory. `pad` maps an axis, or a Dim's name, to a multiple."""
 
-    storage: str = "auto"
-    packing: str = "auto"
+    storage: Storage | Literal["auto"] = "auto"
+    packing: Packing | Int8Packing | Literal["auto"] = "auto"
     pad: Mapping[Any, int] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
@@ -68,21 +92,21 @@ class Layout:
 class Options:
     """The keyword arguments of `compile`."""
 
-    storage: str = "auto"
-    packing: str = "auto"
+    storage: Storage | Literal["auto", "exported"] = "auto"
+    packing: Packing | Literal["auto"] = "auto"
     align: int | None = None
     pad: Mapping[str, int] = field(default_factory=dict)
     layouts: Mapping[str, Layout] = field(default_factory=dict)
-    precision: str | None = None
-    attention: str = "auto"
+    precision: Literal["fp16"] | None = None
+    attention: Literal["auto", "staged", "flash"] = "auto"
     fuse: bool | Collection[str] = True
     reuse_memory: bool = True
-    fallback: str = "cpu"
+    fallback: Literal["cpu", "error"] = "cpu"
     device: int | str | None = None
     limits: Limits = Limits()
     shaders: str | None = None
     """A folder whose files replace the library's shaders of the same name."""
-    weight_storage: str = "buffer"
+    weight_storage: Storage = "buffer"
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -102,7 +126,7 @@ class Options:
         object.__setattr__(self, "pad", _checked_padding(self.pad, str))
         object.__setattr__(self, "layouts", dict(layouts))
         object.__setattr__(self, "limits", limits)
-        if self.shaders is not None:
+        if not isinstance(self.shaders, SavedFolder | None):
             object.__setattr__(self, "shaders", str(user_path(self.shaders)))
 
     @property
@@ -119,3 +143,9 @@ class Options:
 
 
 OPTION_NAMES = tuple(option.name for option in fields(Options))
+
+
+def over_saved(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A caller's keywords over a graph's own. To pass a saved folder is to name it."""
+    named = {name: str(each) for name, each in given.items() if isinstance(each, SavedFolder)}
+    return {**saved, **given, **named}

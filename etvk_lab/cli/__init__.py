@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
             f"--{name.replace('_', '-')}", choices=[choice for choice in CHOICES[name] if choice]
         )
     profile.add_argument("--align", type=int, help="pad attention scores to this multiple")
+    profile.add_argument("--shaders", metavar="FOLDER", help="edited shaders that you trust")
     profile.add_argument("--no-fuse", dest="fuse", action="store_false", default=None)
     profile.add_argument("--device", type=_device, help="an index, or part of a name")
     profile.add_argument(
@@ -98,7 +99,9 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 def _profile(arguments: argparse.Namespace) -> int:
     graph = lab.load(arguments.file, data=arguments.data, method=arguments.method)
-    given = {n: getattr(arguments, n) for n in (*_PROFILE_OPTIONS, "align", "fuse", "device")}
+    given = {
+        n: getattr(arguments, n) for n in (*_PROFILE_OPTIONS, "align", "fuse", "device", "shaders")
+    }
     options = {name: option for name, option in given.items() if option is not None}
     with lab.compile(graph, **options) as program:
         inputs = program.example_inputs(**dict(arguments.size))

@@ -27,7 +27,7 @@ from ..base.sizes import Shape
 from . import glsl
 from .formats import Format
 from .glsl import literal
-from .views import View, lanes, lies_in_runs
+from .views import Lanes, View, lanes, lies_in_runs
 
 Descriptor = Literal["buffer", "image", "sampler", "uniform"]
 LOADS = frozenset({"load", "load4", "load2x4", "load_halves"})
@@ -64,7 +64,7 @@ class Binding:
         return glsl.VECTORS[self.type]
 
     @property
-    def lanes(self) -> str:
+    def lanes(self) -> Lanes:
         return lanes(self.format, self.shape, self.address)
 
     @property

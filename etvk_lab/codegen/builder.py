@@ -21,7 +21,7 @@ from .host import strided_view
 from .source import Frame
 from .templates import Replacements
 from .thread_order import each_broadcast
-from .views import Tensor, View, indices
+from .views import Role, Tensor, View, indices
 
 
 class Builder:
@@ -87,7 +87,7 @@ class Builder:
         name: str,
         shape: Sequence[Size],
         dtype: torch.dtype,
-        role: str,
+        role: Role,
         layout: Layout = Layout(),
         exact: bool = False,
         note: str = "",

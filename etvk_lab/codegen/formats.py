@@ -12,6 +12,7 @@ import torch
 from ..base import dtypes, sizes
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError
+from ..base.options import Packing, Storage
 from ..base.sizes import Shape, Size
 
 PACKED_AXES = {"width": -1, "height": -2, "channels": -3}
@@ -25,8 +26,8 @@ class Format:
     dtype: torch.dtype
     stored: torch.dtype
     """Differs from `dtype` under `precision="fp16"`, and where the device lacks a narrow type."""
-    storage: str
-    packing: str
+    storage: Storage
+    packing: Packing
     padded: Shape
     page_elements: int = 0
     """A buffer larger than one binding is cut into pages this long. 0 for any other."""
@@ -99,8 +100,8 @@ def choose_format(
     shape: Shape,
     dtype: torch.dtype,
     stored: torch.dtype,
-    storage: str,
-    packing: str,
+    storage: Storage,
+    packing: Packing,
     multiples: tuple[int, ...],
     device: Capabilities,
 ) -> tuple[Format, str]:

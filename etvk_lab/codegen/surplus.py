@@ -13,19 +13,22 @@ import torch
 from ..base import sizes
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError
-from .accessors import Binding
+from .accessors import Binding, Descriptor
 from .views import View, flat_index, indices, split_index
 
 
 class Crowding(NamedTuple):
-    kind: str
+    kind: Descriptor
     bound: int
     allowed: int
 
 
-def crowding(descriptors: Sequence[str], device: Capabilities) -> Crowding | None:
-    limits = {"buffer": device.max_buffer_bindings, "image": device.max_image_bindings}
-    kinds = ["image" if kind == "sampler" else kind for kind in descriptors]
+def crowding(descriptors: Sequence[Descriptor], device: Capabilities) -> Crowding | None:
+    limits: dict[Descriptor, int] = {
+        "buffer": device.max_buffer_bindings,
+        "image": device.max_image_bindings,
+    }
+    kinds: list[Descriptor] = ["image" if kind == "sampler" else kind for kind in descriptors]
     counts = (Crowding(kind, kinds.count(kind), most) for kind, most in limits.items())
     return next((count for count in counts if count.bound > count.allowed), None)
 

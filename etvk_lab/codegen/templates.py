@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jinja2
-import jinja2.sandbox
 
 from ..base.errors import LabError
 from ..base.files import bundled
@@ -45,9 +44,7 @@ class _MarkingLoader(jinja2.FileSystemLoader):
 
 @functools.lru_cache(maxsize=16)
 def _environment(replacements: Replacements) -> jinja2.Environment:
-    # A saved graph can name a folder of shaders, and opening one must not run that folder's code.
-    kind = jinja2.sandbox.SandboxedEnvironment if replacements else jinja2.Environment
-    environment = kind(
+    environment = jinja2.Environment(
         loader=_MarkingLoader(replacements),
         undefined=jinja2.StrictUndefined,
         finalize=glsl.literal,

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import sympy
 import torch
@@ -18,6 +18,9 @@ import torch
 from ..base import sizes
 from ..base.sizes import Shape, Size
 from .formats import Format
+
+Role = Literal["weight", "state", "input", "activation", "scratch"]
+Lanes = Literal["texel", "shared", "same", "apart"]
 
 
 class Index(sizes.Bounded):
@@ -135,8 +138,7 @@ class Tensor:
 
     name: str
     format: Format
-    role: str
-    """One of "weight", "state", "input", "activation" and "scratch"."""
+    role: Role
     note: str = ""
     data: Callable[[], torch.Tensor] | None = None
     """The contents of a weight, or the first contents of a state that does not start at zero."""
@@ -200,7 +202,7 @@ def linear_terms(address: Size, shape: Shape) -> tuple[Size, Shape] | None:
 
 
 @functools.lru_cache(maxsize=8192)
-def lanes(form: Format, shape: Shape, address: Shape) -> str:
+def lanes(form: Format, shape: Shape, address: Shape) -> Lanes:
     """Where four neighbours on a view's last axis lie, starting from a multiple of 4.
 
     "texel": they are one whole texel or vector. "shared": they lie in order in one, but it may

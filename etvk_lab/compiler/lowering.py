@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from ..base import dtypes, sizes
 from ..base.errors import LabError
-from ..base.options import INT8_PACKINGS, PACKINGS, STORAGES, Layout
+from ..base.options import INT8_PACKINGS, PACKINGS, STORAGES, Int8Packing, Layout, Packing
 from ..base.sizes import Condition
 from ..codegen.builder import Builder, has_aligned_rows
 from ..codegen.dispatch import Dispatch, ElementRange, holds
 from ..codegen.formats import padding_multiples
-from ..codegen.views import Tensor, View, lanes
+from ..codegen.views import Role, Tensor, View, lanes
 from ..graph.nodes import Node, Value, map_arguments, with_sizes
 from ..ops.scalars import on_host
 from .images import images
@@ -112,7 +112,8 @@ class _Lowering:
 
     def _layout(self, value: Value) -> Layout:
         options = self.options
-        storage, packing, pad = options.storage, options.packing, dict(options.pad)
+        storage, pad = options.storage, dict(options.pad)
+        packing: Packing | Int8Packing | Literal["auto"] = options.packing
         if storage == "exported":
             tagged = self.graph.exported.get(value.name, Layout())
             storage, packing = tagged.storage, tagged.packing if packing == "auto" else packing
@@ -136,7 +137,7 @@ class _Lowering:
             pad,
         )
 
-    def _tensor(self, value: Value, role: str) -> Tensor:
+    def _tensor(self, value: Value, role: Role) -> Tensor:
         layout, note = self._layout(value), ""
         for writer in self.writers.get(value, ()):
             # What is written in place cannot be converted on the way.
@@ -159,7 +160,7 @@ class _Lowering:
     def _view(self, value: Value) -> View:
         if value not in self.views:
             if value.kind in ("constant", "state"):
-                role = "weight" if value.kind == "constant" else "state"
+                role: Role = "weight" if value.kind == "constant" else "state"
                 self.views[value] = self.build.persistent(value, lambda: self._tensor(value, role))
             else:
                 role = "input" if value.kind == "input" else "activation"

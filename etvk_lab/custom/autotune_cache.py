@@ -10,9 +10,10 @@ from typing import Any
 
 from ..base.files import replacing
 from ..gpu.cache import cache_folder
+from ..measure.op_reports import Constants
 
 _VERSION = 1
-_this_process: dict[Path, dict[str, Any]] = {}
+_this_process: dict[Path, Constants] = {}
 
 
 def _path(kernel: str, device: str) -> Path:
@@ -21,7 +22,7 @@ def _path(kernel: str, device: str) -> Path:
     return cache_folder() / f"tuned-v{_VERSION}" / f"{digest}.json"
 
 
-def remember(kernel: str, device: str, constants: dict[str, Any]) -> None:
+def remember(kernel: str, device: str, constants: Constants) -> None:
     path = _path(kernel, device)
     _this_process[path] = dict(constants)
     with contextlib.suppress(OSError):

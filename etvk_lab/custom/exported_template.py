@@ -60,7 +60,7 @@ class _Exported(TemplateKernel):
     def _shapes(self, views: Mapping[str, View]) -> dict[str, Shape]:
         return {name: view.shape for name, view in views.items()}
 
-    def thread_counts(self, known: dict[str, Any], workgroup: Shape) -> Shape:
+    def thread_counts(self, known: launch.Known, workgroup: Shape) -> Shape:
         values = {number.name: known[number.name] for number in self.spec.numbers}
         for own in self.spec.operands:
             for axis, length in enumerate(flattened(known[own.name].shape, own.rank)):

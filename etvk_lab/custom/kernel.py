@@ -269,7 +269,7 @@ class Kernel:
         build: Builder,
         views: Mapping[str, View],
         scalars: Mapping[str, Any],
-        constants: dict[str, Any],
+        constants: Constants,
     ) -> None:
         shapes = self._shapes(views)
         known = launch.known(shapes, scalars, constants)
@@ -343,14 +343,14 @@ class Kernel:
             raise LabError(f"A workgroup's size must be fixed and positive; got {size}.")
         return size
 
-    def thread_counts(self, known: dict[str, Any], workgroup: Shape) -> Shape:
+    def thread_counts(self, known: launch.Known, workgroup: Shape) -> Shape:
         """Adds to `known` the names that follow from the workgroup."""
         known["THREADS"] = math.prod(workgroup)
         known.setdefault("CLUSTER_SIZE", known["THREADS"])
         wanted = known[self.outputs[0]].numel() if self.threads is None else self.threads
         return launch.counts("threads=", wanted, known)
 
-    def _groups(self, known: dict[str, Any], workgroup: Shape, views: Mapping[str, View]) -> Shape:
+    def _groups(self, known: launch.Known, workgroup: Shape, views: Mapping[str, View]) -> Shape:
         # With no dispatch at all, nothing could show that the outputs were never written.
         least = int(any(views[name].numel != 0 for name in self.outputs))
         axes = itertools.zip_longest(self.thread_counts(known, workgroup), workgroup, fillvalue=1)

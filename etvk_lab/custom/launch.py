@@ -33,7 +33,11 @@ class Sizes:
         return sizes.product(self.shape)
 
 
-def known(shapes: Mapping[str, Shape], *numbers: Mapping[str, Any]) -> dict[str, Any]:
+Known = dict[str, Any]
+"""A `Sizes` for each tensor, and each number and constant, by the user's names."""
+
+
+def known(shapes: Mapping[str, Shape], *numbers: Mapping[str, Any]) -> Known:
     """All that a function may ask for, by name."""
     tensors = {name: Sizes(shape) for name, shape in shapes.items()}
     return tensors | {name: number for group in numbers for name, number in group.items()}

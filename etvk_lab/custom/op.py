@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from ..base.display_hook import interactive_shell
 from ..base.errors import LabError, check_choice, suggest
 from ..base.files import user_path
-from ..base.options import OPTION_NAMES, Options
+from ..base.options import OPTION_NAMES, Options, Packing
 from ..codegen.user_glsl import Body
 from ..compiler.passes import CUSTOM_RULES, chosen_rules
 from ..etvk.ops.description import etvk_name
@@ -264,7 +264,7 @@ def custom_op(
     template: str | os.PathLike[str] | None = None,
     bind: Mapping[str, Any] | None = None,
     variant: str | None = None,
-    packing: str | None = None,
+    packing: Packing | None = None,
 ) -> Callable[[Callable[..., Any]], CustomOp]:
     """Give a PyTorch function a shader. The function is its reference, shape rule and pattern.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,8 @@ class TemplateBody(ShaderBody):
     uniforms: tuple[Block, ...]
     push: Block
     constants: tuple[tuple[int, bytes], ...]
+    subgroup_size: int
+    """The YAML's `SUBGROUP_SIZE`, which ET-VK requires of the driver. 0 allows any."""
 
     def assemble(self, frame: Frame) -> Shader:
         source, reflection = self.variant.source, self.variant.reflection
@@ -39,6 +42,7 @@ class TemplateBody(ShaderBody):
         resources = [declared[binding.name] for binding in frame.bindings]
         blocks = reflection.uniforms
         kinds: list[Any] = [each.kind for each in resources] + ["uniform"] * len(blocks)
+        counts_on_size = bool(self.subgroup_size) or "coopmat" in source
         return Shader(
             source,
             descriptors=tuple(kinds),
@@ -48,16 +52,24 @@ class TemplateBody(ShaderBody):
             push=self.push,
             constants=self.constants,
             vulkan=self.variant.vulkan,
-            pinned=frame.device.pins_subgroups and "coopmat" in source,  # the others suit any size
+            pinned=frame.device.pins_subgroups and counts_on_size,
             robust=True,
         )
 
     def validate(self, shader: Shader, device: Capabilities, vulkan: tuple[int, int]) -> None:
+        least, most = (device.subgroup_size,) * 2 if shader.pinned else device.subgroup_range
+        if (size := self.subgroup_size) and not least == size == most:
+            actual = least if least == most else f"{least} to {most}"
+            raise LabError(
+                f"{self.name} is written for subgroups of {size} threads, and here they have "
+                f"{actual}. Change SUBGROUP_SIZE in its YAML, and whatever follows from that."
+            )
         diagnosis.validate(Body(""), device, shader.source, self.variant.vulkan)
 
 
 def bound(
     variant: Expansion,
+    parameters: Mapping[str, Any],
     bind: Mapping[str, Any],
     workgroup: Shape,
     forms: Mapping[str, Format],
@@ -86,7 +98,12 @@ def bound(
         constants.append((number, word(kind, value)))
     uniforms = tuple(block(members, 16) for members in reflection.uniforms.values())
     push = block(reflection.pushed, 4)
-    return TemplateBody(variant.name, variant, uniforms, push, tuple(constants))
+    size, uses = (
+        str(parameters.get("SUBGROUP_SIZE")),
+        re.search("[sS]ubgroup|coopmat", variant.source),
+    )
+    required = int(size) if size.isdecimal() and uses else 0
+    return TemplateBody(variant.name, variant, uniforms, push, tuple(constants), required)
 
 
 def _fields(

@@ -6,14 +6,14 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from ..base import dtypes, sizes
-from ..base.errors import LabError, suggest
+from ..base.errors import LabError, check_choice, suggest
 from ..base.files import user_path
-from ..base.options import Layout
+from ..base.options import CHOICES, Layout, Packing
 from ..base.sizes import Shape
 from ..codegen.builder import Builder
 from ..codegen.dispatch import Report
@@ -50,7 +50,7 @@ class TemplateKernel(Kernel):
         path: Path,
         bind: Mapping[str, Any] | None,
         variant: str | None = None,
-        packing: str = "width",
+        packing: Packing | Literal["auto"] = "width",
         **settings: Any,
     ) -> None:
         super().__init__(reference, Body(""), False, **settings)
@@ -60,7 +60,8 @@ class TemplateKernel(Kernel):
                 f"a name; got {bind!r} and {variant!r}."
             )
         self.path, self.bind, self.variant = path, dict(bind or {}), variant
-        self.packing = Layout(packing="width" if packing == "auto" else packing).packing
+        check_choice("packing", packing, CHOICES["packing"])
+        self.packing: Packing = "width" if packing == "auto" else packing
         self._held: Template | None = None
         """The files, in a copy that `_as_now` made."""
         self._copies: dict[Template, TemplateKernel] = {}
@@ -82,7 +83,7 @@ class TemplateKernel(Kernel):
         build: Builder,
         views: Mapping[str, View],
         scalars: Mapping[str, Any],
-        constants: dict[str, Any],
+        constants: Constants,
     ) -> None:
         shapes = self._shapes(views)
         views = {name: view.reshape(*shapes[name]) for name, view in views.items()}
@@ -115,7 +116,8 @@ class TemplateKernel(Kernel):
         forms = {name: view.format for name, view in views.items()}
         forms |= {name: view.format for (name, _), view in held.items()}
         forms = {name: _reshaped(form, shapes[name]) for name, form in forms.items()}
-        body = bound(variant, self.bind, workgroup, forms, known)
+        parameters = dict(template.variants[places[variants.index(variant)]])
+        body = bound(variant, parameters, self.bind, workgroup, forms, known)
         moved = self._bytes_moved({name: view for (name, _), view in held.items()})
         report = Report(
             kernel=self.name, shader_name=variant.name, note=variant.name, bytes_moved=moved
@@ -126,7 +128,7 @@ class TemplateKernel(Kernel):
                 _transfer(build, views[name], view)
 
     def _workgroup_of(
-        self, variant: Expansion, build: Builder, known: dict[str, Any], constants: Constants
+        self, variant: Expansion, build: Builder, known: launch.Known, constants: Constants
     ) -> Shape:
         declared = variant.reflection.workgroup
         if self.workgroup is None and None not in declared:
@@ -168,6 +170,9 @@ class TemplateKernel(Kernel):
 def _transfer(build: Builder, out: View, view: View) -> None:
     if out.dtype == view.dtype:
         build.convert(out, view)
+    elif view.dtype == torch.int64:
+        report = Report(fault="an int64 element does not fit the 32 bits that the template reads")
+        build.pointwise(out, "result = int(x);\nif (result != x) fault();", {"x": view}, report)
     else:
         cast_into(build, out, view)
 

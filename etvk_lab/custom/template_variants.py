@@ -9,6 +9,7 @@ import torch
 from ..base import dtypes, sizes
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError, suggest
+from ..base.options import Storage
 from ..codegen.views import View
 from ..etvk.ops.template_files import Expansion
 from ..gpu.spirv import Reflection, Resource
@@ -38,7 +39,7 @@ def stored_as(resource: Resource, view: View, device: Capabilities) -> torch.dty
     return wanted if wanted != torch.float16 or device.fp16 else None
 
 
-def storage_of(resource: Resource) -> str:
+def storage_of(resource: Resource) -> Storage:
     return "buffer" if resource.kind == "buffer" else "texture"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..base.display_hook import display
+from ..base.options import over_saved
 from .core import BaseGraph
 from .serialize import python_source, saving
 from .serialize.description import Description, describe, populate
@@ -40,7 +41,7 @@ class Graph(BaseGraph):
 
     def to_python(self, **options: Any) -> str:
         """A script that builds this graph and compiles it. Large weights get random stand-ins."""
-        return python_source.to_python(self, self.options | options)
+        return python_source.to_python(self, over_saved(self.options, options))
 
 
 def rebuild(description: Description, tensors: Mapping[str, torch.Tensor]) -> Graph:

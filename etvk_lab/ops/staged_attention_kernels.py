@@ -6,7 +6,7 @@ import torch
 
 from ..base import sizes
 from ..base.errors import LabError
-from ..base.options import Layout
+from ..base.options import Layout, Storage
 from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder
 from ..codegen.dispatch import Report
@@ -21,7 +21,7 @@ _MAX_SLICES = 256  # each has three shaders of its own, and their number grows a
 _FEW_ROWS = 256  # up to this many, large tiles would leave most of a GPU idle
 
 
-def scores_layout(build: Builder, storage: str) -> Layout:
+def scores_layout(build: Builder, storage: Storage) -> Layout:
     align = build.options.align or DEFAULT_ALIGN
     return Layout(storage, "width", {-2: align, -1: align})
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 import torch
 
 from ..base.errors import LabError
-from ..base.options import Options
+from ..base.options import Options, unused_shaders
 from ..base.text import counted
 from ..codegen.views import Tensor
 from ..compiler.lowering import Plan, lower
@@ -23,6 +24,9 @@ _MAX_REASONS = 5
 
 def partition_for_device(graph: Graph, options: Options) -> Partition:
     """The rewritten graph, and where each node runs, on the device that the options choose."""
+    for notice in unused_shaders(vars(options)):
+        warnings.warn(notice, stacklevel=4)
+        options = replace(options, shaders=None)
     device = open_device(options.device)
     capabilities = device.adapter.capabilities
     values = graph.values.values() if isinstance(graph, Graph) else ()  # `partition` refuses it

@@ -21,7 +21,7 @@ import pandas as pd
 import torch
 
 from ..base.errors import LabError, suggest
-from ..base.options import OPTION_NAMES
+from ..base.options import OPTION_NAMES, unused_shaders
 from ..base.progress import progress_bar
 from ..etvk.runtime.native import native
 from ..etvk.runtime.runners import TIMEOUT, Runner, open_runner
@@ -116,6 +116,7 @@ class _Bench(threading.local):
             self.program, self.key = self._open(job, point, row), (job.token, group)
         program = self.program
         row["device"] = program.device
+        row["notices"] = [] if "shaders" in point else unused_shaders(program.graph.options)
         _check_sizes(job.sizes, program.graph)
         largest = {name: dim.max for name, dim in program.graph.dims.items()}
         inputs = program.example_inputs(**(largest | {name: point[name] for name in job.sizes}))
@@ -279,6 +280,8 @@ def sweep(
     except KeyboardInterrupt:
         message = f"The sweep was interrupted after {len(rows)} of {len(points)} points."
         warnings.warn(message, stacklevel=2)
+    for notice in {each for row in rows.values() if executor for each in row.get("notices", ())}:
+        warnings.warn(notice, stacklevel=2)  # a worker's own warning may reach nobody
     unfinished = {"error": "The sweep was interrupted before this point."}
     return _table(points, [rows.get(index, unfinished) for index in range(len(points))])
 

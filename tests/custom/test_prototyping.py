@@ -208,7 +208,7 @@ def test_mistakes_in_a_folder_of_shaders_are_explained(tmp_path):
         ("return result;", "return reslt;", r"pointwise.glsl:11: error: 'reslt'"),
         ("statement |", "statment |", "pointwise.glsl, line 10: UndefinedError"),
         ("statement |", "statement ||", "pointwise.glsl, line 10: TemplateSyntaxError"),
-        ("statement |", "largest.__globals__.keys() |", "line 10: SecurityError"),
+        ("statement |", "1 // 0 ~ statement |", "line 10: ZeroDivisionError"),
     ):
         replace_shader(tmp_path, "pointwise.glsl", old, new)
         with pytest.raises(lab.LabError, match=message):

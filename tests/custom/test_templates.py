@@ -10,6 +10,7 @@ from support import DATA
 from torch.testing import assert_close
 
 import etvk_lab as lab
+from etvk_lab.gpu.device import open_device
 
 TEMPLATES = DATA / "templates"
 SCALE = {
@@ -163,6 +164,23 @@ def test_int64_is_narrowed_for_the_shader_and_widened_again(folder):
     program = lab.compile(one_call(doubled, 3, 7, dtype=torch.int64), fallback="error")
     x = torch.randint(-1000, 1000, (3, 7))
     assert torch.equal(program(x), 2 * x + 3)
+    for wide in (2**31, -(2**31) - 1, 2**40):
+        x[2, 6] = wide
+        with pytest.raises(lab.LabError, match="does not fit the 32 bits"):
+            program(x)
+
+
+def test_a_shader_runs_only_at_the_subgroup_size_that_it_is_written_for(folder):
+    size, x = open_device().adapter.capabilities.subgroup_size, torch.randn(5, 7)
+    extension = "#extension GL_KHR_shader_subgroup_basic : require"
+    edit(folder / "scale.glsl", "#version 450 core", f"#version 450 core\n{extension}")
+    edit(folder / "scale.glsl", "+ shift)", "+ shift * gl_SubgroupSize / ${SUBGROUP_SIZE})")
+    edit(folder / "scale.yaml", "DTYPE: float\n", f"DTYPE: float\n    SUBGROUP_SIZE: {size}\n")
+    scale = define_scale(folder)
+    assert_close(lab.compile(one_call(scale, 5, 7))(x), scale(x))
+    edit(folder / "scale.yaml", f"SIZE: {size}", f"SIZE: {2 * size}")
+    with pytest.raises(lab.LabError, match=f"subgroups of {2 * size} threads, and here .* {size}"):
+        lab.compile(one_call(scale, 5, 7))
 
 
 def test_a_parameter_may_name_an_include(folder):

@@ -9,6 +9,7 @@ import torch
 
 from ...base import dtypes
 from ...base.errors import LabError, suggest
+from ...base.options import SavedFolder
 from ...base.sizes import INT_MAX, Dim
 from ...ops import registry
 from ...ops.registry import Op
@@ -143,6 +144,8 @@ def populate(
         }
         graph.saved_sizes = {name: int(n) for name, n in description.get("sizes", {}).items()}
         graph.options = encoding.decode_options(description.get("options", {}))
+        if folder := graph.options.get("shaders"):
+            graph.options["shaders"] = SavedFolder(folder)
     except (
         LookupError,
         TypeError,

@@ -14,7 +14,7 @@ import torch
 from ...base import sizes
 from ...base.capabilities import Limits
 from ...base.errors import LabError, suggest
-from ...base.options import Layout, Options
+from ...base.options import Layout, Options, SavedFolder
 from ...base.sizes import Bounded, Size
 from ..nodes import Value
 
@@ -148,6 +148,8 @@ def encode_options(options: Mapping[str, Any]) -> dict[str, Any]:
     def encode(option: object) -> Any:
         if isinstance(option, Layout):
             return encode_layout(option)
+        if isinstance(option, SavedFolder):
+            return str(option)
         if isinstance(option, Limits):
             return encode(dataclasses.asdict(option))
         if isinstance(option, dict):

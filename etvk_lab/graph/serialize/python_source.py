@@ -17,7 +17,7 @@ import torch
 
 from ...base.capabilities import Limits
 from ...base.errors import LabError
-from ...base.options import Layout
+from ...base.options import Layout, SavedFolder, unused_shaders
 from ...base.sizes import INT_MAX
 from ...ops.registry import REGISTRY
 from ..arguments import choices_for
@@ -68,8 +68,10 @@ class _Script:
         if graph.exported:
             lines.append(f"g.exported = {code(graph.exported)}")
         ready = graph.outputs or any(node.mutated for node in graph.nodes)
-        keywords = "".join(f", {name}={code(option)}" for name, option in options.items())
-        lines += ["", f"{'' if ready else '# '}program = lab.compile(g{keywords})"]
+        named = (name for name in options if not isinstance(options[name], SavedFolder))
+        keywords = "".join(f", {name}={code(options[name])}" for name in named)
+        lines += ["", *(f"# {notice}" for notice in unused_shaders(options))]
+        lines.append(f"{'' if ready else '# '}program = lab.compile(g{keywords})")
         head = [*sorted(self.imports), "", "import etvk_lab as lab", ""]
         if self.stand_ins:
             head += [

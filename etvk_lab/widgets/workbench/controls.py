@@ -29,6 +29,7 @@ def controls(setup: Setup, run: Run | None) -> Payload:
         **{name: options[name] for name in _TOGGLES},
         "fuse": options["fuse"] if isinstance(options["fuse"], bool) else "chosen rules",
         "exported": bool(graph.exported),
-        "edited": options["shaders"] or (SHADER_FOLDER if os.path.isdir(SHADER_FOLDER) else ""),
+        "edited": graph.options.get("shaders")
+        or (SHADER_FOLDER if os.path.isdir(SHADER_FOLDER) else ""),
         "sliders": sliders,
     }

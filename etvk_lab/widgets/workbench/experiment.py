@@ -10,6 +10,7 @@ from typing import Any
 
 from ...base.errors import LabError, check_choice
 from ...base.files import Location
+from ...base.options import over_saved
 from ...graph.graph import Graph
 from . import edits
 from .curves import measure_curves, swept_values
@@ -63,7 +64,7 @@ class Experiment:
         graph, wanted = setup.graph, setup.sizes | setup.asked
         sizes = checked_sizes(graph, wanted, numbers) if numbers else setup.sizes
         if options:
-            graph = edits.with_options(graph, {**graph.options, **options})
+            graph = edits.with_options(graph, over_saved(graph.options, options))
         changed = replace(setup.changed(graph, sizes), asked={**wanted, **numbers})
         self.move(lambda state: state.committed(changed))
 

@@ -203,7 +203,7 @@ class Requests:
 
     def edit_shader(self, index: int) -> str:
         """Gives the path of the copy that is compiled from now on."""
-        folder = self._graph.options.get("shaders") or SHADER_FOLDER
+        folder = self._state.setup.options["shaders"] or SHADER_FOLDER
         file = editable_copy(self.shader(index), folder)
         self.option("shaders", folder)
         return str(file)

@@ -9,7 +9,7 @@ from typing import Literal, TypedDict
 import pandas as pd
 
 from ...base.capabilities import Limits
-from ...base.options import Layout
+from ...base.options import Layout, unused_shaders
 from ...base.text import counted, show_bytes, show_microseconds, show_number
 from ...display.bars import Bar, bars_html, latency_bars, latency_note, layer_pattern, summed
 from ...display.style import GREY, KIND_COLOURS
@@ -175,7 +175,9 @@ def summary(run: Run, previous: Run | None) -> Payload:
         ],
         "against": run.check.compared_with if run.check else "PyTorch",
         "verdict": verdict(run),
-        "warnings": [*map(str, run.notes)] if isinstance(run, NativeRun) else [],
+        "warnings": [*map(str, run.notes)]
+        if isinstance(run, NativeRun)
+        else unused_shaders(run.graph.options),
         "on_cpu": [{"node": node, "reason": reason} for node, reason in run.on_cpu.items()][:50],
         "cpu_note": f"{counted(len(run.on_cpu), 'node')} on the CPU" if run.on_cpu else "",
         "slowest": _slowest(run),

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from ...base.errors import LabError
 from ...base.files import user_path, writing
-from ...base.options import OPTION_NAMES, Options
+from ...base.options import OPTION_NAMES, Options, SavedFolder
 from ...gpu.device import open_device
 from ...graph.graph import Graph
 from ...ops.registry import REGISTRY, Op
@@ -132,6 +132,7 @@ def effective_options(graph: Graph) -> dict[str, Any]:
         "attention": "staged" if is_staged else options.attention,
         "pad": {name: multiple for name, multiple in options.pad.items() if multiple != 1},
         "fuse": spellings.get(options.fuse, options.fuse),
+        "shaders": None if isinstance(options.shaders, SavedFolder) else options.shaders,
     }
 
 
