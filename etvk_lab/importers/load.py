@@ -19,13 +19,15 @@ def load(
     data: Location | Sequence[Location] | None = None,
     method: str = "forward",
     delegate: int | None = None,
+    *,
+    trusted: bool = False,
 ) -> Graph:
     """The graph in a `.pte`, `.pt2` or `.etvk` file.
 
     For a `.pte`, `data` is the `.ptd` that holds its weights, and `method` the method to open.
     `delegate` opens only that Vulkan delegate of it, counting from 0.
     `check` compares with the calls in an `.npz` of the same name, if one lies beside the file.
-    PyTorch unpickles parts of a `.pt2`, so open only those that you trust.
+    No code in the file runs. A `.pt2` that cannot be read so is refused, unless it is `trusted`.
     """
     if not isinstance(path, str | os.PathLike):
         raise LabError(
@@ -55,7 +57,7 @@ def load(
     if kind == ".pt2":
         from .export.trace import load_exported
 
-        return with_recording(load_exported(file), file)
+        return with_recording(load_exported(file, trusted is True), file)
     graph = Graph()
     load_into(graph, file)
     return with_recording(graph, file)

@@ -115,6 +115,8 @@ def _check_writable(value: Value, given: object, tensors: Mapping[Value, torch.T
     steps = zip(tensor.stride(), tensor.shape, strict=True)
     if isinstance(given, np.ndarray) and given.ctypes.data != tensor.data_ptr():
         why = "is a read-only or strided array"
+    elif isinstance(given, torch.Tensor) and not given.is_cpu:
+        why = "is not on the CPU"
     elif any(step == 0 and length > 1 for step, length in steps):
         why = "is expanded"
     elif any(overlaps(tensor, other) for key, other in tensors.items() if key is not value):

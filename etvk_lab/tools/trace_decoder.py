@@ -34,15 +34,23 @@ def trace_decoder(model: Any, context: int = 2048, max_prompt: int = 512) -> Gra
     except Exception as error:  # each family fails in its own way
         name = type(model).__name__
         raise LabError(f"{name} does not decode with a StaticCache: {error}") from error
-    longest = min(max_prompt, context)
+    try:
+        graph = _traced(step, context, min(max_prompt, context))
+    except LabError as error:
+        if "does not allow all the sizes" not in str(error):
+            raise
+        graph = _traced(step, context, 1)  # it loops over the tokens in Python, as Mamba does
+    declare_end_tokens(graph, model.generation_config.eos_token_id)
+    return graph
+
+
+def _traced(step: _Step, context: int, longest: int) -> Graph:
     tokens = torch.zeros(1, min(longest, 2), dtype=torch.int64)
     dims = {
         "tokens": {1: Dim("S", max=longest)} if longest > 1 else None,
         "pos": Dim("pos", min=0, max=context - 1),
     }
-    graph = trace(step, (tokens, 0), dims)
-    declare_end_tokens(graph, model.generation_config.eos_token_id)
-    return graph
+    return trace(step, (tokens, 0), dims)
 
 
 class _Step(torch.nn.Module):

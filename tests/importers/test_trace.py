@@ -433,8 +433,3 @@ def test_a_branch_on_unequal_lengths_is_checked_at_each_call():
     assert_close(program(torch.ones(2), torch.ones(7)), torch.full((2,), 8.0))
     with pytest.raises(lab.LabError, match="assumption"):
         program(torch.ones(4), torch.ones(4))
-
-
-def test_a_branch_on_length_one_is_reported():
-    with pytest.warns(UserWarning, match=r"test_trace.py, line \d+, tests whether"):
-        lab.trace(lambda x: -x if x.shape[0] > 1 else x, torch.ones(3), {0: lab.Dim("S", max=9)})

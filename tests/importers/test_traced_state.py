@@ -2,9 +2,12 @@
 
 import collections
 import dataclasses
+import itertools
+import queue
 import random
 import sys
 import threading
+import tracemalloc
 import types
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -135,6 +138,106 @@ def test_what_cannot_be_state_is_refused_by_name(source, name):
     with pytest.raises(lab.LabError, match=f"'{name}'"):
         lab.trace(model, torch.zeros(3))
     assert described(model) == before and Model.shared == 0
+
+
+def holding(item, source):
+    model = model_of(source)
+    model.item = item
+    return model
+
+
+@pytest.mark.parametrize(
+    ("item", "source"),
+    [
+        (collections.deque([torch.zeros(3)] * 5, maxlen=5), "self.item.append(x * 1)"),
+        ([torch.zeros(3)] * 5, "self.item.pop(0); self.item.append(x * 1)"),
+    ],
+)
+def test_a_delay_line_of_one_tensor_five_times_is_state(item, source):
+    model = holding(item, f"old = self.item[0]; {source}; return old")
+    program = on_vulkan(lab.trace(model, torch.zeros(3)))
+    assert [program(x)[0].item() for x in STEPS * 2] == [0, 0, 0, 0, 0, 1, 2, 3, 4, 5]
+
+
+FIRST = "if self.item is None: self.item = "
+
+
+@pytest.mark.parametrize(
+    ("item", "source"),
+    [
+        (None, FIRST + "x.float(); return x - self.item"),
+        (None, FIRST + "{'seen': [x > 100]}; return x * self.item['seen'][0]"),
+        (None, FIRST + "torch.zeros(2).add_(x); return x - self.item"),
+        (None, FIRST + "torch.rand(2); return x - self.item"),
+        (None, FIRST + "x.sum().item(); return x - self.item"),
+        (None, FIRST + "x.shape[0]; return x * self.item"),
+        (2, "y = x * self.item; self.item = x.shape[0]; return y"),
+        (collections.deque([0] * 9, maxlen=9), "self.item.append(1); return x * self.item[0]"),
+        (([],), "self.item[0].append(1); return x * (len(self.item[0]) > 9)"),
+        (0, "self.item += 1; return x * (int(f'{self.item}') > 9)"),
+        (bytearray(1), "self.item[0] += 1; return x * (self.item[0] > 9)"),
+        (
+            collections.OrderedDict.fromkeys(range(9)),
+            "self.item.move_to_end(key := next(iter(self.item))); return x * (key > 7)",
+        ),
+        (np.zeros(1 << 14), "self.item[0] += 1; return x * bool(self.item[0] > 9)"),
+        (itertools.count(), "return x * (next(self.item) > 9)"),
+        ((itertools.count().__next__,), "return x * (self.item[0]() > 9)"),
+        (queue.Queue(), "self.item.put(1); return x * (self.item.qsize() > 9)"),
+        (random.Random(0), "return x * (self.item.random() < 0.9999)"),
+        (np.random.default_rng(0), "return x * (self.item.random() < 0.9999)"),
+        (torch.Generator(), "return x + torch.rand(1, generator=self.item)"),
+    ],
+)
+def test_python_state_is_refused_though_three_calls_agree(item, source):
+    with pytest.raises(lab.LabError, match="'item"):
+        lab.trace(holding(item, source), torch.tensor([1, 5]), {0: lab.Dim("S", max=9)})
+
+
+def test_a_refused_generator_has_not_moved():
+    numbers = (n for n in range(9))
+    with pytest.raises(lab.LabError, match="'numbers'"):
+        lab.trace(lambda x: x * next(numbers), torch.ones(2))
+    with pytest.raises(lab.LabError, match="'source'"):
+        lab.trace(lambda x, source: x * next(source), (torch.ones(2), numbers))
+    assert next(numbers) == 0
+
+
+@pytest.mark.parametrize("name", ["random", "numpy.random", "torch.manual_seed"])
+def test_a_shared_random_generator_is_refused_and_has_not_moved(name):
+    draw = {"random": lambda: random.random(), "numpy.random": lambda: np.random.rand()}.get(
+        name, lambda: torch.manual_seed(3) and torch.rand(())
+    )
+    before = random.getstate(), np.random.get_state()[1:3]
+    with pytest.raises(lab.LabError, match=f"'{name}'"):
+        lab.trace(lambda x: x * (draw() < 2), torch.ones(2))
+    np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), before)
+
+
+def test_what_is_only_held_or_filled_does_no_harm():
+    model = holding(queue.Queue(), "self.item.put(x); with self.lock: return x * self.table[1]")
+    model.lock, model.table = threading.Lock(), np.arange(1 << 14)
+    model.unused = [random.Random(), iter("ab"), torch.Generator()]
+    assert on_vulkan(lab.trace(model, torch.ones(3))).check().ok
+    assert model.item.empty() and type(model.unused[0]) is random.Random
+
+
+def test_a_table_that_grows_with_the_length_is_no_state():
+    grow = "if self.lazy is None or self.count < n: self.lazy, self.count = torch.arange(n), n"
+    model = model_of(f"n = x.shape[0]; {grow}; return x * self.lazy[:n]")
+    program = on_vulkan(lab.trace(model, torch.ones(3), {0: lab.Dim("S", max=9)}))
+    for length in (2, 9, 1):
+        assert program(torch.ones(length)).tolist() == list(range(length))
+
+
+def test_an_array_that_is_never_read_is_never_copied():
+    model = holding(np.zeros(100 << 20, np.uint8), "return x + 1")
+    tracemalloc.start()
+    try:
+        assert on_vulkan(lab.trace(model, torch.ones(3))).check().ok
+        assert tracemalloc.get_traced_memory()[1] < 50 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_state_whose_shape_follows_a_dim_is_refused():
@@ -268,10 +371,18 @@ def test_caches_that_count_in_python_or_grow_are_refused():
     transformers, model = tiny("gemma3_text", sliding_window=5)
     sliding = transformers.StaticCache(model.config, max_cache_len=8)
     sliding.early_initialization(1, 1, 8, torch.float32, "cpu")
-    for cache in (sliding, transformers.DynamicCache()):
-        with pytest.raises(lab.LabError, match=r"'cache.layers\[\d\].\w+'"):
+    for cache, name in ((sliding, r"layers\[\d\].\w+"), (transformers.DynamicCache(), "layers")):
+        with pytest.raises(lab.LabError, match=f"'cache.{name}'"):
             lab.trace(decoding(model, cache), IDS[:, :1])
         assert cache.get_seq_length() == 0
+
+
+@pytest.mark.slow
+def test_mamba_decodes_a_token_at_a_time():
+    _, model = tiny("mamba", state_size=4)
+    program = lab.compile(lab.trace_decoder(model, context=8))
+    steps = [program(token, pos) for pos, token in enumerate(IDS.split(1, dim=1))]
+    assert_close(torch.stack(steps, 1), model(IDS).logits.detach(), 1e-3)
 
 
 # Threads, nesting and damage

@@ -24,8 +24,9 @@ from ...graph.nodes import Value, leaves, map_arguments, with_sizes
 from ...graph.scalars import input_element
 from ...ops import registry
 from ...ops.scalars import ITEM, SELECT_AS_SYMINT, as_integer
+from .guards import Assumptions, require
 from .numbers import Numbers
-from .placeholders import Example, declare_inputs, require
+from .placeholders import Example, declare_inputs
 
 aten = torch.ops.aten
 _IDENTITIES = {aten.alias, aten.detach, aten.detach_, aten.lift_fresh_copy, aten.lift_fresh}
@@ -59,15 +60,16 @@ def import_program(
     program: ExportedProgram,
     examples: Sequence[Example],
     tensor_name: Callable[[str, torch.Tensor], str],
-    branches: Sequence[Any] = (),
+    assumed: Assumptions,
 ) -> Graph:
     """`program` must be functional. `examples` has an entry for each of the user's inputs."""
     graph = Graph()
-    inputs = declare_inputs(graph, program, examples, tensor_name, branches)
+    inputs = declare_inputs(graph, program, examples, tensor_name, assumed)
     specs = program.graph_signature.output_specs
     by_target = {spec.target or spec.arg.name: value for spec, value in inputs}
     targets = [by_target[s.target] if "MUTATION" in s.kind.name else None for s in specs]
     importer = _Importer(graph, program, {target for target in targets if target})
+    importer.probed = set() if assumed.doubtful is None else set(graph.symbols.values())
     results = importer.run(program.graph_module, [value for _, value in inputs])
     kept = [i for i, spec in enumerate(specs) if targets[i] or spec.kind.name == "USER_OUTPUT"]
     importer.finish([(targets[i], results[i]) for i in kept])
@@ -91,6 +93,8 @@ class _Importer:
     def __init__(self, graph: Graph, program: ExportedProgram, writable: set[Value]) -> None:
         self.graph, self.writable = graph, writable
         self.numbers = Numbers(self._add_decomposed)
+        self.probed: set[sizes.Bounded] = set()
+        """The sizes at whose length 1 the graph will be compared with the model."""
         self._name = ""
         self._readers: defaultdict[Value, set[fx.Node]] = defaultdict(set)
         """The FX nodes, not yet imported, that read a writable value as it now is."""
@@ -197,6 +201,8 @@ class _Importer:
             source: Any = node.args[0]
             if not source.meta["val"].is_contiguous() or source.meta["val"].storage_offset() != 0:
                 raise LabError("as_strided depends on a view's memory. Call .clone() before it")
+        if packet in (aten.squeeze, aten.squeeze_copy) and sizes.symbols_in(*args[0].shape):
+            return self._squeezed(*args, **kwargs)
         if packet in (aten.transpose, aten.permute):
             return self._permuted(target, args)
         floats = (torch.SymFloat, torch.SymBool)
@@ -224,6 +230,16 @@ class _Importer:
 
     def _copy(self, value: Value) -> Value:
         return self._add_decomposed(aten.clone.default, value)
+
+    def _squeezed(self, x: Value, dim: Any = None) -> Value:
+        """A graph's ranks are fixed, so it keeps a dynamic axis that the model would drop at 1."""
+        axes = list(leaves([*range(len(x.shape))] if dim is None else dim))
+        for axis in axes:
+            if not sizes.symbols_in(x.shape[axis]) <= self.probed:
+                message = f"the model drops axis {axis} when it has length 1, and a graph cannot"
+                require(self.graph, f"{self._name}.kept", sympy.Ne(x.shape[axis], 1), message)
+        ones = [axis for axis in axes if x.shape[axis] == 1]
+        return self._add(aten.squeeze.dims, [x, ones], {}) if ones else x
 
     def _permuted(self, overload: OpOverload, args: list[Any]) -> Value:
         """A cache is often transposed and transposed back, which would copy all of it twice."""

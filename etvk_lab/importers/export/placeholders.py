@@ -16,10 +16,9 @@ from ...base.sizes import INT_MAX, Dim, Size
 from ...graph.graph import Graph
 from ...graph.nodes import leaves
 from .dynamic import default_bound, linear_form
-from .side_effects import only_excludes_one
+from .guards import Assumptions, conditions_for, require, stored_guards
 from .snapshot import tensor_key
 
-_COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _LARGEST_USEFUL_BOUND = 1 << 16  # beyond it, an inferred bound only keeps an index from overflowing
 
 
@@ -32,26 +31,12 @@ class Example(NamedTuple):
     """The sizes that the user named, by axis."""
 
 
-def require(graph: Graph, name: str, condition: Any, message: str = "") -> None:
-    """Have each call checked for a condition on its sizes, unless their bounds ensure it."""
-    if isinstance(condition, sympy.Expr):
-        condition = sympy.Ne(condition, 0)
-    if sizes.decided(condition):
-        return
-    message = message or f"the model needs {condition}"
-    if isinstance(condition, sympy.Rel):
-        comparison = _COMPARISONS[condition.rel_op]
-        label = graph.unique_name(f"{name}.{comparison}")
-        condition = graph.op(f"sym.{comparison}", *condition.args, name=label)
-    graph.op("aten._assert_scalar", condition, message, name=graph.unique_name(name))
-
-
 def declare_inputs(
     graph: Graph,
     program: ExportedProgram,
     examples: Sequence[Example],
     tensor_name: Callable[[str, torch.Tensor], str],
-    branches: Sequence[Any],
+    assumed: Assumptions,
 ) -> list[tuple[Any, Any]]:
     """For each placeholder, its spec, and its value, its size or the Python object that it is."""
     signature = program.graph_signature
@@ -65,7 +50,8 @@ def declare_inputs(
         node: symbols.declare(node.meta.get("val"), example)
         for node, example in zip(users, examples, strict=True)
     }
-    symbols.require_guards(branches)
+    fakes = [node.meta.get("val") for node in users]
+    symbols.require_guards(assumed, stored_guards(program, assumed.stored, fakes))
 
     tensors = {**program.state_dict, **program.constants}
     mutations = (s for s in signature.output_specs if "MUTATION" in s.kind.name)
@@ -118,7 +104,8 @@ class _Symbols:
         lengths = (size for x in results if isinstance(x, torch.Tensor) for size in x.shape)
         symbolic: list[Any] = [size for size in lengths if not isinstance(size, int)]
         self._lengths = sizes.symbols_in(*{size.node.expr for size in symbolic})
-        """Export reasons as if these were at least 2, and its graphs hold for 1 as well."""
+        """Export reasons as if these were at least 2."""
+        self._hints: dict[Any, int] = {}
 
     def name(self, fake: Any, example: Example) -> None:
         for axis, size in example.sizes.items() if isinstance(fake, torch.Tensor) else ():
@@ -129,6 +116,10 @@ class _Symbols:
 
     def declare(self, fake: Any, example: Example) -> Any:
         graph = self._graph
+        for size in fake.shape if isinstance(fake, torch.Tensor) else [fake]:
+            if isinstance(size, torch.SymInt) and (form := linear_form(size.node.expr)):
+                self._hints[form[0]] = ((size.node.hint or 2) - form[2]) // form[1]
+                self._environment = size.node.shape_env
         dims = {dim.name for dim in sizes.symbols_in(*self._ours.values())}
         name = graph.unique_name(example.name + ("_" if example.name in dims else ""))
         if isinstance(fake, torch.Tensor):
@@ -157,7 +148,6 @@ class _Symbols:
             low, high = int(max(lower, low)), int(min(ends.upper, high))
         value = graph.scalar(name, high, low)
         value.data = None if example.data is None else torch.tensor(example.data)
-        self._environment = fake.node.shape_env
         self._unchecked.add(symbol)
         self._ours.setdefault(symbol, value.size)
         return value.size
@@ -165,9 +155,8 @@ class _Symbols:
     def _size(self, size: Any, name: str) -> Size:
         if isinstance(size, int):
             return size
-        self._environment = size.node.shape_env
         for symbol in sorted(size.node.expr.free_symbols - self._ours.keys(), key=str):
-            ends = self._ranges.get(symbol) or self._environment.var_to_range[symbol]
+            ends = self._ranges.get(symbol) or size.node.shape_env.var_to_range[symbol]
             name = self._graph.unique_name(name)
             low = 1 if ends.lower <= 2 else int(ends.lower)
             bounded = ends.upper <= _LARGEST_USEFUL_BOUND
@@ -177,18 +166,43 @@ class _Symbols:
             name += "_"
         return sizes.substitute(size.node.expr, self._ours)
 
-    def require_guards(self, branches: Sequence[Any]) -> None:
-        """What export assumed of the sizes, and the `branches` that the model took on them."""
-        assumed = (guard.expr for guard in getattr(self._environment, "guards", ()))
-        for guard in dict.fromkeys((*branches, *assumed)):
-            used = guard.free_symbols
-            if isinstance(guard, sympy.Rel) and used & self._unchecked and used <= set(self._ours):
-                condition = guard.func(*(sizes.substitute(x, self._ours) for x in guard.args))
-                if guard in branches or not self._is_incidental(guard):
+    def require_guards(self, assumed: Assumptions, stored: Sequence[Any]) -> None:
+        """Require what export and the model assumed of the sizes, or list it as doubtful."""
+        guards = [g.expr for g in getattr(self._environment, "guards", ())]
+        guards = [guard for guard in guards if guard.free_symbols & self._unchecked]
+        doubtful = []
+        for guard in dict.fromkeys((*stored, *assumed.branches, *guards)):
+            if not guard.free_symbols <= self._ours.keys():
+                continue
+            conditions = conditions_for(guard, self._ours, self._hints)
+            # Libraries test for a single token to skip a mask, and both ways may well agree.
+            if guard in assumed.branches:
+                needed = assumed.doubtful is None or not self._excludes_one(guard)
+                assumed.tested += [] if needed else conditions
+            else:
+                needed = guard in stored or not self._is_incidental(guard)
+            for condition in conditions:
+                if needed:
                     require(self._graph, "assumption", condition)
+                else:
+                    doubtful.append(condition)
+        for value in self._graph.inputs:
+            given = value.data.shape if value.is_tensor and value.data is not None else [value.data]
+            for size, length in zip(value.shape or [value.size], given, strict=False):
+                if size is not None and length is not None and (form := linear_form(size)):
+                    assumed.examples[form[0].name] = (int(length) - form[2]) // form[1]
+        lengths = sizes.symbols_in(*(self._ours.get(symbol, 0) for symbol in self._lengths))
+        doubtful += [sympy.Ne(size, n) for size in sorted(lengths, key=str) for n in (0, 1)]
+        if assumed.doubtful is not None:
+            assumed.doubtful += (c for c in dict.fromkeys(doubtful) if sizes.decided(c) is None)
 
     def _is_incidental(self, guard: Any) -> bool:
-        """Export asks whether a length is 1, or equals another, only to work out strides."""
+        """Export asks whether a length is 1, or equals another, mostly to work out strides."""
         if not guard.free_symbols & self._lengths or guard.atoms(sympy.Function):
             return False
-        return guard.rel_op == "!=" or only_excludes_one(guard)
+        return isinstance(guard, sympy.Ne) or self._excludes_one(guard)
+
+    def _excludes_one(self, guard: Any) -> bool:
+        if not isinstance(guard, sympy.Rel) or not guard.free_symbols & self._lengths:
+            return False
+        return (guard.canonical.rel_op, guard.canonical.rhs) in (("!=", 1), (">=", 2), (">", 1))

@@ -2,29 +2,71 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import pickle
+import random
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...base.errors import LabError
 from ...graph.arguments import Input
 from ...graph.graph import Graph
 from ...graph.origin import KnownCall, Origin
-from .objects import is_plain
-from .snapshot import Change, Snapshot, Watcher, as_bytes, storage_key
+from .devices import moved_to_cpu
+from .objects import is_opaque
+from .side_effects import StandIn, Watcher
+from .snapshot import Change, Snapshot, Structure, as_bytes, has_memory, storage_key, storages
 
 TRACING = threading.RLock()
 """Export, and the redirection of its messages, change settings that all threads share."""
 
+Model = Callable[[Sequence[Any]], Sequence[Any]]
+
 _CALLS = 3
-_OPERATORS = (
-    *("mul", "truediv", "floordiv", "mod", "divmod", "pow", "matmul"),
-    *("and", "or", "xor", "lshift", "rshift"),
+_SEED = 0x5EED1AB
+_ADVICE = (
+    "A graph keeps only tensors that exist beforehand, and keep their shape, dtype and memory. "
+    "Make such a tensor and write to it, as with copy_ or +=; or pass the value as an argument."
 )
+_GENERATORS: dict[str, Any] = {
+    "random": (random.getstate, random.setstate),
+    "numpy.random": (np.random.get_state, np.random.set_state),
+    "torch.manual_seed": (torch.initial_seed, torch.default_generator.manual_seed),
+}
+
+
+@contextlib.contextmanager
+def rehearsed(model: Model, roots: Mapping[str, Any], inputs: Sequence[Any]) -> Iterator[Rehearsal]:
+    """Stand-ins take the place of all that could not be put back, so no call ever touches that."""
+    original, reads = Structure(roots), list[str]()
+    hidden = [(at, x) for at, x in original.places() if is_opaque(x, arrays=True)]
+    with contextlib.ExitStack() as stack:
+        stack.callback(original.restore)
+        stack.enter_context(moved_to_cpu(x for _, x in original.places(torch.Tensor)))
+        for place, _ in hidden:
+            place.put(StandIn.named(place.name, reads))
+        while True:
+            stack.callback((start := Snapshot(roots)).restore)
+            rehearsal = Rehearsal(model, roots, start, inputs)
+            used = [(at, x) for at, x in hidden if f"<{at.name}>" in f"{reads}{rehearsal.failure}"]
+            if names := [*rehearsal.drawn, *(at.name for at, x in used if is_opaque(x))]:
+                raise LabError(
+                    f"The graph would not give the model's results: a call uses {names[0]!r}, "
+                    f"whose state tracing cannot follow. {_ADVICE}"
+                )
+            if not used:
+                break
+            start.restore()
+            for place, array in used:  # it is worth a copy after all
+                place.put(array)
+            hidden = [(at, x) for at, x in hidden if all(at is not other for other, _ in used)]
+        yield rehearsal
 
 
 class Rehearsal:
@@ -34,85 +76,98 @@ class Rehearsal:
     """
 
     def __init__(
-        self,
-        model: Callable[[Sequence[Any]], Sequence[Any]],
-        roots: Mapping[str, Any],
-        start: Snapshot,
-        inputs: Sequence[Input],
+        self, model: Model, roots: Mapping[str, Any], start: Snapshot, inputs: Sequence[Input]
     ) -> None:
-        self.model, self.roots, self.start, self._inputs = model, roots, start, inputs
+        self.model, self.roots, self.start, self.inputs = model, roots, start, inputs
         self.calls: list[KnownCall] = []
         self.failure = ""
         """Why the first call failed, if it did."""
+        self.drawn: list[str] = []
+        """The shared random generators that a call used."""
         self.first: list[Change] = []
         self.second: list[Change] = []
         """What each of those calls changed, apart from the elements of tensors."""
-        self._warm: Snapshot | None = None
+        self._watcher, self._warm = Watcher([], set()), start
         try:
-            self.calls.append(self._call(inputs))
+            self.calls.append(self.call(inputs))
+            if changes := start.changes():
+                self._repeat_first_call(changes)
         except Exception as error:  # the user's code may raise anything
-            self.failure = f"it raises {type(error).__name__}: {str(error).strip()[:200]}"
-            return
-        self.first = start.changes()
-        if self.first or start.written:
+            self.calls, self.failure = [], f"it raises {type(error).__name__}: {error}".strip()
+        self.changes_nothing = not (self.first or start.written)
+        if self.calls and not self.changes_nothing:
             self._warm = warm = Snapshot(roots)
             for count in range(1, _CALLS):
                 with contextlib.suppress(Exception):  # a cache may be full by now
-                    self.calls.append(self._call(_varied(inputs, count), warm))
-                if count == 1:
-                    self.second = warm.changes()
-                if len(self.calls) == count:
-                    break
+                    if len(self.calls) == count:
+                        self.calls.append(self.call(_varied(inputs, count)))
+                self.second = warm.changes() if count == 1 else self.second
 
-    def _call(self, inputs: Sequence[Input], *others: Snapshot) -> KnownCall:
-        with _eagerly(), Watcher([self.start, *others]):
-            given = [x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]
+    def _repeat_first_call(self, changes: list[Change]) -> None:
+        """To see what it keeps of its inputs, and moves between places that held one tensor."""
+        self.start.restore()
+        held = [pair for pair in self.start.places(torch.Tensor) if type(pair[1]) is torch.Tensor]
+        counts = collections.Counter(id(x) for _, x in held)
+        for place, tensor in held:
+            if counts[id(tensor)] > 1:
+                place.put(tensor.detach())
+        before = Snapshot(self.roots)
+        state = self.start.written | _reached([change.old for change in changes])
+        self._watcher = Watcher([self.start], state)
+        self.call(self.inputs, self._watcher)
+        self.first = before.changes()
+
+    def call(self, inputs: Sequence[Input], watcher: Watcher | None = None) -> KnownCall:
+        watcher = watcher or Watcher([self.start, self._warm], set())
+        with _eagerly(self.drawn), watcher:
+            given = [x.cpu().clone() if isinstance(x, torch.Tensor) else x for x in inputs]
+            watcher.varying |= storages(given)
             outputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in self.model(given)]
         return KnownCall(inputs, outputs, given)
 
-    @property
-    def changes_nothing(self) -> bool:
-        return self._warm is None
-
     def names(self) -> list[str]:
         """Of all that the calls changed."""
-        tensors = self.start.places(torch.Tensor)
-        known = set(map(id, self.start.tensors))
-        written = (
-            at for at, x in tensors if id(x) in known and storage_key(x) in self.start.written
-        )
+        tensors = (pair for pair in self.start.places(torch.Tensor) if has_memory(pair[1]))
+        written = (at for at, x in tensors if storage_key(x) in self.start.written)
         places = [*(change.place for change in (*self.second, *self.first)), *written]
         return list(dict.fromkeys(place.name for place in places))
 
-    def refuse_memory(self, kept: Callable[[Change], bool]) -> None:
-        """Refuse a model that reads what its last call left, where the graph would not keep that.
+    def refuse_python_state(self, kept: Callable[[Change], bool]) -> None:
+        """Refuse a model that may read what an earlier call left, unless the graph keeps that.
 
         Three calls cannot show all that a counter does, so the model is given stand-ins that tell
         on any use. What it only counts or collects does no harm.
         """
-        lost = {change.place.name for change in self.first if not kept(change)}
-        changes = [c for c in self.second if c.place.name in lost or not kept(c)]
-        if not changes or self._warm is None:
-            return
-        used: list[str] = []
         self._warm.restore()
-        with contextlib.suppress(Exception):  # as it will be when a stand-in is used
-            for change in changes:
-                change.place.put(_StandIn(change.place.name, used))
-            self._call(self._inputs)
+        lost = {c.place.name: c for c in self.first if not kept(c)}
+        varying = self._watcher.varying - self.lazy_state - storages(self.start.tensors)
+        suspects = {name: c for name, c in lost.items() if _reached(c.new) & varying}
+        suspects |= {c.place.name: c for c in self.second if c.place.name in lost or not kept(c)}
+        reads, culprits = list[str](), list[str]()
+        for name, change in suspects.items():
+            change.place.put(stand_in := StandIn.named(name, reads))
+            if change.place.holder.contents().get(change.place.key) is not stand_in:
+                culprits.append(name)
+        if suspects:
+            before = Structure(self.roots)
+            try:
+                self.call(self.inputs)
+            except Exception as error:
+                reads += [str(error)] + [f"<{name}>" for name in suspects if self.calls[1:]][:1]
+            culprits += (name for read in reads for name in suspects if f"<{name}>" in read)
+            # A value may be on its way to a place that is read, as in a delay line.
+            known = {change.place.name for change in (*self.first, *self.second)}
+            culprits += (c.place.name for c in before.changes() if c.place.name not in known)
+            before.restore()
         self._warm.restore()
         self.start.restore()
-        for change in changes:
-            if change.place.name in used:
-                raise LabError(
-                    f"The model changes {change.place.name!r} at each call, and reads it at the "
-                    f"next. {_advice(change)}"
-                )
+        if culprits:
+            raise LabError(f"The model changes {culprits[0]!r}, for later calls to read. {_ADVICE}")
 
     @property
-    def makes_state(self) -> bool:
-        """Whether the first call made a tensor that the second wrote, as a lazy cache does."""
-        return self._warm is not None and bool(self._warm.written & self.start.zeroed.keys())
+    def lazy_state(self) -> set[int]:
+        """The storages that the first call made as zeros and the second wrote, as a cache's."""
+        return self._warm.written & self._watcher.zeroed.keys()
 
     def settle(self) -> bool:
         """Go back to the start, but with what the first call sets up once. False if there is none.
@@ -121,72 +176,20 @@ class Rehearsal:
         """
         again = {change.place.name for change in self.second}
         once = [c for c in self.first if c.place.name not in again and c.writes() is None]
-        if self._warm is None or not once:
-            return False
-        made = {storage_key(x) for x in self._warm.tensors}
-        made -= {storage_key(x) for x in self.start.tensors}
         self._warm.restore()
         self.start.restore()
+        made = _reached([change.new for change in once]) - storages(self.start.tensors)
+        if not once or not made <= self._watcher.zeroed.keys():
+            return False
         for change in once:
             change.place.put(change.new)
-        made &= {storage_key(x) for x in Snapshot(self.roots).tensors}
-        if not made <= self.start.zeroed.keys():
-            self.start.restore()
-            return False
         for key in made:
-            as_bytes(self.start.zeroed[key]).zero_()
+            as_bytes(self._watcher.zeroed[key]).zero_()
         return True
 
 
-def _advice(change: Change) -> str:
-    if is_plain(change.new):
-        kept = "A graph would fix its first value."
-    elif change.old is change.new and isinstance(change.old, torch.Tensor):
-        kept = "A graph cannot follow an assignment to .data, or a change of shape."
-    else:
-        kept = "A graph keeps only tensors that exist beforehand and keep their shape and dtype."
-    return (
-        f"{kept} Keep it in a tensor of a fixed shape, made before the first call, and write to "
-        "that, as with copy_ or +=; or pass it as an argument."
-    )
-
-
-class _StandIn:
-    """Can be added to, appended to and printed. Any other use is noted, and raises."""
-
-    __slots__ = ("_name", "_used")
-    _name: str
-    _used: list[str]
-
-    def __init__(self, name: str, used: list[str]) -> None:
-        object.__setattr__(self, "_name", name)
-        object.__setattr__(self, "_used", used)
-
-    def _allow(self, *arguments: Any) -> _StandIn:
-        return self
-
-    def _refuse(self, *arguments: Any, **keywords: Any) -> Any:
-        self._used.append(self._name)
-        raise TypeError(f"{self._name} was read")
-
-    __add__ = __radd__ = __sub__ = append = appendleft = extend = add = clear = _allow
-    __getattr__ = __setattr__ = _refuse
-
-    def __format__(self, form: str) -> str:
-        return self._name
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = torch.utils._pytree.tree_leaves((args, kwargs))
-        next(item for item in given if isinstance(item, cls))._refuse()
-
-
-for _method in (
-    *("bool", "int", "float", "index", "hash", "array", "call", "neg", "abs", "round", "invert"),
-    *("len", "iter", "contains", "getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge", "rsub"),
-    *(side + name for side in ("", "r") for name in _OPERATORS),
-):
-    setattr(_StandIn, f"__{_method}__", _StandIn._refuse)
+def _reached(item: Any) -> set[int]:
+    return storages(x for _, x in Structure({"": item}).places(torch.Tensor))
 
 
 def _varied(inputs: Sequence[Input], call: int) -> list[Input]:
@@ -197,7 +200,7 @@ def _varied(inputs: Sequence[Input], call: int) -> list[Input]:
         if not isinstance(x, torch.Tensor) or not x.numel():
             return x
         if x.is_floating_point():
-            return ((x.float() + torch.rand(x.shape, generator=generator)) / 2).to(x.dtype)
+            return ((x.float().cpu() + torch.rand(x.shape, generator=generator)) / 2).to(x.dtype)
         # A smaller index is still in range. Masks, and positions from the start, stay as they are.
         return x - call if x.dtype in (torch.int32, torch.int64) and x.min() > _CALLS else x
 
@@ -205,15 +208,23 @@ def _varied(inputs: Sequence[Input], call: int) -> list[Input]:
 
 
 @contextlib.contextmanager
-def _eagerly() -> Iterator[None]:
-    """With no trace in the random generator, no compiler, and no warning that export repeats."""
+def _eagerly(drawn: list[str]) -> Iterator[None]:
+    """With no trace in the random generators, no compiler, and no warning that export repeats."""
     with (
         torch.no_grad(),
         torch.random.fork_rng(devices=[]),
         torch.compiler.set_stance("force_eager"),
         warnings.catch_warnings(action="ignore"),
     ):
-        yield
+        torch.default_generator.manual_seed(_SEED)
+        states = {name: get() for name, (get, _) in _GENERATORS.items()}
+        try:
+            yield
+        finally:
+            for name, (get, put) in _GENERATORS.items():
+                if pickle.dumps(get()) != pickle.dumps(states[name]):
+                    drawn.append(name)
+                    put(states[name])
 
 
 class TracedModel(Origin):
@@ -227,9 +238,12 @@ class TracedModel(Origin):
         self._traced.forget_unwritten()
 
     def calls(self, inputs: Sequence[Input]) -> list[KnownCall]:
-        with TRACING:
+        with TRACING, contextlib.ExitStack() as stack:
             if threading.current_thread() is self._thread:
-                rehearsal = self._rehearse(inputs)
+                stack.callback(self._traced.as_it_is().restore)
+                self._traced.restore()
+                stack.callback((start := Snapshot(self._roots)).restore)
+                rehearsal = Rehearsal(self._model, self._roots, start, inputs)
             # The user may be at work on the model meanwhile, so nothing in it may be touched.
             elif self._is_pure and not self._traced.changes():
                 rehearsal = Rehearsal(self._model, {}, Snapshot({}), inputs)
@@ -238,13 +252,5 @@ class TracedModel(Origin):
             else:
                 raise LabError("it has changed since it was traced")
         if rehearsal.failure:
-            raise LabError(rehearsal.failure)
+            raise LabError(rehearsal.failure[:200])
         return rehearsal.calls
-
-    def _rehearse(self, inputs: Sequence[Input]) -> Rehearsal:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._traced.as_it_is().restore)
-            self._traced.restore()
-            start = Snapshot(self._roots)
-            stack.callback(start.restore)
-            return Rehearsal(self._model, self._roots, start, inputs)

@@ -1,74 +1,103 @@
-"""What a model does in Python while it is traced, which export alone would lose without a word."""
+"""Ways to see what a model does besides giving results: to memory, and to its objects."""
 
 from __future__ import annotations
 
-import contextlib
-import sysconfig
-import traceback
-import warnings
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import re
+import sys
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
-import sympy
 import torch
-from torch._subclasses.fake_tensor import is_fake
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from .snapshot import Change, storage_key
+from .objects import is_closed
+from .snapshot import Snapshot, as_bytes, has_memory, storage_key, storages
 
-_TORCH = str(Path(torch.__file__).parent)
-OP_LIBRARIES = sysconfig.get_path("purelib")
-
-
-def reassignments_as_writes(
-    changes: Sequence[Change], results: Sequence[Any]
-) -> tuple[tuple[Any, ...], set[str]]:
-    """Turn `self.h = self.h + x` into a write to `h`, so that it becomes state.
-
-    Gives the results as they were before those writes, and the names of the places that are kept.
-    """
-    kept = {c.place.name: pairs for c in changes if (pairs := c.writes()) is not None}
-    # A new value, or a result, may be another's old value or a view of it.
-    writes = [(old, new.clone()) for pairs in kept.values() for old, new in pairs]
-    results = [x.clone() if writes and _may_alias(x, writes) else x for x in results]
-    for old, new in writes:
-        old.copy_(new)
-    return tuple(results), set(kept)
+# These take only a tensor's shape and dtype.
+_FACTORY = re.compile(r"aten::(new_)?(empty|zeros|ones|full)")
 
 
-def _may_alias(result: object, writes: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
-    if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
-        return False
-    # A view of a real tensor is a fake one, which has lost its link to the memory.
-    return any(not is_fake(old) or storage_key(result) == storage_key(old) for old, _ in writes)
+class Watcher(TorchDispatchMode):
+    """Has snapshots keep each tensor that is older than the call, before an op writes to it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, snapshots: Sequence[Snapshot], varying: set[int]) -> None:
+        super().__init__()
+        self._snapshots, self._new = snapshots, set[int]()
+        self.varying = varying
+        """The storages whose elements may differ between calls. What is made of them is added."""
+        self.zeroed: dict[int, torch.UntypedStorage] = {}
+        """The storages that have been made as zeros."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name, written = kwargs or {}, "", []
+        if schema := getattr(func, "_schema", None):
+            given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+            name, written = schema.name, [given.get(a.name) for a in schema.arguments if a.is_write]
+        written = list(filter(has_memory, pytree.tree_leaves(written)))
+        for snapshot in self._snapshots:
+            snapshot.keep(x for x in written if storage_key(x) not in self._new)
+            snapshot.written |= storages(written) - self._new
+        result = func(*args, **kwargs)
+        operands, factory = storages(pytree.tree_leaves((args, kwargs))), _FACTORY.match(name)
+        results = filter(has_memory, pytree.tree_leaves(result))
+        made = {storage_key(x): x.untyped_storage() for x in results}
+        made = {key: storage for key, storage in made.items() if key not in operands}
+        self._new |= made.keys()
+        self.varying -= made.keys()  # a key may be that of a storage that has been freed
+        drawn = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        if drawn or not (factory or operands.isdisjoint(self.varying)):
+            self.varying |= made.keys() | storages(written)
+        if factory and factory[2] == "zeros":
+            self.zeroed |= made
+        # In a graph `empty` gives zeros, and constant folding hides where they came from.
+        for storage in made.values() if factory and factory[2] == "empty" else ():
+            as_bytes(storage).zero_()
+        return result
 
 
-@contextlib.contextmanager
-def recording_branches(taken: list[Any]) -> Iterator[None]:
-    """Note each condition on sizes that the model's own code relies on, as opposed to PyTorch's."""
-    decide = torch.SymBool.__bool__
-
-    def record(condition: Any) -> bool:
-        answer, caller = decide(condition), traceback.extract_stack(limit=2)[0]
-        relied_on = condition.node.expr if answer else sympy.Not(condition.node.expr)
-        if isinstance(relied_on, sympy.Rel) and not caller.filename.startswith(_TORCH):
-            if not only_excludes_one(relied_on):
-                taken.append(relied_on)
-            # Libraries test for a single token to skip a mask, and both ways agree there.
-            elif not caller.filename.startswith(OP_LIBRARIES):
-                warnings.warn(
-                    f"{Path(caller.filename).name}, line {caller.lineno}, tests whether a dynamic "
-                    "length is 1. The graph keeps the branch for longer inputs, at length 1 too. "
-                    "If the branches differ there, trace a second graph for that length.",
-                    stacklevel=1,
-                )
-        return answer
-
-    with mock.patch.object(torch.SymBool, "__bool__", record):
-        yield
+class _ReadError(AttributeError, TypeError):
+    pass
 
 
-def only_excludes_one(condition: Any) -> bool:
-    bound = condition.canonical
-    return (bound.rel_op, bound.rhs) in (("!=", 1), (">=", 2), (">", 1))
+class StandIn:
+    """Can be added to, appended to and printed. Any other use is noted, and raises."""
+
+    reads: list[str]
+
+    @staticmethod
+    def named(name: str, reads: list[str]) -> StandIn:
+        """The name is its class's, which is all that compiled code says when it refuses one."""
+        return type(f"<{name}>", (StandIn,), {"reads": reads})()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # `isinstance` asks, and libraries ask that of anything
+        asker = sys._getframe(1).f_globals.get("__name__")
+        return type(self) if is_closed(asker) else self._refuse()
+
+    def _allow(self, *arguments: Any, **keywords: Any) -> StandIn:
+        return self
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> Any:
+        self.reads.append(type(self).__name__)
+        raise _ReadError(f"{type(self).__name__} was read")
+
+    __add__ = __radd__ = __sub__ = append = appendleft = extend = add = clear = _allow
+    put = put_nowait = write = flush = _allow
+    __getattr__ = __setattr__ = _refuse
+
+    def __format__(self, form: str) -> str:
+        return type(self).__name__
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        cls()._refuse()
+
+
+for _method in (
+    *("bool", "int", "float", "index", "hash", "array", "call", "len", "iter", "next", "contains"),
+    *("getitem", "setitem", "eq", "ne"),  # Python itself refuses the other operators
+):
+    setattr(StandIn, f"__{_method}__", StandIn._refuse)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
+import contextlib
 import re
 import warnings
-import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,22 +16,20 @@ from torch.utils import _pytree as pytree
 
 from ...base.errors import LabError
 from ...graph.graph import Graph
-from ...graph.origin import KnownCall
-from ...ops.registry import OP_LIBRARIES
 from .amendments import AmendedCalls
+from .devices import OnCpu, is_elsewhere
 from .dynamic import DynamicShapes
 from .fx import import_program, needs_functionalizing
-from .messages import explained, silenced, summary
+from .guards import Assumptions
+from .messages import explained
 from .placeholders import Example
-from .rehearsal import TRACING, Rehearsal, TracedModel
-from .snapshot import Change, Snapshot, tensor_key
+from .probes import Compare, Probes
+from .pt2 import read_program
+from .rehearsal import TRACING, Rehearsal, TracedModel, rehearsed
+from .snapshot import Change, Snapshot, storage_key, storages, tensor_key
 from .wrapper import FlatModel, is_input, results_in
 
 _MAX_NAMES = 4
-
-
-Compare = Callable[[Graph, Sequence[KnownCall]], str]
-"""Says how a graph differs from calls of its model, if it does."""
 
 
 def trace(
@@ -51,14 +48,12 @@ def trace(
             return _from_program(model, compare)
         flat = FlatModel(model, example_inputs)
         dynamic = DynamicShapes(flat, dynamic_shapes)
-        start = Snapshot(flat.roots)
-        try:
-            if compare is None:
-                return _export(flat, dynamic, start, [])
-            rehearsal = Rehearsal(flat.run, flat.roots, start, flat.inputs)
+        if compare is None:
+            with contextlib.ExitStack() as stack:
+                stack.callback((start := Snapshot(flat.roots)).restore)
+                return _export(flat, dynamic, start, [], Assumptions(flat.branches))
+        with rehearsed(flat.run, flat.roots, flat.inputs) as rehearsal:
             graph = _faithful_export(flat, dynamic, rehearsal, compare)
-        finally:
-            start.restore()
         graph.origins.append(TracedModel(graph, rehearsal, "the traced module"))
         return graph
 
@@ -69,36 +64,44 @@ def _faithful_export(
     """A graph that gives what the rehearsal's calls gave, or the reason why there is none."""
     start = rehearsal.start
     if rehearsal.failure:  # so its writes are unknown, and export really makes some
-        for tensor in start.tensors:
-            start.keep(tensor)
-    rehearsal.refuse_memory(lambda change: change.writes() is not None)
-
-    def attempt(settled: bool) -> tuple[Graph | None, str]:
+        start.restore()
+        start.keep(start.tensors)
+        graph = _export(flat, dynamic, start, None, Assumptions(flat.branches))
+        if flat.lost:
+            raise _unfaithful(f"the model cannot be tried, as {rehearsal.failure[:200]}", flat.lost)
+        _difference(graph, rehearsal, compare)
+        return graph
+    rehearsal.refuse_python_state(lambda change: change.writes() is not None)
+    fault = "its first call makes a tensor that later calls write to"
+    for settled in (True,) if rehearsal.lazy_state else (False, True):
         start.restore()
         if settled and not rehearsal.settle():
-            return None, ""
+            break
+        flat.branches.clear()
+        assumed = Assumptions(flat.branches, doubtful=[])
         try:
-            graph = _export(flat, dynamic, start, None if rehearsal.failure else rehearsal.first)
+            graph = _export(flat, dynamic, start, rehearsal.first, assumed)
         except LabError as error:
             if not (changed := rehearsal.names()):
                 raise
             raise LabError(f"{error} {_listed(changed)}") from error.__cause__
         start.restore()
         # A tensor that kept its shape in the rehearsal may not keep it at other sizes.
-        rehearsal.refuse_memory(lambda c: c.writes() is None or c.place.name in flat.kept)
-        return graph, _difference(graph, rehearsal, compare)
-
-    fault = "its first call makes a tensor that later calls write to"
-    for settled in (True,) if rehearsal.makes_state else (False, True):
-        graph, difference = attempt(settled)
-        if graph is not None and not difference:
+        rehearsal.refuse_python_state(
+            lambda c: c.writes() is not None and c.place.name in flat.kept
+        )
+        probes = Probes(graph, rehearsal, compare, assumed)
+        fault = _difference(graph, rehearsal, compare)
+        if not fault and (settled or flat.lost):
+            fault = probes.difference_over_calls()
+        if not fault:
+            probes.refuse_other_sizes()
             return graph
-        fault = difference or fault
-    raise _unfaithful(fault, rehearsal.names())
+    raise _unfaithful(fault, rehearsal.names() or flat.lost)
 
 
 def _difference(graph: Graph, rehearsal: Rehearsal, compare: Compare) -> str:
-    reason = rehearsal.failure
+    reason = rehearsal.failure[:200]
     if not reason:
         try:
             return compare(graph, rehearsal.calls)
@@ -112,8 +115,8 @@ def _difference(graph: Graph, rehearsal: Rehearsal, compare: Compare) -> str:
 
 def _unfaithful(fault: str, changed: Sequence[str]) -> LabError:
     cause = (
-        "It may depend on something that tracing cannot see, such as Python's random numbers, the "
-        "time, or a write through NumPy."
+        "It may depend on something that tracing cannot see, such as the time, or a write through "
+        "NumPy."
     )
     if changed:
         cause = (
@@ -129,11 +132,17 @@ def _listed(changed: Sequence[str]) -> str:
 
 
 def _export(
-    flat: FlatModel, dynamic: DynamicShapes, start: Snapshot, changes: Sequence[Change] | None
+    flat: FlatModel,
+    dynamic: DynamicShapes,
+    start: Snapshot,
+    changes: Sequence[Change] | None,
+    assumed: Assumptions,
 ) -> Graph:
     flat.prepare(changes)
     # Export really runs arithmetic that involves no fake tensor, such as `counter += 1`.
-    prepared = start.as_it_is(also=Snapshot(flat.roots).tensors if changes else ())
+    prepared, known = start.as_it_is(), storages(start.tensors)
+    if changes:
+        prepared.keep(x for x in Snapshot(flat.roots).tensors if storage_key(x) not in known)
     with explained("trace the model", dynamic.reworded), AmendedCalls():
         program = torch.export.export(
             flat.module, tuple(flat.inputs), dynamic_shapes=dynamic.for_export, strict=False
@@ -144,28 +153,13 @@ def _export(
     if needs_functionalizing(program):
         _constants_to_buffers(program)
     examples = list(map(Example, flat.input_names, flat.inputs, dynamic.sizes))
-    return import_program(_functional(program), examples, flat.tensor_name, flat.branches)
+    return import_program(_functional(program), examples, flat.tensor_name, assumed)
 
 
-def load_exported(path: Path) -> Graph:
+def load_exported(path: Path, trusted: bool) -> Graph:
     """The graph in a `.pt2` file."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if damaged := archive.testzip():  # PyTorch's own reader takes weights as they come
-                raise zipfile.BadZipFile(f"it is damaged, as the checksum of {damaged} shows")
-            text = b"".join(archive.read(n) for n in archive.namelist() if n.endswith(".json"))
-        for namespace, library in OP_LIBRARIES.items():
-            if f"torch.ops.{namespace}.".encode() in text:
-                importlib.import_module(library)
-        with TRACING, silenced(), path.open("rb") as file:
-            program = torch.export.load(file)
-    except Exception as error:  # a damaged archive fails in many ways
-        raise LabError(
-            f"{path.name} cannot be read as an exported program: {summary(error)} Save it with "
-            "torch.export.save, and import the library of any custom op before opening it."
-        ) from None
     with TRACING:
-        return _from_program(program)
+        return _from_program(read_program(path, trusted))
 
 
 def _from_program(program: ExportedProgram, compare: Compare | None = None) -> Graph:
@@ -174,7 +168,8 @@ def _from_program(program: ExportedProgram, compare: Compare | None = None) -> G
     names = [spec.arg.name for spec in specs if spec.kind.name == "USER_INPUT"]
     given = given if len(given) == len(names) else [None] * len(names)
     examples = [Example(name, data, {}) for name, data in zip(names, given, strict=True)]
-    graph = import_program(_functional(program), examples, lambda name, data: name)
+    assumed = Assumptions(stored=program._guards_code)
+    graph = import_program(_functional(program), examples, lambda name, data: name, assumed)
     inputs = [leaf for leaf in given if is_input(leaf)]
     if compare is None or len(inputs) != len(graph.inputs):
         return graph
@@ -184,18 +179,16 @@ def _from_program(program: ExportedProgram, compare: Compare | None = None) -> G
         args, kwargs = pytree.tree_map(
             lambda leaf: next(others) if is_input(leaf) else leaf, program.example_inputs
         )
-        return list(results_in(module(*args, **kwargs)))
+        with OnCpu() if elsewhere else contextlib.nullcontext():
+            return list(results_in(module(*args, **kwargs)))
 
     with explained("call the exported program"):
         module = program.module()
     roots = {"state": program.state_dict, "constants": program.constants}
-    start = Snapshot(roots)
-    try:
-        rehearsal = Rehearsal(run, roots, start, inputs)
-    finally:
-        start.restore()
-    if fault := _difference(graph, rehearsal, compare):
-        raise _unfaithful(fault, rehearsal.names())
+    elsewhere = any(map(is_elsewhere, pytree.tree_leaves((inputs, roots))))
+    with rehearsed(run, roots, inputs) as rehearsal:
+        if fault := _difference(graph, rehearsal, compare):
+            raise _unfaithful(fault, rehearsal.names())
     graph.origins.append(TracedModel(graph, rehearsal, "the exported program"))
     return graph
 

@@ -11,14 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ...base.errors import LabError
 from ...graph.arguments import as_tensor
+from .devices import OnCpu, is_elsewhere
+from .guards import recording_branches
 from .objects import ROOT, Place
-from .side_effects import reassignments_as_writes, recording_branches
-from .snapshot import Change, Structure, has_memory, tensor_key
+from .snapshot import Change, Structure, has_memory, storage_key, tensor_key
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -36,13 +38,15 @@ class FlatModel:
                 f"trace takes a module or a function written in Python; got {model!r:.80}. "
                 "lab.load opens files."
             )
-        self._model, self._captured = model, _captured(model)
+        self._captured = _captured(model)
         self.arguments, self._by_keyword = _named_arguments(model, example)
         """The example's arguments, by the names of the model's parameters."""
         self.branches: list[Any] = []
         """The conditions on sizes that the model's own code relied on."""
         self.kept: set[str] = set()
         """The places whose reassignment export has turned into a write."""
+        self.lost: list[str] = []
+        """The other places that changed while export called the model."""
         self.roots = {ROOT: model}
         """All that the model can reach starts from these."""
         self._names: dict[Any, str] = {}
@@ -50,6 +54,7 @@ class FlatModel:
         self._hidden: list[tuple[Place, Any]] = []
         self.inputs: list[Any] = []
         self.input_names: list[str] = []
+        self._fixed: list[str] = []
         for path, leaf in pytree.tree_leaves_with_path(self.arguments):
             name = "_".join(re.findall(r"\w+", pytree.keystr(path)))
             if is_input(leaf):
@@ -61,7 +66,11 @@ class FlatModel:
                     "function that builds it from tensors, or one that captures it as state."
                 )
             else:
-                self.roots[name] = leaf
+                self._fixed.append(pytree.keystr(path) if name in self.roots else name)
+                self.roots[self._fixed[-1]] = leaf
+        tensors = (x for _, x in Structure(self.roots).places(torch.Tensor))
+        elsewhere = any(map(is_elsewhere, (*pytree.tree_leaves(self.arguments), *tensors)))
+        self._device = OnCpu if elsewhere else contextlib.nullcontext
         self.module = torch.nn.Module()
         """What export traces. As its children, the user's modules keep their weights' names."""
         self.module.forward = lambda *inputs: self._call(inputs)
@@ -85,9 +94,10 @@ class FlatModel:
         return target.removeprefix(f"{ROOT}.")
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        given, model = iter(inputs), self._model
-        arguments = pytree.tree_map(lambda a: next(given) if is_input(a) else a, self.arguments)
-        result = model(**arguments) if self._by_keyword else model(*arguments.values())
+        given, fixed, model = iter(inputs), map(self.roots.get, self._fixed), self.roots[ROOT]
+        arguments = pytree.tree_map(lambda a: next(given if is_input(a) else fixed), self.arguments)
+        with self._device():
+            result = model(**arguments) if self._by_keyword else model(*arguments.values())
         return list(results_in(result))
 
     def prepare(self, changes: Sequence[Change] | None) -> None:
@@ -115,14 +125,39 @@ class FlatModel:
             with recording_branches(self.branches):
                 results = self.run(inputs)
             changes = before.changes()
+            names = [change.place.name for change in changes]
             if self._changing is not None:  # others are export's doing, as in an LSTM's weight list
                 changes = [change for change in changes if change.place.name in self._changing]
-            outputs, self.kept = reassignments_as_writes(changes, results)
+            outputs, self.kept = _reassignments_as_writes(changes, results)
+            self.lost = [name for name in names if name not in self.kept]
             return outputs
         finally:
             before.restore()
             for place, _ in self._hidden:
                 place.put(None)
+
+
+def _reassignments_as_writes(
+    changes: Sequence[Change], results: Sequence[Any]
+) -> tuple[tuple[Any, ...], set[str]]:
+    """Turn `self.h = self.h + x` into a write to `h`, so that it becomes state.
+
+    Gives the results as they were before those writes, and the names of the places that are kept.
+    """
+    kept = {c.place.name: pairs for c in changes if (pairs := c.writes()) is not None}
+    # A new value, or a result, may be another's old value or a view of it.
+    writes = [(old, new.clone()) for pairs in kept.values() for old, new in pairs]
+    results = [x.clone() if writes and _may_alias(x, writes) else x for x in results]
+    for old, new in writes:
+        old.copy_(new)
+    return tuple(results), set(kept)
+
+
+def _may_alias(result: object, writes: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
+        return False
+    # A view of a real tensor is a fake one, which has lost its link to the memory.
+    return any(not is_fake(old) or storage_key(result) == storage_key(old) for old, _ in writes)
 
 
 def _unshared(tensor: torch.Tensor) -> torch.Tensor:
