@@ -118,7 +118,7 @@ class _Symbols:
         graph = self._graph
         for size in fake.shape if isinstance(fake, torch.Tensor) else [fake]:
             if isinstance(size, torch.SymInt) and (form := linear_form(size.node.expr)):
-                self._hints[form[0]] = ((size.node.hint or 2) - form[2]) // form[1]
+                self._hints[form[0]] = (int(size.node.hint or 2) - form[2]) // form[1]
                 self._environment = size.node.shape_env
         dims = {dim.name for dim in sizes.symbols_in(*self._ours.values())}
         name = graph.unique_name(example.name + ("_" if example.name in dims else ""))

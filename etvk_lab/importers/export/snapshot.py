@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn import UninitializedBuffer, UninitializedParameter
 from torch.utils import _pytree as pytree
 
 from ...base.errors import LabError
@@ -113,7 +114,7 @@ class Snapshot(Structure):
         self._copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self.written: set[int] = set()
         """The storages that have been written in place."""
-        for place, _ in self.places(torch.nn.parameter.UninitializedTensorMixin):
+        for place, _ in self.places((UninitializedParameter, UninitializedBuffer)):
             raise LabError(f"{place.name!r} has no shape yet. Call the model once, then trace.")
         self.tensors = [x for _, x in self.places(torch.Tensor) if has_memory(x)]
         self._views = [x.detach() for x in self.tensors]
