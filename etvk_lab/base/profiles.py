@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -104,7 +104,7 @@ def read_profile(path: str | os.PathLike[str], name: str | None = None) -> Offer
         ) from None
 
 
-def vkjson_offer(document: dict[str, Any]) -> Offer:
+def vkjson_offer(document: Mapping[str, Any]) -> Offer:
     """From Android's `cmd gpu vkjson`. ExecuTorch takes the first device."""
     device = document["devices"][0]
     if "maxImageDimension3D" not in device["properties"]["limits"]:

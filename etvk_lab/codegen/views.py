@@ -223,7 +223,8 @@ def lanes(form: Format, shape: Shape, address: Shape) -> Lanes:
                 return "apart"
     if not sizes.divisible(first[packed], 4):
         return "apart"
-    whole_rows = form.is_texture and ((1,) * 4 + form.shape)[packed] == shape[-1]
+    width = ((1,) * 4 + form.shape)[packed]
+    whole_rows = form.is_texture and (width == shape[-1] or sizes.largest(width) == shape[-1] == 1)
     return "texel" if whole_rows or sizes.divisible(shape[-1], 4) else "shared"
 
 

@@ -10,7 +10,7 @@ import torch
 
 from ..base import dtypes, sizes
 from ..base.errors import LabError
-from ..base.options import INT8_PACKINGS, PACKINGS, STORAGES, Int8Packing, Layout, Packing
+from ..base.options import INT8_PACKINGS, PACKINGS, STORAGES, Int8Packing, Layout, Packing, Storage
 from ..base.sizes import Condition
 from ..codegen.builder import Builder, has_aligned_rows
 from ..codegen.dispatch import Dispatch, ElementRange, holds
@@ -270,7 +270,9 @@ class _Lowering:
         return bool(result.in_buffer().strided)
 
 
-def _nearest(layout: Layout, storages: Collection[str], packings: Collection[str]) -> Layout:
+def _nearest(
+    layout: Layout, storages: Collection[Storage], packings: Collection[Packing]
+) -> Layout:
     return replace(
         layout,
         storage=next(s for s in (layout.storage, *STORAGES) if s in storages),
@@ -279,7 +281,7 @@ def _nearest(layout: Layout, storages: Collection[str], packings: Collection[str
 
 
 def _needed(
-    view: View, storages: Collection[str], packings: Collection[str], pad: Mapping[str, int]
+    view: View, storages: Collection[Storage], packings: Collection[Packing], pad: Mapping[str, int]
 ) -> Layout | None:
     """The layout to which a view must be converted for a kernel, or None if it will do."""
     form = view.format

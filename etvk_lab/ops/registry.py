@@ -14,13 +14,13 @@ from torch._ops import OpOverload
 
 from ..base import dtypes
 from ..base.errors import LabError, suggest
-from ..base.options import PACKINGS, STORAGES
+from ..base.options import PACKINGS, STORAGES, Packing, Storage
 from ..base.sizes import Condition, Shape
 from .cases import Case, ValueKind
 
 DtypeSets = frozenset[torch.dtype] | tuple[frozenset[torch.dtype], ...]
 Need = Callable[[Condition, str], None]
-WIDTH = frozenset({"width"})
+WIDTH: frozenset[Packing] = frozenset({"width"})
 
 
 class Operand(Protocol):
@@ -55,10 +55,10 @@ class OpFeatures:
 
     input_dtypes: DtypeSets = dtypes.FLOATS
     output_dtypes: DtypeSets = dtypes.FLOATS
-    input_storage: frozenset[str] = frozenset(STORAGES)
-    output_storage: frozenset[str] = frozenset(STORAGES)
-    input_packing: frozenset[str] = frozenset(PACKINGS)
-    output_packing: frozenset[str] = frozenset(PACKINGS)
+    input_storage: frozenset[Storage] = frozenset(STORAGES)
+    output_storage: frozenset[Storage] = frozenset(STORAGES)
+    input_packing: frozenset[Packing] = frozenset(PACKINGS)
+    output_packing: frozenset[Packing] = frozenset(PACKINGS)
     supports_resize: bool = True
     supports_highdim: bool = False
     supports_prepacking: bool = False

@@ -5,7 +5,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import KERNEL_OPS, OP_FAMILIES, as_list, assert_close, on_vulkan, run_eagerly
+from support import (
+    KERNEL_OPS,
+    LAYOUTS,
+    OP_FAMILIES,
+    as_list,
+    assert_close,
+    layout_id,
+    on_vulkan,
+    run_eagerly,
+)
 
 import etvk_lab as lab
 from etvk_lab.graph.examples import example_graph
@@ -57,6 +66,18 @@ def test_empty_tensors(ops):
                     assert_close(found, run_eagerly(graph, inputs))
                     compared += 1
     assert compared > 200
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=layout_id)
+def test_a_dim_of_at_most_one(layout):
+    g, length = lab.Graph(), lab.Dim("S", max=1, min=0)
+    g.output(
+        g.op("neg", g.input("x", (length, 3, length))), g.op("neg", g.input("y", (2, length, 5)))
+    )
+    program = on_vulkan(g, **layout)
+    for n in (1, 0):
+        x, y = torch.randn(n, 3, n), torch.randn(2, n, 5)
+        assert_close(program(x, y), (-x, -y))
 
 
 def test_batch_norm_of_an_empty_vector():
