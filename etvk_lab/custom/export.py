@@ -84,7 +84,7 @@ def variant_files(
             "workgroups": group_counts(dispatch, {}, limits),
             "push_constant_bytes": 4 * dispatch.shader.can_fault,
             "bindings": _bindings(dispatch, names),
-            "written_by": RECORD,
+            "record": RECORD,
         }
         files[f"{stem}.glsl"] = dispatch.shader.source.encode()
         files[f"{stem}.spv"] = compile_glsl(dispatch.shader.source, adapter.version)

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..base.errors import LabError
 from ..base.files import replacing
 
-RECORD = "etvk_lab export 1, digests:"
+RECORD = "Export record 1, digests:"
 """In one of an export's text files. The digests of all its files are written after it."""
 _FILLED = re.compile(rf"(?<={RECORD})( [0-9a-f]{{16}})+".encode())
 
