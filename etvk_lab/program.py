@@ -20,6 +20,7 @@ from .gpu.adapter import adapters
 from .graph.arguments import Input
 from .graph.graph import Graph
 from .measure import tables
+from .measure.accesses import Accesses, accesses
 from .measure.check import Check, check
 from .measure.inputs import seeded_inputs
 from .measure.memory import MemoryReport, memory_report
@@ -129,6 +130,13 @@ class Program:
     def profile(self, *inputs: Input) -> Profile:
         """Time a call, as a whole and dispatch by dispatch. State is left as it was."""
         return profile(self._executor, inputs or self.example_inputs())
+
+    def accesses(self, *inputs: Input, lanes: int = 32) -> Accesses:
+        """Count a call's memory requests, line by line. State is left as it was.
+
+        A request is one load or store, by `lanes` consecutive threads of a workgroup.
+        """
+        return accesses(self._executor, inputs or self.example_inputs(), lanes)
 
     def check(self, *inputs: Input, expected: Any = None) -> Check:
         """Compare a call with PyTorch node by node, and its outputs with the graph's origin.

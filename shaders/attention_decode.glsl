@@ -84,10 +84,12 @@ void add_new_key(int b, int first_head) {
 {% endfor %}
   [[unroll]] for (int row = 0; row < TILE_ROWS; row++) {
     float own_score = SCALE * cluster_sum(vec4(dot8(queries[row], key))).x;
-    if (CLUSTER_ID != 0) continue;
-    peaks[row] = max(own_score, LOWEST);
-    totals[row] = exp(own_score - peaks[row]);
-    sums[row] = totals[row] * value;
+    // No `continue` here or below: threads that take one need not rejoin the next cluster_sum.
+    if (CLUSTER_ID == 0) {
+      peaks[row] = max(own_score, LOWEST);
+      totals[row] = exp(own_score - peaks[row]);
+      sums[row] = totals[row] * value;
+    }
   }
   if (CLUSTER_ID != 0 || first_head % SHARING != 0) return;
   [[unroll]] for (int i = 0; i < 2; i++) {
@@ -99,6 +101,16 @@ void add_new_key(int b, int first_head) {
 
 #define OWN_CLUSTERS ((CLUSTERS + CLUSTER_SIZE - 1) / CLUSTER_SIZE)
 JOINER(join_clusters, OWN_CLUSTERS)
+
+void store_part(int b, int head, int texel, Part part, int partitions) {
+#if HAS_OUT
+  if (partitions == 1) { store_result(b, head, 4 * texel, part); return; }
+#endif
+#if HAS_PARTIAL
+  partial_store4(b, head, GROUP.y, 4 + 4 * texel, part.sums);
+  if (texel == 0) partial_store4(b, head, GROUP.y, 0, vec4(part.peak, part.total, 0.0, 0.0));
+#endif
+}
 
 // Joins the workgroup's clusters. Each now takes one texel, and its threads share the others' parts.
 void store_rows(int b, int first_head, int partitions) {
@@ -116,14 +128,7 @@ void store_rows(int b, int first_head, int partitions) {
       parts[i] = Part(wanted < CLUSTERS ? statistics.x : -INFINITY, statistics.y, cluster_sums[row][at][texel]);
     }
     Part part = join_clusters(parts);
-    if (THREAD_IN_CLUSTER != 0 || own != first + CLUSTER_ID) continue;
-#if HAS_OUT
-    if (partitions == 1) { store_result(b, first_head + row, 4 * texel, part); continue; }
-#endif
-#if HAS_PARTIAL
-    partial_store4(b, first_head + row, GROUP.y, 4 + 4 * texel, part.sums);
-    if (texel == 0) partial_store4(b, first_head + row, GROUP.y, 0, vec4(part.peak, part.total, 0.0, 0.0));
-#endif
+    if (THREAD_IN_CLUSTER == 0 && own == first + CLUSTER_ID) store_part(b, first_head + row, texel, part, partitions);
   }
 }
 

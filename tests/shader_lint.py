@@ -13,8 +13,8 @@ from etvk_lab.base.options import Options
 from etvk_lab.codegen import templates
 from etvk_lab.compiler.lowering import lower
 from etvk_lab.compiler.partition import partition
-from etvk_lab.custom.diagnosis import shared_bytes
 from etvk_lab.gpu.shaderc import compile_glsl
+from etvk_lab.gpu.spirv import shared_bytes
 from etvk_lab.graph.examples import example_graph
 from etvk_lab.ops.registry import REGISTRY
 

@@ -19,6 +19,7 @@ from ..base.capabilities import Capabilities
 from ..base.errors import suggest
 from . import glsl, templates
 from .accessors import LOADS, Binding
+from .listing import Listing, listing
 from .source import Frame, Shader, framed
 from .templates import without_comments
 from .views import View
@@ -47,6 +48,10 @@ class ShaderBody(ABC):
     def adapted(self, frame: Frame) -> Shader | None:
         """Its shader in a frame that has mirrors or is sliced, if it can run in one."""
         return None
+
+    def listing(self, shader: Shader) -> Listing:
+        """The lines of its shader that were not generated, as their author knows them."""
+        return listing(shader.source)
 
     def validate(self, shader: Shader, device: Capabilities, vulkan: tuple[int, int]) -> None:
         """A user's body raises here, in the user's own terms, if its shader cannot run."""

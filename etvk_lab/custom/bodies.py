@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ..base.capabilities import Capabilities
 from ..codegen.accessors import Binding
 from ..codegen.bodies import AccessorBody, ShaderFile
+from ..codegen.listing import Listing, listing
 from ..codegen.source import Frame, Shader, framed
 from ..codegen.user_glsl import Body
 from ..codegen.views import View
@@ -22,6 +23,9 @@ class UserStatement(ShaderFile):
 
     def bind(self, name: str, view: View, written: bool) -> Binding:
         return Binding.of(name, view, written)  # storage images, as the exported files describe
+
+    def listing(self, shader: Shader) -> Listing:
+        return listing(shader.source, self.original.text)
 
     def validate(self, shader: Shader, device: Capabilities, vulkan: tuple[int, int]) -> None:
         diagnosis.validate(self.original, device, shader.source, vulkan)
@@ -43,6 +47,9 @@ class UserProgram(AccessorBody):
 
     def assemble(self, frame: Frame) -> Shader:
         return _assembled(self.code, frame)
+
+    def listing(self, shader: Shader) -> Listing:
+        return listing(shader.source, self.original.text)
 
     def validate(self, shader: Shader, device: Capabilities, vulkan: tuple[int, int]) -> None:
         diagnosis.validate(self.original, device, shader.source, vulkan)

@@ -14,7 +14,7 @@ from ..base.errors import LabError
 from ..codegen import prelude
 from ..codegen.user_glsl import SOURCE_NUMBER, Body
 from ..gpu.shaderc import ShaderError, compile_glsl
-from ..gpu.spirv import instructions
+from ..gpu.spirv import shared_bytes
 from .language import VARIABLE
 from .reference import common_shape
 
@@ -22,16 +22,14 @@ _MAX_ERRORS = 3
 _MAX_VALUES = 4
 _ACCESSORS = ("load", "load4", "store", "store4", "size", "numel", "rows", "columns")
 _LAUNCH_NAMES = ("GLOBAL", "GROUP", "THREAD", "THREADS", "CLUSTER_SIZE", "THREAD_IN_CLUSTER")
-# SPIR-V's opcodes, and its number for the storage class of shared memory.
-_BOOL, _INT, _FLOAT, _VECTOR, _MATRIX = range(20, 25)
-_ARRAY, _STRUCT, _POINTER, _CONSTANT, _VARIABLE = 28, 30, 32, 43, 59
-_WORKGROUP = 4
 
 
 def _advice(message: str, body: Body) -> str:
     """The likely slip behind one of the compiler's messages."""
     if re.search(r"expecting .*SEMICOLON", message):
         return ". Does the statement before this end in a semicolon?"
+    if "index out of range" in message:
+        return ". A shader must stay within its own arrays. Hide a branch that is not taken in #if."
     unknown = re.match(r"'(\w+)' : (undeclared identifier|no matching overloaded)", message)
     if not unknown:
         return ""
@@ -87,38 +85,6 @@ def inputs_at(arguments: Mapping[str, object], shape: Sequence[int], at: Sequenc
             more = ", …" if len(row) > _MAX_VALUES else ""
             parts.append(f"{name}{index or ''} = [{', '.join(values)}{more}]")
     return f", where {', '.join(parts)}" if parts else ""
-
-
-def shared_bytes(spirv: bytes) -> int:
-    """The shared memory that a module declares, laid out as Vulkan counts it."""
-    layouts: dict[int, tuple[int, int]] = {}  # a type's size and alignment
-    constants: dict[int, int] = {}
-    variables = []
-
-    def packed(members: Sequence[int]) -> tuple[int, int]:
-        end, widest = 0, 1
-        for size, alignment in (layouts.get(member, (0, 1)) for member in members):
-            end, widest = -(-end // alignment) * alignment + size, max(widest, alignment)
-        return -(-end // widest) * widest, widest
-
-    for opcode, operands in instructions(spirv):
-        first, *rest = operands or [0]
-        if opcode in (_BOOL, _INT, _FLOAT):
-            layouts[first] = (rest[0] // 8 if rest else 4,) * 2
-        elif opcode == _VECTOR:
-            size = layouts[rest[0]][0]
-            layouts[first] = size * rest[1], size * (2 if rest[1] == 2 else 4)
-        elif opcode in (_MATRIX, _ARRAY):
-            stride, alignment = packed(rest[:1])
-            count = rest[1] if opcode == _MATRIX else constants.get(rest[1], 0)
-            layouts[first] = stride * count, alignment
-        elif opcode in (_STRUCT, _POINTER):
-            layouts[first] = packed(rest if opcode == _STRUCT else rest[1:])
-        elif opcode == _CONSTANT:
-            constants[rest[0]] = rest[1]
-        elif opcode == _VARIABLE and rest[1] == _WORKGROUP:
-            variables.append(first)
-    return packed(variables)[0]
 
 
 def check_workgroup(workgroup: Sequence[int], device: Capabilities) -> None:

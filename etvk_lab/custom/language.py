@@ -28,10 +28,6 @@ from ..codegen.user_glsl import (
 VARIABLE = "user_"
 """Before each of the user's names, which could otherwise be GLSL's: `out` and `input` are."""
 
-_CONTAINED = (
-    "int contained(int i, int length) { if (uint(i) < uint(length)) return i; fault(); return 0; }"
-)
-
 
 def variable(name: str) -> str:
     return VARIABLE + (name.replace("_", "U") if _odd(name) else name)
@@ -48,39 +44,6 @@ def _stem(name: str) -> str:
 
 def _as_variables(code: str, names: Collection[str]) -> Iterator[Edit]:
     return renames(code, {name: variable(name) for name in names})
-
-
-def _declarators(code: str) -> Iterator[tuple[re.Match[str], bool]]:
-    """Each name that is declared, and whether it is an array that may be indexed out of range."""
-    kind = r"(?!return\b|else\b|do\b)\w+(\[[^\]]*\][ \t]*|[ \t]+)"
-    start = rf"(?<![#\w])(const\s+)?{kind}(?=\w+\s*[\[,=;])"
-    declarator = re.compile(r"\s*(\w+)\s*([\[,=;])")
-    for found in re.finditer(start, code):
-        at = found.end()
-        while name := declarator.match(code, at):
-            yield name, not found[1] and "[" in found[2] + name[2]
-            at = name.start(2)
-            while at < len(code) and code[at] not in ",;)":
-                at = (bracketed(code, at)[0] if code[at] in "([" else at) + 1
-            if code[at : at + 1] != ",":
-                break
-            at += 1
-
-
-def _guards(code: str) -> Iterator[Edit]:
-    """Keeps every index into a shared or local array within the array."""
-    names = list(_declarators(code))
-    declared = {name.start(1) for name, _ in names}
-    arrays = {name[1] for name, is_array in names if is_array}
-    for use in re.finditer(rf"{NAME}(\w+)\s*(?=\[)", code):
-        at, array = use.end(), use[1]
-        while use[1] in arrays and use.start() not in declared and code[at : at + 1] == "[":
-            end, _ = bracketed(code, at)
-            if code[end : end + 1] != "]":
-                break
-            yield at + 1, at + 1, "contained(int("
-            yield end, end, f"), {array}.length())"
-            at, array = end + 1, f"{array}[0]"
 
 
 def _printing(body: Body) -> tuple[list[str], list[Edit]]:
@@ -126,17 +89,16 @@ def statement(
 ) -> str:
     """GLSL that leaves one element of the output `wanted` in `result`. `outputs` holds types."""
     _refuse_raw_memory(body, tensors)
-    guards = list(_guards(body.code))
     macros, prints = _printing(body)
     renamed = _as_variables(body.code, {*tensors, *outputs, *numbers})
-    text = edited(body.text, [*renamed, *guards, *prints])
+    text = edited(body.text, [*renamed, *prints])
     # All bits set is how an unwritten element looks, so one that is never assigned looks the same.
     unset = {"float": "uintBitsToFloat(0xffffffffu)"}
     return "\n".join(
         [
             *_definitions(numbers, constants),
             *macros,
-            *(["#define contained(i, length) clamp(i, 0, length - 1)"] if guards else []),
+            *["if (false) fault();  // an array's guard needs it"] * ("[" in body.code),
             *(
                 f"{kind} {variable(name)} = {unset.get(kind, -1)};"
                 for name, kind in outputs.items()
@@ -162,10 +124,9 @@ def program(
     """A whole shader body, and for each of its bindings the tensor and the number of indices."""
     _refuse_raw_memory(body, shapes)
     code, bindings = body.code, {}
-    guards = list(_guards(code))
     macros, prints = _printing(body)
-    edits = [*_as_variables(code, numbers), *guards, *prints]
-    lines = _definitions(numbers, constants) + macros + ([_CONTAINED] if guards else [])
+    edits = [*_as_variables(code, numbers), *prints]
+    lines = _definitions(numbers, constants) + macros
     for name, shape in shapes.items():
         for start, use, rank in accesses(code, name):
             if use.startswith("store") and name not in outputs:

@@ -58,7 +58,7 @@ def install(shell: Any) -> None:
             for key in (*_LAUNCH, "tune")
             if settings.get(key) is not None and key not in given
         )
-        return replace(report, notes=notes)
+        return replace(report, notes=(*report.notes, *notes))
 
     shell.register_magic_function(glsl, "cell")
 

@@ -20,6 +20,7 @@ from ..compiler.passes import CUSTOM_RULES, chosen_rules
 from ..etvk.ops.description import etvk_name
 from ..gpu.device import open_device
 from ..gpu.shaderc import ShaderError
+from ..measure.accesses import Accesses, accesses
 from ..measure.op_reports import Comparison, Constants, Tuning, Verification
 from ..ops.registry import Op, register_custom, remove_custom
 from ..runtime.messages import printing_once
@@ -31,7 +32,7 @@ from .fusing import fusion_rule
 from .kernel import NAMESPACE, OVERLOAD, Kernel
 from .reference import Arguments, Reference
 from .template_kernel import TemplateKernel, find_template
-from .trials import Trial, awkward_trials
+from .trials import Trial, awkward_trials, one_node, running
 from .tuner import tune
 from .verify import verify
 
@@ -197,6 +198,13 @@ class CustomOp:
             raise LabError(f"tune searches {key} itself. To fix it, give tune= one value for it.")
         _, arguments, options = self._request(args, keywords)
         return tune(self._kernel, arguments, options, progress)
+
+    def accesses(self, /, *args: Any, lanes: int = 32, **keywords: Any) -> Accesses:
+        """Count the shader's memory requests, line by line, as `Program.accesses` does."""
+        constants, arguments, options = self._request(args, keywords)
+        inputs = [arguments[name] for name in self._reference.tensors]
+        with running(one_node(self._kernel, constants, arguments), options) as executor:
+            return accesses(executor, inputs, lanes, self._kernel.outputs)
 
     def source(self, /, *args: Any, **keywords: Any) -> str:
         """The whole shader, with its generated bindings and accessors."""

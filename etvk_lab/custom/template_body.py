@@ -17,6 +17,7 @@ from ..base.sizes import Shape, Size
 from ..codegen.blocks import Block, Field, word
 from ..codegen.bodies import ShaderBody
 from ..codegen.formats import Format
+from ..codegen.listing import Listing, SourceLine
 from ..codegen.source import Frame, Shader
 from ..codegen.user_glsl import Body
 from ..etvk.ops.template_files import Expansion
@@ -55,6 +56,10 @@ class TemplateBody(ShaderBody):
             pinned=frame.device.pins_subgroups and counts_on_size,
             robust=True,
         )
+
+    def listing(self, shader: Shader) -> Listing:
+        lines = zip(self.variant.origins, shader.source.split("\n"), strict=False)
+        return {at: SourceLine(*origin, text) for at, (origin, text) in enumerate(lines, 1)}
 
     def validate(self, shader: Shader, device: Capabilities, vulkan: tuple[int, int]) -> None:
         least, most = (device.subgroup_size,) * 2 if shader.pinned else device.subgroup_range

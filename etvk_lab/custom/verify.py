@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
@@ -12,17 +14,20 @@ from ..base.errors import ShaderFault
 from ..base.text import counted
 from ..gpu.device import open_device
 from ..measure.comparison import judge
+from ..measure.hazards import Hazard, hazards
 from ..measure.op_reports import Constants, Finding, Verification
 from ..measure.reference import Step, Tensors, without_rounding
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
 from ..runtime.messages import printing_once
+from ..runtime.recorder import Recorder, record_call
 from .diagnosis import inputs_at
 from .kernel import STRAY, Kernel
 from .reference import Arguments
 from .trials import Trial, one_node, running
 
-KINDS = ("stray write", "unwritten", "wrong", "varies")
+_UNSAFE = ("divergent barrier", "stray write")
+KINDS = (*_UNSAFE, "race", "uninitialized read", "unwritten", "wrong", "varies")
 _REPEATS = 2
 _PICTURE_LENGTH = 64
 
@@ -132,10 +137,24 @@ def _case(
     return worst, findings
 
 
+def _hazards(kernel: Kernel, executor: Executor, arguments: Arguments) -> list[Hazard]:
+    found: list[Hazard] = []
+
+    def visit(recorder: Recorder) -> None:
+        if recorder.dispatch.kernel == kernel.name:
+            found.extend(hazards(recorder))
+
+    with contextlib.suppress(ShaderFault):  # in a workgroup that was not watched: `_case` says so
+        record_call(executor, [arguments[name] for name in kernel.reference.tensors], visit)
+    return found
+
+
 @printing_once()
 def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Verification:
     rows = []
     findings: list[Finding] = []
+    seen: dict[str, list[Hazard]] = {}
+    notes: dict[str, str] = {}
     for trial in trials:
         like = next(iter(trial.values.values()))
         shapes = kernel.reference.show(like)
@@ -143,7 +162,19 @@ def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Ver
         with running(one_node(kernel, constants, like), trial.options) as executor:
             for values, arguments in trial.values.items():
                 case = f"{shapes}{numbers}; {values} values; {trial.layout}"
-                error, found = _case(kernel, executor, arguments, values == "large", case)
+                # Accessors hide the layout from a body's indices. A template sees it.
+                key = case.removesuffix(trial.layout) if kernel.body.text else case
+                if key not in seen:
+                    seen[key] = _hazards(kernel, executor, arguments)
+                error, found = torch.inf, []
+                for kind, message in seen[key]:
+                    if kind in KINDS:
+                        found.append(Finding(kind, re.sub("^thread ", "Thread ", message), case))
+                    else:
+                        notes.setdefault(message, f"Races may go unseen at {shapes}: {message}.")
+                if not any(finding.kind in _UNSAFE for finding in found):
+                    error, wrong = _case(kernel, executor, arguments, values == "large", case)
+                    found += wrong
                 faults = ", ".join(dict.fromkeys(finding.kind for finding in found))
                 rows.append((shapes, trial.layout, values, error, not found, faults))
                 findings += found
@@ -162,4 +193,5 @@ def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Ver
         open_device(trials[0].options.device).adapter.label,
         pd.DataFrame(rows, columns=["shapes", "layout", "values", "error", "ok", "faults"]),
         tuple(min(found, key=is_hard_to_see) for found in by_kind if found),
+        tuple(notes.values()),
     )

@@ -18,6 +18,7 @@ from .figures import WIDTH, dressed, new_axes, plain, set_legend, set_title
 from .style import COLOURS, INK, RED
 
 _TIMES = {"gpu_ms": "GPU time", "wall_ms": "Time of a call"}
+_BYTES = {"peak_bytes": "Peak memory", "bytes_moved": "Traffic"}
 _MAX_IN_LEGEND = 16
 
 
@@ -133,9 +134,9 @@ def _word(value: object) -> str:
 def _unit(y: str, largest: float) -> tuple[float, str]:
     if y in _TIMES:
         return (0.001, f"{_TIMES[y]} (µs)") if largest < 1 else (1, f"{_TIMES[y]} (ms)")
-    if y.endswith("_bytes"):
+    if y in _BYTES or y.endswith("_bytes"):
         scale, unit = byte_unit(largest)
-        name = "Peak memory" if y == "peak_bytes" else y.removesuffix("_bytes").replace("_", " ")
+        name = _BYTES.get(y) or y.removesuffix("_bytes").replace("_", " ")
         return scale, f"{name} ({unit})"
     return 1, y
 

@@ -68,12 +68,12 @@ _sampler = functools.cache(_Sampler)  # a device may allow as few as 4,000
 
 
 class Pipeline(Owner):
-    """A shader with the kinds of its bindings. A `robust` one cannot leave its memory."""
+    """GLSL or SPIR-V, with the kinds of its bindings. A `robust` one cannot leave its memory."""
 
     def __init__(
         self,
         device: Device,
-        source: str,
+        source: str | bytes,
         bindings: tuple[str, ...],
         robust: bool,
         interface: Interface = GENERATED,
@@ -97,7 +97,8 @@ class Pipeline(Owner):
                 f"The shader's push constants take {interface.push_bytes} bytes, and "
                 f"{adapter.name} allows {most}. Move some to a uniform block."
             )
-        spirv = compile_glsl(source, interface.vulkan or adapter.version)
+        vulkan = interface.vulkan or adapter.version
+        spirv = compile_glsl(source, vulkan) if isinstance(source, str) else source
         if b"SPV_KHR_cooperative_matrix" in spirv and "cooperativeMatrix" not in adapter.features:
             raise VulkanError(f"The shader uses cooperative matrices, which {adapter.name} lacks.")
         self.sampler = _sampler(device) if "sampler" in bindings else None

@@ -19,6 +19,7 @@ _ffi.cdef("""
     void* shaderc_compiler_initialize(void);
     void* shaderc_compile_options_initialize(void);
     void shaderc_compile_options_set_target_env(void*, int, uint32_t);
+    void shaderc_compile_options_set_generate_debug_info(void*);
     void shaderc_compile_options_release(void*);
     void* shaderc_compile_into_spv(
         void*, const char*, size_t, int, const char*, const char*, void*);
@@ -62,31 +63,38 @@ def compiler_name() -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def compile_glsl(source: str, vulkan: tuple[int, int] = (1, 2)) -> bytes:
+def compile_glsl(source: str, vulkan: tuple[int, int] = (1, 2), debug: bool = False) -> bytes:
+    """With `debug`, the module says which line each instruction came from."""
     # Debian 12's libshaderc cannot be loaded: it leaves glslang's symbols for glslc to supply.
     found = _library()
-    return _in_process(*found, source, vulkan) if found else _with_glslc(source, vulkan)
+    return (
+        _in_process(*found, source, vulkan, debug) if found else _with_glslc(source, vulkan, debug)
+    )
 
 
-def _with_glslc(source: str, vulkan: tuple[int, int]) -> bytes:
+def _with_glslc(source: str, vulkan: tuple[int, int], debug: bool) -> bytes:
     if not (glslc := platforms.glslc(Path(sys.prefix))):
         raise LabError(
             "The shader compiler is missing: `apt install glslc`, conda-forge's `shaderc`, or "
             "the Vulkan SDK provides it."
         )
     target = f"--target-env=vulkan{vulkan[0]}.{vulkan[1]}"
-    command = [glslc, "-fshader-stage=compute", target, "-o", "-", "-"]
+    command = [glslc, "-fshader-stage=compute", target, *["-g"] * debug, "-o", "-", "-"]
     done = subprocess.run(command, input=source.encode(), capture_output=True)
     if done.returncode:
         raise _refusal(done.stderr.replace(b"<stdin>", b"generated"))
     return done.stdout
 
 
-def _in_process(library: Any, compiler: Any, source: str, vulkan: tuple[int, int]) -> bytes:
+def _in_process(
+    library: Any, compiler: Any, source: str, vulkan: tuple[int, int], debug: bool
+) -> bytes:
     options = library.shaderc_compile_options_initialize()
     library.shaderc_compile_options_set_target_env(
         options, _VULKAN, vulkan[0] << 22 | vulkan[1] << 12
     )
+    if debug:
+        library.shaderc_compile_options_set_generate_debug_info(options)
     code = source.encode()
     result = library.shaderc_compile_into_spv(
         compiler, code, len(code), _COMPUTE_SHADER, b"generated", b"main", options

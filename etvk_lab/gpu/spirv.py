@@ -2,25 +2,57 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
 from ..base.errors import LabError
+from ..base.sizes import round_up
 
-# SPIR-V's numbers for opcodes, decorations and storage classes.
-_NAME, _MEMBER_NAME, _EXECUTION_MODE = 5, 6, 16
-_BOOL, _INT, _FLOAT, _VECTOR, _MATRIX, _IMAGE, _SAMPLER, _SAMPLED_IMAGE = range(20, 28)
-_ARRAY, _RUNTIME_ARRAY, _STRUCT, _POINTER, _CONSTANT = 28, 29, 30, 32, 43
-_SPEC_CONSTANTS, _VARIABLE, _DECORATE, _MEMBER_DECORATE = (48, 49, 50), 59, 71, 72
+
+class Op(IntEnum):
+    """The opcodes that the lab reads or writes, by the numbers in SPIR-V's specification."""
+
+    UNDEF, NAME, MEMBER_NAME, LINE, EXECUTION_MODE = 1, 5, 6, 8, 16
+    VOID, BOOL, INT, FLOAT, VECTOR, MATRIX, IMAGE, SAMPLER, SAMPLED_IMAGE = range(19, 28)
+    ARRAY, RUNTIME_ARRAY, STRUCT, POINTER, CONSTANT = 28, 29, 30, 32, 43
+    SPEC_TRUE, SPEC_FALSE, SPEC_CONSTANT, SPEC_COMPOSITE, SPEC_OPERATION = range(48, 53)
+    FUNCTION, PARAMETER, CALL, VARIABLE, LOAD, STORE, ACCESS_CHAIN = 54, 55, 57, 59, 61, 62, 65
+    DECORATE, MEMBER_DECORATE, EXTRACT_DYNAMIC, EXTRACT = 71, 72, 77, 81
+    IMAGE_FETCH, IMAGE_READ, IMAGE_WRITE, IMAGE_OF_SAMPLER = 95, 98, 99, 100
+    SIGNED_CONVERT, BITCAST, ADD, SUBTRACT, MULTIPLY = 114, 124, 128, 130, 132
+    UNSIGNED_DIVIDE, SIGNED_DIVIDE, SHIFT_RIGHT, SIGNED_SHIFT_RIGHT, SHIFT_LEFT = (
+        134,
+        135,
+        194,
+        195,
+        196,
+    )
+    BARRIER, ATOMIC_LOAD, ATOMIC_STORE, LOOP_MERGE, LABEL = 224, 227, 228, 246, 248
+    BRANCH, BRANCH_IF, RETURN, RETURN_VALUE, UNREACHABLE = 249, 250, 253, 254, 255
+    COOPERATIVE_MATRIX, MATRIX_LOAD, MATRIX_STORE = 4456, 4457, 4458
+
+
+# The numbers of decorations, storage classes, an execution mode and a dimensionality.
 _SPEC_ID, _BUFFER_BLOCK, _ARRAY_STRIDE, _NON_WRITABLE, _NON_READABLE = 1, 3, 6, 24, 25
-_BINDING, _SET, _OFFSET = 33, 34, 35
-_UNIFORM, _PUSH_CONSTANT = 2, 9
+BINDING, _SET, _OFFSET = 33, 34, 35
+_UNIFORM, WORKGROUP, PRIVATE, FUNCTION, _PUSH_CONSTANT = 2, 4, 6, 7, 9
 _LOCAL_SIZE, _3D = 17, 2
-_HEADER_WORDS = 5
+_ARITHMETIC: dict[int, Callable[[int, int], int]] = {
+    Op.ADD: operator.add,
+    Op.SUBTRACT: operator.sub,
+    Op.MULTIPLY: operator.mul,
+    Op.SHIFT_LEFT: lambda a, b: a << b % 32,
+    **dict.fromkeys((Op.SHIFT_RIGHT, Op.SIGNED_SHIFT_RIGHT), operator.rshift),
+    **dict.fromkeys((Op.UNSIGNED_DIVIDE, Op.SIGNED_DIVIDE), lambda a, b: a // (b or 1)),
+}
+HEADER_WORDS = 5
 _TEXELS = {1: "float32", 2: "float16", 21: "int32", 23: "int8", 32: "uint8"}
 
 
@@ -58,7 +90,7 @@ class Reflection:
 
 def instructions(spirv: bytes) -> Iterator[tuple[int, list[int]]]:
     """Each instruction's opcode and operands."""
-    words, at = np.frombuffer(spirv, np.uint32).tolist(), _HEADER_WORDS
+    words, at = np.frombuffer(spirv, np.uint32).tolist(), HEADER_WORDS
     while at < len(words):
         length, opcode = divmod(words[at], 1 << 16)
         yield opcode, words[at + 1 : at + length]
@@ -69,8 +101,10 @@ def _text(words: list[int]) -> str:
     return np.array(words, np.uint32).tobytes().partition(b"\0")[0].decode()
 
 
-class _Module:
-    def __init__(self, spirv: bytes) -> None:
+class Module:
+    """The names, types and constants of a shader. `specialized` has values by constant id."""
+
+    def __init__(self, spirv: bytes, specialized: Mapping[int, int] | None = None) -> None:
         # Names and decorations are keyed by an id, or by a struct's id and a member's place.
         self.names: defaultdict[object, str] = defaultdict(str)
         self.decorations: defaultdict[object, dict[int, int]] = defaultdict(dict)
@@ -79,49 +113,92 @@ class _Module:
         self.variables: list[list[int]] = []
         self.constants: list[list[int]] = []
         self.local_size = [1, 1, 1]
+        composites: dict[int, list[int]] = {}
         for opcode, operands in instructions(spirv):
-            if opcode == _NAME:
+            if opcode == Op.NAME:
                 self.names[operands[0]] = _text(operands[1:])
-            elif opcode == _MEMBER_NAME:
+            elif opcode == Op.MEMBER_NAME:
                 self.names[operands[0], operands[1]] = _text(operands[2:])
-            elif opcode == _DECORATE:
+            elif opcode == Op.DECORATE:
                 self.decorations[operands[0]][operands[1]] = operands[-1]
-            elif opcode == _MEMBER_DECORATE:
+            elif opcode == Op.MEMBER_DECORATE:
                 self.decorations[operands[0], operands[1]][operands[2]] = operands[-1]
-            elif _BOOL <= opcode <= _POINTER:
+            elif Op.VOID <= opcode <= Op.POINTER or opcode == Op.COOPERATIVE_MATRIX:
                 self.types[operands[0]] = opcode, operands[1:]
-            elif opcode == _CONSTANT:
+            elif opcode == Op.CONSTANT:
                 self.values[operands[1]] = operands[2]
-            elif opcode in _SPEC_CONSTANTS:
+            elif Op.SPEC_TRUE <= opcode <= Op.SPEC_CONSTANT:
                 self.constants.append(operands[:2])
-            elif opcode == _VARIABLE:
+                if specialized is not None:
+                    number = self.decorations[operands[1]].get(_SPEC_ID, -1)
+                    self.values[operands[1]] = specialized.get(number, operands[-1])
+            elif opcode == Op.SPEC_COMPOSITE:
+                composites[operands[1]] = operands[2:]
+            elif opcode == Op.SPEC_OPERATION:  # the length of an array may be one
+                _, result, operation, *terms = operands
+                if operation == Op.EXTRACT and terms[0] in composites:
+                    operation, terms = Op.MULTIPLY, [composites[terms[0]][terms[1]]]
+                if operation in _ARITHMETIC and all(term in self.values for term in terms):
+                    numbers = (self.values[term] for term in terms)
+                    self.values[result] = functools.reduce(_ARITHMETIC[operation], numbers) % 2**32
+            elif opcode == Op.VARIABLE:
                 self.variables.append(operands[:3])
-            elif opcode == _EXECUTION_MODE and operands[1] == _LOCAL_SIZE:
+            elif opcode == Op.EXECUTION_MODE and operands[1] == _LOCAL_SIZE:
                 self.local_size = operands[2:]
 
     def element(self, type_id: int) -> str:
         """The type of the first number within a type."""
         opcode, operands = self.types[type_id]
-        if opcode == _BOOL:
+        if opcode == Op.BOOL:
             return "bool"
-        if opcode == _INT:
+        if opcode == Op.INT:
             return f"{'int' if operands[1] else 'uint'}{operands[0]}"
-        return f"float{operands[0]}" if opcode == _FLOAT else self.element(operands[0])
+        return f"float{operands[0]}" if opcode == Op.FLOAT else self.element(operands[0])
+
+    def length(self, type_id: int) -> int:
+        """Of an array, a matrix or a vector. 0 if it cannot be worked out."""
+        opcode, (_, count) = self.types[type_id]
+        return self.values.get(count, 0) if opcode == Op.ARRAY else count
+
+    def packed(self, members: Sequence[int]) -> tuple[list[int], int, int]:
+        """The offsets of types that follow each other, their whole size, and its alignment."""
+        offsets, end, widest = [], 0, 1
+        for size, alignment in map(self.layout, members):
+            offsets.append(round_up(end, alignment))
+            end, widest = offsets[-1] + size, max(widest, alignment)
+        return offsets, round_up(end, widest), widest
+
+    def layout(self, type_id: int) -> tuple[int, int]:
+        """A type's size and alignment in shared memory, as Vulkan counts them."""
+        opcode, operands = self.types[type_id]
+        if opcode == Op.STRUCT:
+            return self.packed(operands)[1:]
+        if opcode in (Op.VECTOR, Op.MATRIX, Op.ARRAY):
+            _, stride, alignment = self.packed(operands[:1])
+            lanes = (2 if operands[1] == 2 else 4) if opcode == Op.VECTOR else 1
+            return stride * self.length(type_id), alignment * lanes
+        return (operands[0] // 8 if operands else 4,) * 2
+
+    def stride(self, type_id: int) -> int:
+        """The bytes from one element of an array, a matrix or a vector to the next."""
+        declared = self.decorations[type_id].get(_ARRAY_STRIDE)
+        return declared or self.packed(self.types[type_id][1][:1])[1]
+
+    def parts(self, type_id: int) -> list[tuple[int, int]]:
+        """The offset and type of each member of a struct, or of each element."""
+        opcode, members = self.types[type_id]
+        if opcode != Op.STRUCT:
+            return [(i * self.stride(type_id), members[0]) for i in range(self.length(type_id))]
+        declared = [self.decorations[type_id, i].get(_OFFSET, -1) for i in range(len(members))]
+        offsets = self.packed(members)[0] if -1 in declared else declared
+        return list(zip(offsets, members, strict=True))
 
     def scalars(self, name: str, type_id: int, offset: int) -> Iterator[tuple[int, str]]:
         opcode, operands = self.types[type_id]
-        if opcode == _STRUCT:
-            for place, member in enumerate(operands):
-                start = offset + self.decorations[type_id, place][_OFFSET]
-                yield from self.scalars(name, member, start)
-        elif opcode == _VECTOR:
-            for lane in range(operands[1]):
-                yield from self.scalars(name, operands[0], offset + 4 * lane)
-        elif opcode == _ARRAY and operands[1] in self.values:
-            stride = self.decorations[type_id][_ARRAY_STRIDE]
-            for index in range(self.values[operands[1]]):
-                yield from self.scalars(name, operands[0], offset + stride * index)
-        elif opcode == _BOOL or (opcode in (_INT, _FLOAT) and operands[0] == 32):
+        if opcode in (Op.STRUCT, Op.VECTOR) or (opcode == Op.ARRAY and self.length(type_id)):
+            for start, part in self.parts(type_id):
+                yield from self.scalars(name, part, offset + start)
+        elif opcode == Op.BOOL or (opcode in (Op.INT, Op.FLOAT) and operands[0] == 32):
             yield offset, self.element(type_id).removesuffix("32")
         else:
             raise LabError(f"{name} must be made of 32-bit numbers, with no matrix among them.")
@@ -137,15 +214,15 @@ class _Module:
         opcode, operands = self.types[type_id]
         decorations = self.decorations[variable] | self.decorations[type_id, 0]
         kind, element = "other", ""
-        if opcode == _STRUCT:
+        if opcode == Op.STRUCT:
             kind, element = "buffer", self.element(type_id)
-        elif opcode == _IMAGE and operands[1] == _3D:
+        elif opcode == Op.IMAGE and operands[1] == _3D:
             kind, element = "image", _TEXELS.get(operands[6], "")
-        elif opcode == _SAMPLED_IMAGE and self.types[operands[0]][1][1] == _3D:
+        elif opcode == Op.SAMPLED_IMAGE and self.types[operands[0]][1][1] == _3D:
             kind, element = "sampler", self.element(type_id).removesuffix("32")
         return Resource(
             self.names[variable] or self.names[type_id, 0],
-            decorations[_BINDING],
+            decorations[BINDING],
             kind,
             element,
             _NON_READABLE not in decorations,
@@ -153,9 +230,16 @@ class _Module:
         )
 
 
+def shared_bytes(spirv: bytes) -> int:
+    """The shared memory that a module declares."""
+    module = Module(spirv)
+    pointers = (pointer for pointer, _, storage in module.variables if storage == WORKGROUP)
+    return module.packed([module.types[pointer][1][1] for pointer in pointers])[1]
+
+
 def reflect(spirv: bytes) -> Reflection:
     """The interface of a module that still has its names."""
-    module = _Module(spirv)
+    module = Module(spirv)
     resources: list[Resource] = []
     uniforms: dict[int, tuple[Member, ...]] = {}
     pushed: tuple[Member, ...] = ()
@@ -164,10 +248,10 @@ def reflect(spirv: bytes) -> Reflection:
         type_id, decorations = module.types[pointer][1][1], module.decorations[variable]
         if storage == _PUSH_CONSTANT:
             pushed = module.members(type_id)
-        elif _BINDING in decorations:
-            if decorations.get(_SET) or decorations[_BINDING] in slots:
+        elif BINDING in decorations:
+            if decorations.get(_SET) or decorations[BINDING] in slots:
                 raise LabError("Each binding needs a number of its own, in set 0.")
-            slots.append(decorations[_BINDING])
+            slots.append(decorations[BINDING])
             if storage == _UNIFORM and _BUFFER_BLOCK not in module.decorations[type_id]:
                 uniforms[slots[-1]] = module.members(type_id)
             else:

@@ -54,7 +54,9 @@ class Attempt:
 
 @functools.cache
 def _goal(name: str) -> Recording:
-    return record(PUZZLES[name], Body(PUZZLES[name].solution))
+    puzzle = PUZZLES[name]
+    with puzzle.executor(Body(puzzle.solution)) as executor:
+        return record(puzzle, executor)
 
 
 def _wrong_values(puzzle: Puzzle, found: torch.Tensor) -> tuple[str, list[Element]]:
@@ -73,11 +75,11 @@ def try_puzzle(name: str, glsl: str) -> Attempt:
     check_choice("puzzle", name, PUZZLES)
     puzzle, body = PUZZLES[name], Body(glsl, "the cell", first_line=2)
     try:
-        with puzzle.program(body, puzzle.function) as program:
-            recording = record(puzzle, body)
-            if fault := next(faults.unsafe(puzzle, recording), ""):
+        with puzzle.executor(body) as executor:
+            recording = record(puzzle, executor)
+            if fault := next(faults.unsafe(recording), ""):
                 return Attempt(name, fault, recording)
-            fault, wrong = _wrong_values(puzzle, program(*puzzle.inputs.values()))
+            fault, wrong = _wrong_values(puzzle, *executor(list(puzzle.inputs.values())))
     except LabError as error:
         message = str(error).removeprefix(f"{puzzle.function.__name__}: ")
         return Attempt(name, message[:1].lower() + message[1:])

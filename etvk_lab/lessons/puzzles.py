@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from ..base.options import Options, Storage
 from ..codegen.user_glsl import Body
 from ..custom.op import define
 from ..graph.graph import Graph
-from ..program import Program, compile
+from ..runtime.executor import Executor
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Puzzle:
     """No thread of an answer may do more than the busiest thread of this one."""
     hint: str
     groups: tuple[int, int] = (1, 1)
-    storage: str = "buffer"
+    storage: Storage = "buffer"
     cluster_size: int | None = None
     fixed_writers: bool = False
     """Whether each element must be written by the same thread as in the solution."""
@@ -58,23 +59,20 @@ class Puzzle:
         y, x = divmod(group, self.groups[0])
         return f"thread {place} of workgroup {x if self.groups[1] == 1 else (x, y)}"
 
-    def program(
-        self, body: Body, function: Callable[..., Any], outputs: tuple[str, ...] = ("out",)
-    ) -> Program:
+    def executor(self, body: Body) -> Executor:
         """The body with this launch. Its op is not registered, so it displaces nobody's."""
         op = define(
-            function,
+            self.function,
             body,
             elementwise=False,
             threads=[size * count for size, count in zip(self.workgroup, self.groups, strict=True)],
             workgroup=self.workgroup,
             tune=self.cluster_size and {"CLUSTER_SIZE": self.cluster_size},
             example=list(self.inputs.values()),
-            outputs=outputs,
         )
         g = Graph()
         g.output(g.op(op, *(g.input(name, shape) for name, shape in self.shapes.items())))
-        return compile(g, storage=self.storage, fuse=False, fallback="error")
+        return Executor(g, Options(storage=self.storage, fuse=False, fallback="error"))
 
 
 def add_ten(x: torch.Tensor) -> torch.Tensor:

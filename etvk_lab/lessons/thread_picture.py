@@ -87,7 +87,7 @@ def draw_threads(puzzle: Puzzle, recording: Recording, wrong: Collection[Element
     for name in puzzle.shapes:
         _draw_tensor(picture, puzzle, recording, name, ())
     for name in dict.fromkeys(access.name for access in recording.shared):
-        if writers := recording.threads_at(name, "write", "update"):
+        if writers := recording.threads_at(name, "write"):
             top = _heading(picture, f"{name}: who wrote each slot; a new row after each barrier")
             shape = max(row for row, _ in writers) + 1, puzzle.group_size
             _draw_grid(picture, puzzle, top, shape, writers, writes=True)

@@ -6,8 +6,8 @@ from ..base.errors import LabError
 from ..codegen.source import Shader
 from ..gpu import executables
 from ..gpu.device import Device
-from ..gpu.pipelines import Pipeline, pipeline
-from ..runtime.specialization import interface_of
+from ..gpu.pipelines import Pipeline
+from ..runtime.instrumented import ordinary_pipeline
 
 NO_STATISTICS = "offers no statistics or assembly of shaders"
 
@@ -19,8 +19,7 @@ def _captured(device: Device, shader: Shader) -> Pipeline:
             f"The driver of {device.adapter.name} {NO_STATISTICS}: it lacks "
             "VK_KHR_pipeline_executable_properties."
         )
-    interface = interface_of(shader)._replace(captures=True)
-    return pipeline(device, shader.source, shader.descriptors, shader.robust, interface)
+    return ordinary_pipeline(device, shader, captures=True)
 
 
 def statistics(device: Device, shader: Shader) -> dict[str, float]:

@@ -34,7 +34,8 @@ class Finding:
     """One kind of fault, in one case."""
 
     kind: str
-    """One of "stray write", "unwritten", "wrong" and "varies"."""
+    """One of "divergent barrier", "stray write", "race", "uninitialized read", "unwritten", "wrong"
+    and "varies"."""
     message: str
     case: str
     output: str = ""

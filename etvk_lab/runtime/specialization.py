@@ -20,7 +20,8 @@ from ..compiler.schedule import Phase, Schedule
 from ..gpu.commands import EVERYTHING, SUBMISSION_S, Commands
 from ..gpu.device import Device
 from ..gpu.memory import Buffer, BufferRange, HostBuffer, Image, Memory, Resource
-from ..gpu.pipelines import Interface, Pipeline, pipeline
+from ..gpu.pipelines import Pipeline
+from .instrumented import TAG_BITS, guarded, ordinary_pipeline
 from .messages import Messages
 from .persistent import PersistentTensors
 from .staging import Numbers, Staging
@@ -58,11 +59,6 @@ def _slices(groups: list[int], count: int) -> Iterator[tuple[list[int], list[int
         first, part = [0, 0, 0], list(groups)
         first[axis], part[axis] = start, min(step, groups[axis] - start)
         yield first, part
-
-
-def interface_of(shader: Shader) -> Interface:
-    length = shader.push.length
-    return Interface(shader.slots, shader.constants, length, shader.vulkan, shader.pinned)
 
 
 class Specialization:
@@ -133,21 +129,20 @@ class Specialization:
         shader = shader or dispatch.shader
         if shader not in self._pipelines:
             try:
-                self._pipelines[shader] = pipeline(
-                    self.device,
-                    shader.source,
-                    shader.descriptors,
-                    shader.robust,
-                    interface_of(shader),
-                )
+                self._pipelines[shader] = ordinary_pipeline(self.device, shader)
             except LabError as error:
                 error.args = (f"{dispatch.node} ({dispatch.kernel}): {error}",)
                 raise
         return self._pipelines[shader]
 
     def raise_fault(self) -> None:
-        dispatch, self.fault[0] = self.dispatches[self.fault[0] - 1], 0
+        (guard, tag), self.fault[0] = divmod(int(self.fault[0]), 1 << TAG_BITS), 0
+        dispatch = self.dispatches[tag - 1]
         message = f"{dispatch.node}: {dispatch.fault}."
+        if guard and (guards := guarded(dispatch.shader, self.device.adapter.version)):
+            site = guards.sites[guard - 1]
+            array = f"{site.name}, one of its own arrays, on {guards.lines[site.line]}"
+            message = f"{dispatch.node}: an index lies outside {array}."
         if self.persistent.states:
             message += " The rest of the call ran, and may have changed state; see program.reset()."
         error = ShaderFault(message)
@@ -179,6 +174,13 @@ class Specialization:
         poison: bool = False,
     ) -> None:
         """A barrier, and then the dispatches. `poison` first fills their new outputs with NaN."""
+        self.record_barrier(commands, phase, after_transfer, poison)
+        for dispatch in phase:
+            self._record_dispatch(commands, dispatch, dims)
+
+    def record_barrier(
+        self, commands: Commands, phase: Phase, after_transfer: bool = False, poison: bool = False
+    ) -> None:
         born = [
             t
             for d in phase
@@ -196,10 +198,11 @@ class Specialization:
             commands.barrier(
                 EVERYTHING if after_transfer else ("compute",), fresh=self._images(born)
             )
-        for dispatch in phase:
-            self._record_dispatch(commands, dispatch, dims)
 
-    def _record_dispatch(self, commands: Commands, dispatch: Dispatch, dims: Numbers) -> None:
+    def arguments(
+        self, dispatch: Dispatch, dims: Numbers
+    ) -> tuple[list[Resource | BufferRange], dict[Any, int]]:
+        """What a dispatch binds, and the numbers that it may push."""
         shader = dispatch.shader
         numbers: dict[Any, int] = {**self._numbers, **dims}
         numbers[Recorded.TAG] = self._tags[dispatch]
@@ -210,6 +213,10 @@ class Specialization:
             resources.append(BufferRange(self._sizes, self._uniforms[block], block.length))
         if shader.can_fault:
             resources.append(self.messages.buffer)
+        return resources, numbers
+
+    def _record_dispatch(self, commands: Commands, dispatch: Dispatch, dims: Numbers) -> None:
+        shader, (resources, numbers) = dispatch.shader, self.arguments(dispatch, dims)
         groups = group_counts(dispatch, dims, self.limits)
         seconds = _slow_seconds(dispatch.flops, dispatch.bytes_moved, tuple(dims.items()))
         if self.device.adapter.kind == "discrete GPU":

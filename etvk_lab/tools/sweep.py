@@ -29,12 +29,13 @@ from ..gpu.device import open_device
 from ..graph.graph import Graph
 from ..graph.scalars import scalar_inputs
 from ..measure.tables import SWEEP_RESULTS, SWEEP_TIMES
-from ..program import Runnable, compile
+from ..program import Program, Runnable, compile
 
 Point = dict[str, Any]
 Row = dict[str, Any]
 
 _NATIVE = ("runner", "adb", "timeout")
+_TRAFFIC = ("bytes_moved", "sampled")
 _SETTINGS = (*OPTION_NAMES, *_NATIVE)
 
 
@@ -46,6 +47,7 @@ class _Job:
     arguments: tuple[str, ...]
     sizes: tuple[str, ...]
     """The axes that are Dims or scalars, and so need no new program."""
+    traffic: bool
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def graph(self, point: Point) -> Graph:
@@ -130,6 +132,9 @@ class _Bench(threading.local):
         if memory := program.memory:
             row["peak_bytes"] = memory.peak_bytes
         row["cpu_nodes"] = int((program.support["runs_on"] == "cpu").sum())
+        if job.traffic and isinstance(program, Program):
+            counts = program.accesses(*inputs)
+            row |= {name: getattr(counts, name) for name in _TRAFFIC}
 
 
 _bench = _Bench()
@@ -161,7 +166,7 @@ def _check_sizes(names: Iterable[str], graph: Graph, others: Iterable[str] = ())
 
 
 def _values(name: str, given: object) -> list[Any]:
-    if name in SWEEP_RESULTS and name != "device":
+    if name in (*SWEEP_RESULTS, *_TRAFFIC) and name != "device":
         raise LabError(f"{name!r} is a column of the result, so an axis needs another name.")
     one = (str, bytes, Mapping, torch.Tensor, *((set, frozenset) if name == "fuse" else ()))
     if isinstance(given, one) or not np.iterable(given):
@@ -172,7 +177,7 @@ def _values(name: str, given: object) -> list[Any]:
     return values
 
 
-def _plan(build: Any, axes: dict[str, list[Any]]) -> _Job:
+def _plan(build: Any, axes: dict[str, list[Any]], traffic: bool) -> _Job:
     """Decide what each axis sets, and refuse a misspelt one before anything is measured."""
     if isinstance(build, torch.nn.Module) or not (isinstance(build, Graph) or callable(build)):
         raise LabError(
@@ -190,7 +195,9 @@ def _plan(build: Any, axes: dict[str, list[Any]]) -> _Job:
     arguments = tuple(n for n in axes if n in named or (takes_any and n not in _SETTINGS))
     if "runner" not in axes and (idle := [n for n in _NATIVE if n in axes and n not in arguments]):
         raise LabError(f"{idle[0]}= needs runner=: your executor_runner, as for lab.native.")
-    job = _Job(build, arguments, tuple(n for n in axes if n not in (*arguments, *_SETTINGS)))
+    job = _Job(
+        build, arguments, tuple(n for n in axes if n not in (*arguments, *_SETTINGS)), traffic
+    )
     if job.sizes:
         try:
             first = job.graph({name: values[0] for name, values in axes.items()})
@@ -242,6 +249,7 @@ def sweep(
     *,
     executor: Executor | None = None,
     progress: bool = True,
+    traffic: bool = False,
     **axes: Any,
 ) -> pd.DataFrame:
     """Check and time a graph at every combination of the axes, and give a row for each.
@@ -251,6 +259,7 @@ def sweep(
     in `error`, and no times. An interrupt ends the sweep, and returns the rows so far.
 
     `runner`, `adb` and `timeout` are axes too, as for `native`. A `runner` of None is the lab's.
+    `traffic` adds the columns `bytes_moved` and `sampled`, from `program.accesses`.
     """
     if not isinstance(executor, Executor | None):
         raise LabError(
@@ -258,7 +267,7 @@ def sweep(
             "A Dask client gives one with client.get_executor()."
         )
     values = {name: _values(name, given) for name, given in axes.items()}
-    job = _plan(build, values)
+    job = _plan(build, values, traffic)
     points = [dict(zip(values, row, strict=True)) for row in itertools.product(*values.values())]
     groups: dict[tuple[int, ...], list[int]] = {}
     for index, point in enumerate(points):
@@ -283,16 +292,16 @@ def sweep(
     for notice in {each for row in rows.values() if executor for each in row.get("notices", ())}:
         warnings.warn(notice, stacklevel=2)  # a worker's own warning may reach nobody
     unfinished = {"error": "The sweep was interrupted before this point."}
-    return _table(points, [rows.get(index, unfinished) for index in range(len(points))])
+    return _table(points, [rows.get(index, unfinished) for index in range(len(points))], traffic)
 
 
-def _table(points: list[Point], rows: list[Row]) -> pd.DataFrame:
+def _table(points: list[Point], rows: list[Row], traffic: bool) -> pd.DataFrame:
     columns = {}
     for name in (name for name in points[0] if name != "device"):
         values = [point[name] for point in points]
         plain = len({*map(type, values)}) == 1 and isinstance(values[0], int | float | str)
         columns[name] = pd.Series(values, dtype=None if plain else object)  # None stays None
-    for name in SWEEP_RESULTS:
+    for name in SWEEP_RESULTS + _TRAFFIC * traffic:
         kind = object if name in ("error", "device") else None
         missing = None if kind else np.nan
         columns[name] = pd.Series([row.get(name, missing) for row in rows], dtype=kind)

@@ -88,7 +88,7 @@ def test_the_cases_reach_every_shader():
     assert set(first_case_of_each_shader()) == {path.name for path in KERNELS}
     texts = "".join(path.read_text() for path in templates.SHADERS.rglob("*.glsl"))
     shared = {f"include/{path.name}" for path in templates.SHADERS.glob("include/*")}
-    framing = {"include/frame.glsl", "include/prelude.glsl"}
+    framing = {"include/frame.glsl", "include/prelude.glsl", "include/recorder.glsl"}
     assert shared - set(re.findall(r"include/\w+\.glsl", texts)) <= framing
 
 

@@ -86,6 +86,8 @@ class Expansion:
     source: str
     vulkan: tuple[int, int]
     reflection: Reflection
+    origins: tuple[Place, ...]
+    """The file and line that each line of `source` came from."""
 
 
 @dataclass(frozen=True)
@@ -193,10 +195,11 @@ def _expand(template: Template, place: int, tuned: tuple[tuple[str, float], ...]
     parameters: dict[str, Any] = dict((*template.variants[place], *tuned))
     expanded = list(template.lines(template.name, parameters))
     source = "".join(f"{line}\n" for line, _ in expanded)
+    origins = tuple(origin for _, origin in expanded)
     major, minor = map(int, str(parameters.get("VK_VERSION", "1.1")).split("."))
     try:
         spirv = compile_glsl(source, (major, minor))
     except ShaderError as error:
-        report = template.explain(error.log, tuple(origin for _, origin in expanded))
+        report = template.explain(error.log, origins)
         raise ShaderError(f"{parameters['NAME']} does not compile.\n{report}", error.log) from None
-    return Expansion(parameters["NAME"], source, (major, minor), reflect(spirv))
+    return Expansion(parameters["NAME"], source, (major, minor), reflect(spirv), origins)
