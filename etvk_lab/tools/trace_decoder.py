@@ -28,6 +28,7 @@ def trace_decoder(model: Any, context: int = 2048, max_prompt: int = 512) -> Gra
         )
     if model.training:
         raise LabError("The model is in training mode. Call model.eval() first.")
+    _refuse_long_rotary(model, context)
     try:
         step = _Step(model, context)
         step.warm_up(min(context, 3))
@@ -42,6 +43,18 @@ def trace_decoder(model: Any, context: int = 2048, max_prompt: int = 512) -> Gra
         graph = _traced(step, context, 1)  # it loops over the tokens in Python, as Mamba does
     declare_end_tokens(graph, model.generation_config.eos_token_id)
     return graph
+
+
+def _refuse_long_rotary(model: Any, context: int) -> None:
+    """A text that passes the original length changes all that a cache already holds."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):  # some families have one for each type of layer
+        is_long = isinstance(each, dict) and each.get("rope_type") == "longrope"
+        if is_long and context > (limit := each["original_max_position_embeddings"]):
+            raise LabError(
+                f"Long rotary (longrope) changes its factors after {limit} tokens, which a traced "
+                f"cache cannot follow. Use context={limit} or less, or lab.llama."
+            )
 
 
 def _traced(step: _Step, context: int, longest: int) -> Graph:
@@ -72,6 +85,10 @@ class _Step(torch.nn.Module):
         for layer in self.cache.layers:
             if isinstance(length := getattr(layer, "cumulative_length", None), torch.Tensor):
                 length.fill_(pos)
+            # Convolution and recurrent states have no positions, so a new text must clear them.
+            states = [state for name, state in vars(layer).items() if name.endswith("_states")]
+            for state in _tensors(states):
+                state.masked_fill_(torch.full((), pos, device=state.device) == 0, 0)
         result = self.model(tokens, use_cache=True, logits_to_keep=1, **{self.keyword: self.cache})
         return result.logits[:, -1]
 
@@ -86,7 +103,9 @@ class _Step(torch.nn.Module):
         tolerance = max(1e-3, 16 * torch.finfo(self.model.dtype).eps)
         if (stepped - whole).float().norm() > tolerance * whole.float().norm():
             raise LabError("its logits in steps differ from those of one pass")
-        for layer in self.cache.layers:
-            for tensor in tree_leaves(vars(layer)):
-                if isinstance(tensor, torch.Tensor):
-                    tensor.zero_()
+        for tensor in _tensors([vars(layer) for layer in self.cache.layers]):
+            tensor.zero_()
+
+
+def _tensors(nested: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]

@@ -157,10 +157,18 @@ def test_other_families_are_traced(model_type, fields, storage):
         lab.llama(model.config)
     program = on_vulkan(lab.trace_decoder(model, context=16, max_prompt=7), storage=storage)
     assert_same_logits(program, model, lengths=(7, 1, 6, 1))
+    assert_same_logits(program, model, lengths=(1, 2))  # a new text, with no reset
     # The prompt takes two calls, and the text ends when the cache is full.
     prompt = TOKENS[:, 3:12]
     pieces = lab.generate(program, Numbers(), Numbers().decode(prompt[0].tolist()))
     assert list(map(int, pieces)) == model.generate(prompt, max_new_tokens=8)[0, 9:].tolist()
+
+
+def test_long_rotary_is_traced_only_within_its_original_length():
+    model = random_model("phi3", **LONG_ROPE, original_max_position_embeddings=16)
+    with pytest.raises(lab.LabError, match="longrope.*context=16"):
+        lab.trace_decoder(model, context=17)
+    assert_same_logits(on_vulkan(lab.trace_decoder(model, 16, 7)), model, lengths=(7, 1))
 
 
 def test_a_model_that_ignores_its_cache_is_refused():
