@@ -16,7 +16,7 @@ from .compiler.passes import all_rules
 from .display import cards
 from .display.drawing import draw
 from .display.style import BLUE, ORANGE
-from .gpu.adapter import adapters
+from .gpu.adapter import DeviceKind, adapters
 from .graph.arguments import Input
 from .graph.graph import Graph
 from .measure import tables
@@ -229,7 +229,7 @@ def rules() -> pd.DataFrame:
 class DeviceInfo:
     index: int
     name: str
-    kind: str
+    kind: DeviceKind
     driver: str
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .api import NULL, VulkanError, chain, check, ffi, lib, struct, vk
 from .cache import pipeline_cache
@@ -74,7 +74,7 @@ class Pipeline(Owner):
         self,
         device: Device,
         source: str | bytes,
-        bindings: tuple[str, ...],
+        bindings: tuple[Literal["buffer", "image", "sampler", "uniform"], ...],
         robust: bool,
         interface: Interface = GENERATED,
     ) -> None:

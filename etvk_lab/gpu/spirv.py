@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -54,6 +54,8 @@ _ARITHMETIC: dict[int, Callable[[int, int], int]] = {
 }
 HEADER_WORDS = 5
 _TEXELS = {1: "float32", 2: "float16", 21: "int32", 23: "int8", 32: "uint8"}
+ResourceKind = Literal["buffer", "image", "sampler", "other"]
+"""The lab cannot bind an "other"."""
 
 
 class Resource(NamedTuple):
@@ -61,8 +63,7 @@ class Resource(NamedTuple):
 
     name: str
     slot: int
-    kind: str
-    """One of "buffer", "image" and "sampler"; or "other", which the lab cannot bind."""
+    kind: ResourceKind
     element: str
     """As in "float16". A sampler reads any width, so its element is "float", "int" or "uint"."""
     readable: bool
@@ -213,7 +214,8 @@ class Module:
     def resource(self, variable: int, type_id: int) -> Resource:
         opcode, operands = self.types[type_id]
         decorations = self.decorations[variable] | self.decorations[type_id, 0]
-        kind, element = "other", ""
+        kind: ResourceKind = "other"
+        element = ""
         if opcode == Op.STRUCT:
             kind, element = "buffer", self.element(type_id)
         elif opcode == Op.IMAGE and operands[1] == _3D:
