@@ -42,5 +42,6 @@ def isolated(
         arguments = map_arguments(declare, with_sizes(node.arguments))
         labels = [value.name for value in node.outputs]
         graph.add_node(node.op, *node.op.split(arguments), node.name, labels)
+        graph.nodes[-1].module, graph.nodes[-1].line = node.module, node.line
     graph.output([graph[value.name] for value in nodes[-1].outputs if value.is_tensor])
     return graph

@@ -89,6 +89,16 @@ class Node:
     """The nodes that a rewrite replaced with this one."""
     new_symbols: tuple[Bounded, ...] = ()
     """The sizes and integers among its results that are known only once it has run."""
+    module: str = ""
+    """The path of the module that made the call, as in "encoder.layer.3.attention.query"."""
+    line: str = ""
+    """Where the user's code made it, as in "model.py:12"."""
+
+    def __post_init__(self) -> None:
+        # Most of a fusion's time goes to the part with the largest weight.
+        if self.parts and not (self.module or self.line):
+            main = max(self.parts, key=_weight_elements)
+            self.module, self.line = main.module, main.line
 
     @functools.cached_property
     def inputs(self) -> tuple[Value, ...]:
@@ -125,6 +135,10 @@ class Node:
         results = ", ".join(f"{value.name}: {value.type}" for value in self.outputs)
         call = f"{self.label}({', '.join(map(repr, shown.values()))})"
         return f"{results} = {call}" if results else call
+
+
+def _weight_elements(node: Node) -> int:
+    return sum(sizes.product(value.shape) for value in node.inputs if value.kind == "constant")
 
 
 class _Bare(str):

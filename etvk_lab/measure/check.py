@@ -67,6 +67,15 @@ class Check:
     left_out: int = 0
     """How many nodes could not be judged."""
 
+    def __post_init__(self) -> None:
+        """Every verdict that blames a node says where the model has it."""
+        table = self.table
+        blamed = table[(table["node"] == self.first_bad) | (table["fused_into"] == self.first_bad)]
+        for row in blamed[:1].itertuples():
+            place = ", ".join(filter(None, (row.module, row.line)))
+            if place and (sentence := f". {row.node} comes from {place}") not in self.problem:
+                object.__setattr__(self, "problem", self.problem.rstrip(".") + sentence)
+
     @property
     def ok(self) -> bool:
         return self.first_bad is None and not self.problem

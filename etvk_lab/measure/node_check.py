@@ -63,6 +63,8 @@ class Row:
     ok: bool = True
     note: str = ""
     fused_into: str = ""
+    module: str = ""
+    line: str = ""
 
 
 class NodeVerdict(NamedTuple):
@@ -177,7 +179,7 @@ class NodeCheck:
     def _row(self, step: Step) -> Row:
         node = step.node
         row = Row(node.name, node.op.name, "cpu" if node.name in self.seen.on_cpu else "vulkan")
-        row.fused_into = step.group
+        row.fused_into, row.module, row.line = step.group, node.module, node.line
         peaks = (largest_magnitude(tensor) for tensor in step.expected.values())
         row.peak = max((peak for peak in peaks if not math.isnan(peak)), default=math.nan)
         if step.found:

@@ -17,6 +17,7 @@ import torch
 
 from ..base import sizes
 from ..base.display_hook import display
+from ..base.errors import LabError
 from ..base.files import writing
 from ..gpu.commands import Commands
 from ..graph.arguments import Input
@@ -24,6 +25,7 @@ from ..runtime.calls import Call
 from ..runtime.executor import Executor
 from ..runtime.specialization import Specialization
 from .noise import Samples
+from .sources import with_sources
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -65,6 +67,15 @@ class Profile:
         """`table`, with each dispatch's `shader`."""
         known = len(self.shaders) == len(self.table)
         return self.table.assign(shader=list(self.shaders) if known else self.table["kernel"])
+
+    def by_module(self, depth: int | None = None) -> pd.DataFrame:
+        """Each module's time, slowest first. `depth` cuts the paths: 2 totals "layers.0"."""
+        if depth is not None and not (isinstance(depth, int) and depth > 0):
+            raise LabError(f"depth must be a positive int, or None for whole paths; got {depth!r}.")
+        paths = self.table["module"].map(lambda path: ".".join(path.split(".")[:depth]))
+        totals = self.table.groupby(paths)["us"].agg(us="sum", dispatches="size").reset_index()
+        totals["share"] = totals["us"] / totals["us"].sum()
+        return totals.sort_values("us", ascending=False, ignore_index=True)
 
     def plot(self, ax: Axes | None = None) -> Figure:
         return display("plots").plot_profile(self, ax)
@@ -235,6 +246,7 @@ def profile(executor: Executor, inputs: Sequence[Input]) -> Profile:
     table.insert(2, "us", microseconds)
     table.insert(3, "gb_per_s", table["bytes"] / table["us"] / 1000)
     table.insert(4, "gflop_per_s", table["flops"] / table["us"] / 1000)
+    table = with_sources(table, [*executor.partition.original.nodes, *executor.graph.nodes])
     device = executor.device.adapter.label
     shaders = tuple(dispatch.shader_name for dispatch in specialization.dispatches)
     times = (*median_and_spread(gpu), *median_and_spread(wall))

@@ -92,7 +92,19 @@ def llama(
             is_long = sizes.minimum(sizes.maximum(excess, 0), 1)
             x = graph.op("narrow", x, 0, is_long, 1, name="short_or_long")
         graph.output(parts.logits(parts.norm(x, "norm"), tables[1]))
+    for node in graph.nodes:
+        node.module = _module_of(node.name)
     return graph
+
+
+def _module_of(node: str) -> str:
+    """The path that transformers has for a node, below its `model`."""
+    if node.endswith(("_proj", "norm", "lm_head")):
+        return node
+    layer, _, step = node.rpartition(".")
+    if not layer or step.endswith("_add"):
+        return layer or {"embedding": "embed_tokens"}.get(step, "")
+    return f"{layer}.self_attn" if step.endswith(("_view", "rotary", "sdpa")) else f"{layer}.mlp"
 
 
 class _Parts:

@@ -113,6 +113,13 @@ def test_text_that_is_code_is_refused(write, entries, key, value):
     assert not os.path.exists("ran")
 
 
+@pytest.mark.parametrize("key", ["expr_str", "name", "as_int"])
+def test_code_cannot_pose_as_a_string_argument(write, entries, key):
+    with pytest.raises(lab.LabError):
+        lab.load(write({GRAPH: with_field(entries[GRAPH], key, {"as_string": CODE})}))
+    assert not os.path.exists("ran")
+
+
 def test_compiled_code_and_other_programs_are_not_read(write, entries):
     others = {
         "data/aotinductor/model/model.so": b"not a library",

@@ -29,6 +29,7 @@ from ...importers.pte.files import Body, Call, DelegateCall, ForeignCall, Member
 from ...importers.pte.flat import INT, READ_ERRORS, ULONG, Damaged, Table, part
 from ...importers.pte.mapping import File
 from ...measure.profile import Profile, median_and_spread
+from ...measure.sources import with_sources
 from ..pte.to_pte import Model, open_method
 
 _STAGING = re.compile(r"^nchw_to_|_to_nchw")
@@ -155,6 +156,7 @@ def profile_of(
     gpu = events.groupby("run")["us"].sum()[chosen].to_numpy() / 1000
     wall = [next(e.us for e in runs[run] if e.name == "Method::execute") / 1000 for run in chosen]
     table = _table([rows[run] for run in chosen], method.graph, numbers)
+    table = with_sources(table, method.graph.nodes)
     times = (*median_and_spread(gpu), *median_and_spread(np.array(wall)))
     return DumpProfile(*times, table, device, dict(numbers or {}), events=events)
 

@@ -35,6 +35,8 @@ class NodeEntry(TypedDict):
     op: str
     arguments: dict[str, Any]
     results: NotRequired[list[str]]
+    module: NotRequired[str]
+    line: NotRequired[str]
 
 
 class Description(TypedDict):
@@ -94,7 +96,10 @@ def _describe_node(node: Node) -> NodeEntry:
     except LabError as error:
         raise LabError(f"{node.name}: {error}") from error
     results = [value.name for value in node.outputs]
-    return {"name": node.name, "op": node.op.name, "arguments": arguments, "results": results}
+    entry = NodeEntry(name=node.name, op=node.op.name, arguments=arguments, results=results)
+    if node.module or node.line:
+        entry["module"], entry["line"] = node.module, node.line
+    return entry
 
 
 def populate(
@@ -172,6 +177,8 @@ def _add_node(graph: BaseGraph, entry: NodeEntry) -> None:
     except LabError as error:
         raise LabError(f"{name}: {error}") from error
     graph.add_node(op, *op.split(arguments), name, entry.get("results", ()))
+    node = graph.nodes[-1]
+    node.module, node.line = str(entry.get("module", "")), str(entry.get("line", ""))
 
 
 def find_op(name: str) -> Op:

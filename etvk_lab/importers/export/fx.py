@@ -27,6 +27,7 @@ from ...ops.scalars import ITEM, SELECT_AS_SYMINT, as_integer
 from .guards import Assumptions, require
 from .numbers import Numbers
 from .placeholders import Example, declare_inputs
+from .sources import source_of
 
 aten = torch.ops.aten
 _IDENTITIES = {aten.alias, aten.detach, aten.detach_, aten.lift_fresh_copy, aten.lift_fresh}
@@ -137,13 +138,16 @@ class _Importer:
             elif node.op == "get_attr":
                 values[node] = operator.attrgetter(node.target)(module)
             else:
-                self._name = node.name
+                self._name, first = node.name, len(self.graph.nodes)
                 try:
                     values[node] = with_sizes(self._call(node, args, kwargs))
                 except LabError as error:
                     named = str(error).startswith(node.name)
                     text = f"{'' if named else f'{node.name}: '}{str(error).rstrip('.')}."
                     raise LabError(text) from error.__cause__
+                for added in self.graph.nodes[first:]:
+                    if not (added.module or added.line):  # those of a subgraph have their own
+                        added.module, added.line = source_of(node)
             if isinstance(values[node], Value) and values[node] in self.writable:
                 self._readers[values[node]].update(node.users)
 

@@ -22,7 +22,7 @@ SMALL_BYTES = 1 << 16
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 SEQUENCES = (list, collections.deque, set, bytearray)
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
+INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
 # Their objects hold no state of a model's, and other threads may be changing them.
 _STATELESS = {
     *("builtins", "abc", "typing", "types", "enum", "dataclasses", "functools", "operator"),
@@ -125,7 +125,7 @@ def walk(roots: Mapping[str, Any]) -> Iterator[tuple[Holder, dict[Any, Any]]]:
     yield Holder("", roots), dict(roots)
     while queue:
         name, item = queue.popleft()
-        if id(item) in seen or _package(type(item).__module__) == "etvk_lab":
+        if id(item) in seen:
             continue
         seen[id(item)] = item
         for holder in _holders("" if name == ROOT else name, item):
@@ -149,7 +149,7 @@ def _holders(name: str, item: Any) -> Iterator[Holder]:
         code = item.__code__
         for variable, cell in zip(code.co_freevars, item.__closure__ or (), strict=True):
             yield Holder(variable, cell, ["cell_contents"], "{}")
-        if not code.co_filename.startswith(_INSTALLED) and not is_closed(item.__module__):
+        if not code.co_filename.startswith(INSTALLED) and not is_closed(item.__module__):
             names = _global_names(code)
             yield Holder("", item.__globals__, names)
             for each in names:  # as in `settings.count += 1`
@@ -198,4 +198,4 @@ def is_closed(module: object) -> bool:
 
 def _is_users(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return not is_closed(module) and not file.startswith(_INSTALLED)
+    return not is_closed(module) and not file.startswith(INSTALLED)

@@ -27,6 +27,7 @@ from .probes import Compare, Probes
 from .pt2 import read_program
 from .rehearsal import TRACING, Rehearsal, TracedModel, rehearsed
 from .snapshot import Change, Snapshot, storage_key, storages, tensor_key
+from .sources import recording_lines
 from .wrapper import FlatModel, is_input, results_in
 
 _MAX_NAMES = 4
@@ -143,7 +144,7 @@ def _export(
     prepared, known = start.as_it_is(), storages(start.tensors)
     if changes:
         prepared.keep(x for x in Snapshot(flat.roots).tensors if storage_key(x) not in known)
-    with explained("trace the model", dynamic.reworded), AmendedCalls():
+    with explained("trace the model", dynamic.reworded), AmendedCalls(), recording_lines():
         program = torch.export.export(
             flat.module, tuple(flat.inputs), dynamic_shapes=dynamic.for_export, strict=False
         )
