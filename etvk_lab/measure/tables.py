@@ -16,6 +16,7 @@ from ..graph.graph import Graph
 from ..runtime.specialization import Specialization, group_counts
 from ..runtime.storage import Allocation
 from . import machine_code
+from .sources import with_sources
 
 SWEEP_TIMES = ("gpu_ms", "gpu_spread_ms", "wall_ms", "wall_spread_ms")
 _SWEEP_COUNTS = ("peak_bytes", "dispatches", "cpu_nodes")
@@ -34,7 +35,8 @@ def support_table(graph: Graph, reasons: Mapping[str, str]) -> pd.DataFrame:
         )
         for node in graph.nodes
     ]
-    return pd.DataFrame(rows, columns=["node", "op", "runs_on", "reason"])
+    table = pd.DataFrame(rows, columns=["node", "op", "runs_on", "reason"])
+    return with_sources(table, graph.nodes)
 
 
 def allocations(specialization: Specialization) -> Iterator[tuple[str, Tensor, Allocation, float]]:

@@ -69,7 +69,7 @@ def test_they_survive_files_which_name_no_folder(graph, tmp_path):
 
 def test_tables_and_totals(graph):
     program, modules = on_vulkan(graph), [node.module for node in graph.nodes]
-    assert list(program.check(X).table["module"]) == modules
+    assert list(program.support["module"]) == list(program.check(X).table["module"]) == modules
     profile = program.profile(X)
     assert {"0.query", "1.0.query"} <= set(profile.table["module"]) <= set(modules)
     totals = profile.by_module(depth=1)

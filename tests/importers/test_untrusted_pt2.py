@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import etvk_lab as lab
+from etvk_lab.cli import main
 
 GRAPH, WEIGHTS = "models/model.json", "data/weights/model_weights_config.json"
 
@@ -69,6 +70,14 @@ def test_a_pickled_weight_is_refused(write, entries):
     with pytest.raises(lab.LabError, match="pickle.*trusted=True"):
         lab.load(write(changed | {WEIGHTS: with_field(entries[WEIGHTS], "use_pickle", True)}))
     assert not os.path.exists("ran")
+
+
+def test_the_other_ways_to_open_a_file_refuse_it_too(write):
+    path = write({"data/sample_inputs/model.pt": saved(MakesFolder())})
+    for attempt in (lambda: lab.fits(path, "android-2025"), lambda: lab.Workbench().load(path)):
+        with pytest.raises(lab.LabError, match="trusted=True"):
+            attempt()
+    assert main(["profile", path]) != 0 and not os.path.exists("ran")
 
 
 def test_a_trusted_file_is_unpickled(write):

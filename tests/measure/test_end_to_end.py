@@ -136,19 +136,19 @@ def test_expected_outputs():
 
 
 def test_a_graph_that_is_not_its_module_fails():
-    with pytest.warns(UserWarning, match="length is 1"):
-        graph = lab.trace(
-            lambda x: -x if x.shape[0] > 1 else x * 1, torch.ones(3), {0: lab.Dim("S", max=9)}
-        )
+    def model(x):  # export's tensors are of another type, so it cannot see this branch
+        return x * 1 if type(x) is torch.Tensor and len(x) == 7 else -x
+
+    graph = lab.trace(model, torch.ones(3), {0: lab.Dim("S", max=9)})
     program, reports = on_vulkan(graph), []
     assert "match PyTorch and the traced module" in repr(program.check(torch.ones(2)))
-    thread = threading.Thread(target=lambda: reports.append(program.check(torch.ones(1))))
+    thread = threading.Thread(target=lambda: reports.append(program.check(torch.ones(7))))
     thread.start()
     thread.join()
-    for report in (program.check(torch.ones(1)), *reports):
+    for report in (program.check(torch.ones(7)), *reports):
         assert report.first_bad == "neg" and "differs from the traced module" in repr(report)
     graph.output(graph.op("exp", graph.outputs[0]))  # now it is the user's own graph
-    assert on_vulkan(graph).check(torch.ones(1)).compared_with == "PyTorch"
+    assert on_vulkan(graph).check(torch.ones(7)).compared_with == "PyTorch"
 
 
 def test_the_module_is_taken_as_it_was_traced():
