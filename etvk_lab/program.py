@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 import pandas as pd
 
 from .base.errors import FallbackWarning
-from .base.options import Options
+from .base.options import Options, over_saved
 from .base.text import counted
 from .compiler.passes import all_rules
 from .display import cards
@@ -172,7 +172,7 @@ def _show_rules(applied: dict[str, int]) -> str:
 def graph_options(graph: Graph, given: dict[str, Any]) -> Options:
     """The options that were given, over those that were saved with the graph."""
     saved = getattr(graph, "options", {})  # `partition` refuses what is not a graph
-    return Options.from_keywords({**saved, **given})
+    return Options.from_keywords(over_saved(saved, given))
 
 
 def compile(graph: Graph, **options: Any) -> Program:

@@ -142,7 +142,15 @@ class NodeCheck:
             if node.outputs and not node.mutated and seen.from_pytorch.keys() >= {*node.outputs}:
                 step.expected = {value: seen.from_pytorch[value] for value in node.outputs}
             elif node.mutated or node.defines_symbol or has_tensors(node):
-                step.expected = reference(node, step.operands(), seen.numbers)
+                try:
+                    step.expected = reference(node, step.operands(), seen.numbers)
+                except LabError:
+                    # An earlier node gave it what PyTorch refuses, such as an index out of range.
+                    if not self.exact_ends:
+                        raise
+                    written = (v for v in (*node.outputs, *node.mutated) if v.is_tensor)
+                    tensors |= {value: self.exact[node, value] for value in written}
+                    step.refused = True
             for value, expected in step.expected.items():
                 found = seen.stored.get((node.name, value))
                 if value in seen.from_pytorch:
@@ -173,6 +181,8 @@ class NodeCheck:
         left, still = step.verdict(without_rounding(step, found, self.seen.numbers))
         if still:
             return NodeVerdict(error, fault + _overflowed_input(step))
+        if error < step.tolerance:  # only some small elements differed
+            return NodeVerdict(error, "", excuse)
         self.excused.add(step)
         return NodeVerdict(left, "", f"differs by {error:.2g}, which rounding explains here")
 
@@ -182,7 +192,9 @@ class NodeCheck:
         row.fused_into, row.module, row.line = step.group, node.module, node.line
         peaks = (largest_magnitude(tensor) for tensor in step.expected.values())
         row.peak = max((peak for peak in peaks if not math.isnan(peak)), default=math.nan)
-        if step.found:
+        if step.refused:
+            row.note = "not judged: PyTorch refuses the inputs that it had"
+        elif step.found:
             row.own_error, fault, excuse = self.verdict(node, step.found)
             row.ok, row.note = not fault, fault or excuse
             pairs = ((x, self.exact.get((node, value))) for value, x in step.found.items())

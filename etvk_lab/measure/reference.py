@@ -105,6 +105,14 @@ class Step:
     """For inputs that were never stored, and so are PyTorch's, the steps that made them."""
     expected: Tensors = field(default_factory=dict)
     found: Tensors = field(default_factory=dict)
+    refused: bool = False
+    """Whether PyTorch fails on its inputs."""
+
+    @property
+    def tolerance(self) -> float:
+        """The error allowed in its results. Integers must be exact."""
+        limits = TOLERANCES | ({torch.float32: TOLERANCES[torch.float16]} if self.rounds else {})
+        return min(limits.get(value.dtype, 0) for value in self.expected)
 
     def operands(self) -> Tensors:
         constants = {v: v.data for v in self.node.inputs if v.kind == "constant"}
@@ -147,12 +155,11 @@ class Step:
 
 def without_rounding(step: Step, found: Tensors, numbers: Mapping[str, int]) -> Tensors:
     """What was found, with the expected number wherever rounding explains the difference."""
-    limit = max(TOLERANCES.get(torch.float16 if step.rounds else v.dtype, 0) for v in found)
     for thorough in (False, True):
         slack = _rounding_slack(step, numbers, thorough)
         nearer = {v: eased(x, step.expected[v].to(v.dtype), slack[v]) for v, x in found.items()}
         error, fault = step.verdict(nearer)
-        if not fault or error >= limit:  # more runs could excuse only stray elements
+        if not fault or error >= step.tolerance:  # more runs could excuse only stray elements
             break
     return nearer
 
