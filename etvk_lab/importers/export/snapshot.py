@@ -89,11 +89,8 @@ class Structure:
                 changes |= {c.place.name: c for c in self._changed_within([holder.thing])}
                 continue
             for key in before | now:
-                old, new = before.get(key, MISSING), now.get(key, MISSING)
-                if (
-                    old is not new
-                    and (change := Change(Place(holder, key), old, new)).writes() != []
-                ):
+                change = Change(Place(holder, key), before.get(key, MISSING), now.get(key, MISSING))
+                if change.old is not change.new and change.writes() != []:  # or else they are equal
                     changes[holder.label(key)] = change
         return list(changes.values())
 
