@@ -1,4 +1,4 @@
-"""Times the fusions of notebook 08 at a model's sizes, without Jupyter."""
+"""Times the fusions of notebook 12 at a model's sizes, without Jupyter."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-NOTEBOOK = Path(__file__).parent.parent / "notebooks" / "08-prototyping-a-fused-op.ipynb"
+NOTEBOOK = Path(__file__).parent.parent / "notebooks" / "12-prototyping-a-fused-op.ipynb"
 SHAPES = {
     "add_norm": lambda S: [(S, 4096), (S, 4096), 4096],
     "norm_rope": lambda S: [(1, S, 32, 128), (1, S, 8, 128), 128, 128, (S, 128), (S, 128)],

@@ -31,7 +31,7 @@ MISTAKES = {
         (", c % 4", "", "four numbers"),
         ("(C + 3)", "(channels + 3)", "NameError.*channels"),
     ],
-    "03": [
+    "05": [
         ("[*range(0, D, 2), *range(1, D, 2)]", "list(range(D))", r"x\[0\] and x\[8\]"),
         ("*range(0, D, 2), *range(1, D, 2)", "*range(1, D, 2), *range(0, D, 2)", "a and b of pair"),
         ("*range(0, D, 2), *range(1, D, 2)", "i // 2 + i % 2 * 8 for i in range(D)", "pair 0"),
@@ -39,7 +39,7 @@ MISTAKES = {
         (", *range(1, D, 2)", "", "each of 0 to 15"),
         ("[*range(0, D, 2), *range(1, D, 2)]", "2", "one flat list"),
     ],
-    "04": [
+    "06": [
         ("    starts =", "    return program(q, k, v, 0)\n    starts =", r"had \[12\] tokens"),
         ("    starts =", "    chunk = 1\n    starts =", r"should have \[5, 5, 2\]"),
         ("q.shape[1], chunk", "q.shape[1] - chunk + 1, chunk", r"had \[5, 5\] tokens"),
@@ -50,7 +50,7 @@ MISTAKES = {
         ("starts], 1)", "starts])", "RuntimeError"),
         ("v)), i)", "v)))", "missing.*pos"),
     ],
-    "05": [
+    "07": [
         ("-(-context // align) * align", "context", "context is padded too"),
         ("-(-context // align) * align", "(context // align) * align", "context is padded too"),
         ("-(-context // align) * align", "(context // align + 1) * align", "the compiler fits"),
@@ -61,7 +61,7 @@ MISTAKES = {
         ("align * 4", "align", "4 bytes each"),
         ("32 * ", "", "each head"),
     ],
-    "06": [
+    "10": [
         (", dtype=np.float32", "", "first one's dtype"),
         ("np.float32", "np.float16", "no longer"),
         ("np.float32", "np.int32", "no longer"),
@@ -70,7 +70,7 @@ MISTAKES = {
         ("    return g", "", "gives None"),
         ("8, dtype=np.float32)", "8).float()", "AttributeError"),
     ],
-    "07": [
+    "11": [
         (".abs()", "", "below zero"),
         (".abs().max()", ".max().abs()", "below zero"),
         ("65504", "100000", "largest half is 65504"),
@@ -83,7 +83,7 @@ MISTAKES = {
         (', "none"', "", "StopIteration"),
         (".max()", "", "RuntimeError"),
     ],
-    "08": [
+    "12": [
         ("gate * sigmoid(gate)", "sigmoid(gate)", "Both loops"),
         (
             "dot(gated(row, i), gated(row, i))",
@@ -102,13 +102,13 @@ MISTAKES = {
         ("* kv_heads", "* 2", "every KV head"),
         ("* context", "* tokens", "NameError"),
     ],
-    "10": [
+    "13": [
         ("total = 0.0;", "kept[x_columns], total = 0.0;", "cannot be exported"),
         ("total = 0.0;", "kept[2048], total = kept[x_columns - 1] = 0.0;", "its own arrays"),
         ("total / x_columns", "total", "is wrong at"),
         ("x - x.mean(-1, keepdim=True)", "x + 0", "change the GLSL"),
     ],
-    "11": [
+    "14": [
         ('events[~events["warm_up"]]', "events", "only in the warm-up"),
         (".sum()", ".max()", "may have several"),
         (".sum()", ".mean()", "may have several"),
@@ -128,8 +128,8 @@ def earlier_cells(number):
     names["D"] = 16
     if number == "01":
         names["trial"] = lab.Workbench(lab.llama_block())
-    if number == "04":
-        exec(next(c.source for c in cells_of("04") if "def attention" in c.source), names)
+    if number == "06":
+        exec(next(c.source for c in cells_of("06") if "def attention" in c.source), names)
     return names
 
 

@@ -71,7 +71,7 @@ def test_the_pte_notebook_runs_on_a_readers_own_file(name, beside, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     for suffix in filter(None, (".pte", beside)):
         shutil.copy(ROOT / "data" / "pte" / f"{name}{suffix}", f"mine{suffix}")
-    cells = nbformat.read(ROOT / "notebooks" / "07-your-own-pte.ipynb", 4).cells
+    cells = nbformat.read(ROOT / "notebooks" / "11-your-own-pte.ipynb", 4).cells
     code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
     code = re.sub(r"(?m)^path = .*", 'path = "mine.pte"', code)
     if beside == ".ptd":

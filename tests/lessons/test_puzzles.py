@@ -92,7 +92,7 @@ MISTAKES = {
 
 
 def starters():
-    cells = nbformat.read(ROOT / "notebooks" / "07b-your-first-shader.ipynb", 4).cells
+    cells = nbformat.read(ROOT / "notebooks" / "03-your-first-shader.ipynb", 4).cells
     found = (re.fullmatch(r"%%puzzle (\w+)\n(.*)", cell.source, re.DOTALL) for cell in cells)
     return dict(match.groups() for match in found if match)
 
