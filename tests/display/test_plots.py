@@ -101,7 +101,7 @@ def test_a_check_that_passes_still_shows_where_nan_began():
     graph = lab.Graph()
     graph.output(graph.op("log", graph.input("x", (8,)), name="culprit"))
     with lab.compile(graph) as program:
-        assert "first appears at culprit" in program.check(-torch.ones(8))._repr_html_()
+        assert "first appears at culprit" in program.check(torch.arange(8.0) - 3)._repr_html_()
 
 
 def test_saved_options_are_defaults(graph, tmp_path):

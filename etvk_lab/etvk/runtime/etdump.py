@@ -206,8 +206,8 @@ def _used_shares(graph: Graph, numbers: Mapping[str, int] | None) -> dict[str | 
             return 1
         return sizes.evaluate(size, numbers) / (sizes.largest(size) or 1)
 
-    shares = {node.name: share([*node.inputs, *node.outputs]) for node in graph.nodes}
-    return {None: share([*graph.inputs, *graph.outputs]), **shares}
+    shares: dict[str | None, float] = {None: share([*graph.inputs, *graph.outputs])}
+    return shares | {node.name: share([*node.inputs, *node.outputs]) for node in graph.nodes}
 
 
 def _rows(events: list[_Event], method: Method) -> list[_Row]:
