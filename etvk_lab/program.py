@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -189,6 +189,8 @@ def compile(graph: Graph, **options: Any) -> Program:
             FallbackWarning,
             stacklevel=2,
         )
+    for notice in executor.partition.unmatched:
+        warnings.warn(notice, stacklevel=2)
     return Program(executor)
 
 
@@ -199,15 +201,18 @@ class Rewrite:
     before: Graph
     after: Graph
     applied: dict[str, int]
+    unmatched: Sequence[str] = ()
+    """For each custom op in `fuse=` that matched nowhere, where its nearest match failed."""
 
     def __repr__(self) -> str:
-        return f"Before: {self.before!r}\n\nAfter {self.applied}: {self.after!r}"
+        graphs = [f"Before: {self.before!r}", f"After {self.applied}: {self.after!r}"]
+        return "\n\n".join([*graphs, *self.unmatched])
 
     def _repr_html_(self) -> str:
         graphs = {"Before": self.before, "After": self.after}
         return cards.card_html(
             f"{counted(len(self.before.nodes), 'node')} became {len(self.after.nodes):,}",
-            _show_rules(self.applied) or "No rule applied",
+            ". ".join([_show_rules(self.applied) or "No rule applied", *self.unmatched]),
             cards.pictures_html({caption: draw(graph) for caption, graph in graphs.items()}),
         )
 
@@ -216,7 +221,7 @@ def rewrite(graph: Graph, fuse: bool | Collection[str] | None = None, **options:
     """Show what the rewrite rules do to a graph. By default they are those of `compile`."""
     chosen = graph_options(graph, options if fuse is None else {"fuse": fuse, **options})
     split = partition_for_device(graph, chosen)
-    return Rewrite(split.original, split.graph, split.applied)
+    return Rewrite(split.original, split.graph, split.applied, split.unmatched)
 
 
 def rules() -> pd.DataFrame:

@@ -142,6 +142,7 @@ class Capabilities:
     """Whether a shader can then require a size."""
     device_scope: bool = False
     """Whether the device promises that one workgroup can pass data to another of its dispatch."""
+    max_texture_extent_2d: int = 4096
 
     @property
     def subgroup_range(self) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from .sizes import Dim
 
 Storage = Literal["buffer", "texture"]
 Packing = Literal["width", "height", "channels"]
+Precision = Literal["fp32", "fp16"]
 Int8Packing = Literal[
     "PACKED_INT8_4W4C",
     "PACKED_INT8_4H4W",
@@ -23,6 +24,7 @@ Int8Packing = Literal[
 ]
 STORAGES: tuple[Storage, ...] = get_args(Storage)
 PACKINGS: tuple[Packing, ...] = get_args(Packing)
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 INT8_PACKINGS: dict[Any, Packing] = {
     "PACKED_INT8_4W4C": "channels",
     "PACKED_INT8_4H4W": "width",

@@ -147,13 +147,14 @@ class _Accessors:
         c, h, w = (
             f"({at} >> 2)" if axis == packed else at for axis, at in enumerate((c, h, w), -3)
         )
-        depth = f"{n} * {literal(self.form.texels[1])} + {c}"
+        axes = self.form.dimensions
+        place = ", ".join((w, h, f"{n} * {literal(self.form.texels[1])} + {c}")[:axes])
         if self.binding.sampled:
-            declared = f"layout(binding = {self.number}) uniform {kind}sampler3D"
+            declared = f"layout(binding = {self.number}) uniform {kind}sampler{axes}D"
         else:
             layout = f"layout(binding = {self.number}, {self.texel_format})"
-            declared = f"{layout} uniform {self._qualifiers()}{kind}image3D"
-        texel = self._function("ivec3", "texel", [f"return ivec3({w}, {h}, {depth});"])
+            declared = f"{layout} uniform {self._qualifiers()}{kind}image{axes}D"
+        texel = self._function(f"ivec{axes}", "texel", [f"return ivec{axes}({place});"])
         return f"{declared} {self.name}_image;\n{texel}"
 
     def _fetch(self) -> str:

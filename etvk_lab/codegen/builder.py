@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -91,6 +91,7 @@ class Builder:
         layout: Layout = Layout(),
         exact: bool = False,
         note: str = "",
+        dimensions: Literal[2, 3] = 3,
     ) -> Tensor:
         """`exact` keeps fp32 under `precision="fp16"`."""
         shape = tuple(map(sizes.simplify, shape))
@@ -102,6 +103,7 @@ class Builder:
             "width" if layout.packing == "auto" else layout.packing,
             padding_multiples(shape, layout.pad),
             self.device,
+            dimensions,
         )
         return Tensor(name, form, role, "; ".join(filter(None, (note, reason))))
 

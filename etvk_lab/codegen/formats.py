@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -31,6 +31,8 @@ class Format:
     padded: Shape
     page_elements: int = 0
     """A buffer larger than one binding is cut into pages this long. 0 for any other."""
+    dimensions: Literal[2, 3] = 3
+    """Of a texture. Only ET-VK's templates ask for 2, which holds a width-packed matrix."""
 
     @property
     def is_texture(self) -> bool:
@@ -104,6 +106,7 @@ def choose_format(
     packing: Packing,
     multiples: tuple[int, ...],
     device: Capabilities,
+    dimensions: Literal[2, 3] = 3,
 ) -> tuple[Format, str]:
     """The format nearest to the one asked for, and a note on any difference."""
     padded = [
@@ -116,7 +119,7 @@ def choose_format(
     if storage == "texture":
         if len(shape) >= -form.packed_axis:
             padded[form.packed_axis] = sizes.round_up(padded[form.packed_axis], 4)
-        texture = replace(form, storage="texture", padded=tuple(padded))
+        texture = replace(form, storage="texture", padded=tuple(padded), dimensions=dimensions)
         reason = _why_not_a_texture(texture, device)
         if not reason:
             return texture, "; ".join(notes)
@@ -146,6 +149,7 @@ def _why_not_a_texture(form: Format, device: Capabilities) -> str:
     extents = tuple(map(sizes.largest, form.extents))
     if 0 in extents:
         return "it is empty"
-    if max(extents) > device.max_texture_extent:
-        return f"its extents {extents} pass the texture limit of {device.max_texture_extent}"
+    most = device.max_texture_extent if form.dimensions == 3 else device.max_texture_extent_2d
+    if max(extents) > most:
+        return f"its extents {extents} pass the texture limit of {most}"
     return ""

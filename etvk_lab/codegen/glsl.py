@@ -20,6 +20,7 @@ STORED = {
     torch.float16: ("float16_t", "f16vec4", "rgba16f"),
     torch.bfloat16: ("uint16_t", "u16vec4", "rgba16ui"),  # the upper half of a float's bits
     torch.int32: ("int", "ivec4", "rgba32i"),
+    torch.uint32: ("uint", "uvec4", "rgba32ui"),  # an int32's bits, for a template that asks
     torch.int64: ("int64_t", "i64vec4", ""),
     torch.int8: ("int8_t", "i8vec4", "rgba8i"),
     torch.uint8: ("uint8_t", "u8vec4", "rgba8ui"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,6 +33,8 @@ class Partition:
     unsupported: dict[Node, str]
     """The nodes of `graph` that run on the CPU, with the reason."""
     applied: dict[str, int]
+    unmatched: Sequence[str] = ()
+    """For each custom op in `fuse=` that matched nowhere, where its nearest match failed."""
     tuned: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
     """Custom ops' lowerings, as `Op.tuned` gave them for the runtime's device."""
     replacements: Replacements = ()
@@ -77,13 +79,15 @@ def partition(graph: Graph, options: Options, device: Capabilities) -> Partition
     _check_names(graph, options)
     _check_writes(graph)
     device = device.within(options.limits)
-    verdict = functools.cache(lambda node: unsupported_reason(node, device))
+    verdict = functools.cache(
+        lambda node: unsupported_reason(node, device, bool(options.precision))
+    )
     expanded, decomposition_reasons = expand(graph, verdict)
-    rewritten, applied = apply_rules(
+    rewritten, applied, unmatched = apply_rules(
         expanded,
         chosen_rules(options.fuse),
         pinned(graph, options),
-        lambda node: verdict(node) is None,
+        verdict,
         device,
     )
     unsupported = {
@@ -91,7 +95,8 @@ def partition(graph: Graph, options: Options, device: Capabilities) -> Partition
         for node in rewritten.nodes
         if (reason := verdict(node))
     }
-    return Partition(_snapshot(graph, expanded), rewritten, options, device, unsupported, applied)
+    original = _snapshot(graph, expanded)
+    return Partition(original, rewritten, options, device, unsupported, applied, unmatched)
 
 
 def _snapshot(graph: Graph, expanded: Graph) -> Graph:

@@ -129,17 +129,24 @@ def apply_rules(
     graph: Graph,
     rules: Sequence[Rule],
     keep: Collection[str],
-    supported: Callable[[Node], bool],
+    refusal: Callable[[Node], str | None],
     device: Capabilities,
-) -> tuple[Graph, dict[str, int]]:
-    """The rewritten graph, and how often each rule applied."""
-    rewriter = Rewriter(graph.pruned(), keep, supported, device)
+) -> tuple[Graph, dict[str, int], list[str]]:
+    """The rewritten graph, how often each rule applied, and why a custom op matched nowhere."""
+    rewriter = Rewriter(graph.pruned(), keep, refusal, device)
     counts: dict[str, int] = {}
+    unmatched: list[str] = []
+    called = {node.op.short_name for node in graph.nodes if node.op.example}
     for rule in rules:
+        rewriter.nearest_miss = None
         for node in _visit(rewriter, rule.backwards):
             if rule.apply(rewriter, node):
                 counts[rule.name] = counts.get(rule.name, 0) + 1
-    return rewriter.graph(), counts
+        if not rule.builtin and rule.name not in {*counts, *called}:
+            miss = rewriter.nearest_miss
+            why = f"The nearest {miss.reason}" if miss else "No node is like the function's last op"
+            unmatched.append(f"fuse= found no match for {rule.name}. {why}.")
+    return rewriter.graph(), counts, unmatched
 
 
 def _visit(graph: Rewriter, backwards: bool) -> Iterator[Node]:

@@ -29,6 +29,9 @@ def beyond_half(original: Graph, rewritten: Graph) -> frozenset[Value]:
     # Rounding the scales and bias of an int8 product would move many of its results by a level.
     for product in filter(None, map(int8_product_in, rewritten.nodes)):
         wide.update(v for v in product.inputs if (v.kind, v.dtype) == ("constant", torch.float32))
+    for node in rewritten.nodes:
+        if "fp16" not in node.op.features.precisions:
+            wide.update(v for v in (*node.inputs, *node.outputs) if v.dtype == torch.float32)
     for node in original.nodes:
         carries = node.op.features.input_dtypes == dtypes.ALL
         if carries and (_makes_mask(node) or not wide.isdisjoint(node.inputs)):

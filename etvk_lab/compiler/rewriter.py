@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..base.capabilities import Capabilities
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value, map_arguments
 from ..ops.registry import Op
+
+
+class Miss(NamedTuple):
+    progress: float
+    reason: str
 
 
 class Rewriter:
@@ -20,14 +25,16 @@ class Rewriter:
         self,
         graph: Graph,
         keep: Collection[str],
-        supported: Callable[[Node], bool],
+        refusal: Callable[[Node], str | None],
         device: Capabilities,
     ) -> None:
-        self._graph, self.supported, self.device = graph, supported, device
+        self._graph, self.refusal, self.device = graph, refusal, device
         self.outputs = list(graph.outputs)
         self.mutable = graph.written
         self.keep = keep
         """Names of values that must stay real tensors."""
+        self.nearest_miss: Miss | None = None
+        """How far the present rule's pattern has come without matching."""
         self.position: dict[Node, int] = {}
         self.at: dict[int, Node] = {}
         self.producer: dict[Value, Node] = {}
@@ -41,6 +48,13 @@ class Rewriter:
 
     def graph(self) -> Graph:
         return self._graph.derive(self.nodes, self.outputs).pruned()
+
+    def supported(self, node: Node) -> bool:
+        return self.refusal(node) is None
+
+    def missed(self, progress: float, reason: str) -> None:
+        if self.nearest_miss is None or progress > self.nearest_miss.progress:
+            self.nearest_miss = Miss(progress, reason)
 
     def _insert(self, node: Node, position: int) -> None:
         self.position[node], self.at[position] = position, node

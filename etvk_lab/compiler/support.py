@@ -15,22 +15,30 @@ from ..ops.scalars import on_host
 MAX_RANK = 8
 
 
-def unsupported_reason(node: Node, device: Capabilities) -> str | None:
-    """Why the node runs on the CPU, or None. The checks are dtype, arguments, rank and resize."""
+def unsupported_reason(node: Node, device: Capabilities, half: bool = False) -> str | None:
+    """Why the node runs on the CPU, or None. The checks are dtype, arguments, rank and resize.
+
+    `half` tells whether float32 tensors are kept as halves.
+    """
     if node.op.lower is None:
         if node.defines_symbol and node.outputs[0].is_tensor:
             return "the shape of its result depends on the data, so the host must wait for it"
         return node.op.unsupported_reason
     if node.op.lower is on_host:
         return None
-    return next(_reasons(node, device), None)
+    return next(_reasons(node, device, half), None)
 
 
-def _reasons(node: Node, device: Capabilities) -> Iterator[str]:
+def _reasons(node: Node, device: Capabilities, half: bool) -> Iterator[str]:
     features = node.op.features
     inputs, outputs = ([v for v in values if v.is_tensor] for values in (node.inputs, node.outputs))
     yield from _dtype_reasons("input", inputs, features.input_dtypes, device)
     yield from _dtype_reasons("output", outputs, features.output_dtypes, device)
+    if "fp32" not in features.precisions:
+        if not device.fp16:
+            yield "its shader takes only fp16, which the device lacks"
+        elif not half and any(value.dtype == torch.float32 for value in (*inputs, *outputs)):
+            yield 'its shader takes only fp16; compile with precision="fp16"'
     if features.check and (reason := features.check(*node.op.gather(with_sizes(node.arguments)))):
         yield reason
     places = [

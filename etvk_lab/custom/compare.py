@@ -27,7 +27,7 @@ def compare(
     options: Options,
     verification: Verification,
 ) -> Comparison:
-    inputs = [arguments[name] for name in kernel.reference.tensors]
+    inputs = kernel.inputs(arguments)
     rows: dict[str, tuple[Any, ...]] = {}
 
     def measure(label: str, graph: Any, fuse: bool) -> None:
@@ -39,7 +39,7 @@ def compare(
     note = ""
     if verification.ok:
         try:
-            plain = traced(kernel.reference, arguments)
+            plain = traced(kernel.reference, arguments, kernel.prepack)
             measure(UNFUSED, plain, False)
             measure(BUILT_IN, plain, True)
         except LabError as error:

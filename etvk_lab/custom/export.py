@@ -21,6 +21,7 @@ from ..runtime.planning import lower_for_device, partition_for_device, require_v
 from ..runtime.specialization import group_counts
 from .export_folder import RECORD
 from .kernel import Kernel
+from .operands import packed
 from .reference import Arguments
 from .trials import one_node
 
@@ -35,7 +36,7 @@ def dispatches(
     found = [d for d in lower_for_device(split, {}, {}).dispatches if d.kernel == kernel.name]
     if not found:
         raise LabError(f"{kernel.name} has no shader for these arguments: it launches no thread.")
-    names = {value.name: value.name for value in graph.inputs}
+    names = {name: name for name in kernel.reference.tensors}
     return found, names | {v.name: n for v, n in zip(graph.outputs, kernel.outputs, strict=True)}
 
 
@@ -90,6 +91,8 @@ def variant_files(
         files[f"{stem}.spv"] = compile_glsl(dispatch.shader.source, adapter.version)
         files[f"{stem}.json"] = json.dumps(table, indent=2).encode()
     tensors = {f"input_{name}": arguments[name] for name in reference.tensors}
+    for name, pack in kernel.prepack.items():  # the shader's binding holds the packed weight
+        tensors[f"input_{name}"] = packed(name, pack, arguments[name])
     for name, result in zip(kernel.outputs, reference.expected(arguments), strict=True):
         tensors[f"expected_{name}"] = result
     vectors = io.BytesIO()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -22,22 +22,24 @@ from .reference import Arguments, Reference
 _MAX_PATHS = 4096
 
 
-def traced(reference: Reference, arguments: Arguments) -> Graph:
-    """The function as plain nodes. Its inputs are the tensors, and its numbers are fixed."""
+def traced(reference: Reference, arguments: Arguments, constants: Collection[str] = ()) -> Graph:
+    """The function as plain nodes. Its numbers are fixed, and its other tensors are the inputs."""
     from ..importers.export.trace import trace
 
+    inputs = [name for name in reference.tensors if name not in constants]
+
     def function(*tensors: torch.Tensor) -> Any:
-        return reference.function(**arguments | dict(zip(reference.tensors, tensors, strict=True)))
+        return reference.function(**arguments | dict(zip(inputs, tensors, strict=True)))
 
     # torch.export takes one tensor that is given twice to be one input.
-    return trace(function, [torch.empty_like(arguments[name]) for name in reference.tensors])
+    return trace(function, [torch.empty_like(arguments[name]) for name in inputs])
 
 
 def _normalised(reference: Reference, arguments: Arguments) -> Graph:
     return rewrite(traced(reference, arguments), False).after
 
 
-def _pattern(reference: Reference, op: Op) -> Pattern:
+def _pattern(reference: Reference, op: Op, prepacked: Collection[str]) -> Pattern:
     if reference.mutates:
         raise LabError(f"fuse= cannot search for {reference}, which writes in place. Call it.")
     # Unlikely values stand for the floats, so that they can be told from the function's own.
@@ -75,6 +77,9 @@ def _pattern(reference: Reference, op: Op) -> Pattern:
 
     def build(graph: Graph, /, **found: Any) -> Any:
         named = {names.get(key) or key.removeprefix("="): value for key, value in found.items()}
+        for name in prepacked:
+            if named[name].kind != "constant":
+                raise LabError(f"prepack= needs a constant for {name!r}, not {named[name].name!r}")
         args, kwargs = reference.call_form(named)
         return graph.op(op, *args, **kwargs)
 
@@ -88,9 +93,9 @@ def _pattern(reference: Reference, op: Op) -> Pattern:
     )
 
 
-def fusion_rule(reference: Reference, op: Op) -> Rule:
+def fusion_rule(reference: Reference, op: Op, prepacked: Collection[str]) -> Rule:
     """Nothing is traced until `fuse=` first names the rule."""
-    pattern: Callable[[], Pattern] = functools.cache(lambda: _pattern(reference, op))
+    pattern: Callable[[], Pattern] = functools.cache(lambda: _pattern(reference, op, prepacked))
 
     def apply(graph: Rewriter, node: Node) -> Node | None:
         return replace_match(graph, pattern(), node)

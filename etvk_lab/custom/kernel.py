@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import sympy
 import torch
@@ -16,44 +16,31 @@ import torch
 from ..base import dtypes, sizes
 from ..base.capabilities import Capabilities
 from ..base.errors import LabError
+from ..base.options import PRECISIONS, STORAGES, Layout, Options, Packing
 from ..base.sizes import Shape, Size
 from ..codegen import glsl
 from ..codegen.accessors import Binding
 from ..codegen.bodies import shader_file
-from ..codegen.builder import Builder
+from ..codegen.builder import Builder, is_constant
 from ..codegen.dispatch import Report
 from ..codegen.source import Frame
 from ..codegen.thread_order import each_broadcast
 from ..codegen.user_glsl import Body
 from ..codegen.views import View
+from ..gpu.device import open_device
 from ..graph.inference import infer
-from ..graph.nodes import Value
+from ..graph.nodes import Value, leaves
 from ..measure.op_reports import Constants
 from ..ops.registry import Need, Op, OpFeatures
-from . import autotune_cache, diagnosis, language, launch
+from . import autotune_cache, diagnosis, language, launch, operands
 from .bodies import UserProgram, UserStatement
-from .reference import Reference, common_shape, flattened
+from .operands import DoesNotFit
+from .reference import Arguments, Reference, common_shape, flattened
 
 NAMESPACE, OVERLOAD = "custom", "glsl"
 STRAY = "an index lies outside a tensor that the shader stores to, or outside one of its own arrays"
 _WORKGROUP_SIZES = (256, 32, 64, 128, 512, 1024)
-_RESERVED = ("GLOBAL", "GROUP", "INFINITY", "NAN", "SUBGROUP_SIZE", "THREAD")
-
-
-def _search_space(tune: object) -> dict[str, list[Any]]:
-    if not isinstance(tune, Mapping):
-        raise LabError(f"tune= maps names to values, as in {{'TILE': [4, 8]}}; got {tune!r}.")
-    space = {}
-    for name, given in tune.items():
-        if not re.fullmatch(r"[A-Z][A-Z0-9]*(_[A-Z0-9]+)*", str(name)) or name in _RESERVED:
-            raise LabError(
-                f"tune= cannot define {name!r}. Use capitals, and none of {', '.join(_RESERVED)}."
-            )
-        values = list(given) if isinstance(given, Iterable) else [given]
-        if not values or not all(isinstance(value, int | float) for value in values):
-            raise LabError(f"tune= needs one or more numbers for {name}; got {given!r}.")
-        space[name] = list(dict.fromkeys(values))
-    return space
+_FLOATS = {"fp32": torch.float32, "fp16": torch.float16}
 
 
 def _accepted(tensors: Iterable[torch.Tensor], code: str) -> tuple[frozenset[torch.dtype], ...]:
@@ -99,12 +86,26 @@ class Lowering:
 
     kernel: Kernel
     constants: Constants
+    only_in: str | None = None
+    """The one layout that the constants are for, if they are wrong in some other."""
 
     def __call__(self, build: Builder, out: Any, *arguments: Any) -> None:
-        self.kernel.lower(build, dict(self.constants), out, arguments)
+        constants = self.constants
+        if self.only_in:
+            forms = [own.format for own in leaves((out, arguments)) if isinstance(own, View)]
+            first = forms[0]
+            actual = replace(
+                build.options, storage=first.storage, packing=first.packing, precision=None
+            )
+            if self.kernel.layout(actual, (form.stored for form in forms)) != self.only_in:
+                constants = self.kernel.variants[0]
+        self.kernel.lower(build, dict(constants), out, arguments)
 
 
 class Kernel:
+    packing: Packing | Literal["auto"] = "auto"
+    """The packed dim that needs no conversion, if the shader has one."""
+
     def __init__(
         self,
         reference: Reference,
@@ -114,13 +115,21 @@ class Kernel:
         workgroup: Any = None,
         tune: object = None,
         outputs: Sequence[str] | str | None = None,
+        storages: object = None,
+        precisions: object = None,
+        prepack: object = None,
     ) -> None:
+        self.storages = operands.subset("storages=", storages, STORAGES)
+        self.precisions = operands.subset("precisions=", precisions, PRECISIONS)
+        self.prepack = {} if prepack is None else operands.checked_prepack(prepack, reference)
         self.reference, self.body, self.elementwise = reference, body, elementwise
         self.name, self.threads, self.workgroup = reference.name, threads, workgroup
         if elementwise and (threads, workgroup) != (None, None):
             raise LabError(f"{self.name}: threads= and workgroup= go with glsl=, not elementwise=.")
+        if elementwise and self.prepack:
+            raise LabError(f"{self.name}: prepack= goes with glsl= or template=, not elementwise=.")
         default = {"THREADS": _WORKGROUP_SIZES} if workgroup is None else {}
-        self.space = _search_space(tune or default)
+        self.space = launch.search_space(tune or default)
         if workgroup is not None and "THREADS" in self.space:
             raise LabError(f"{self.name}: THREADS is the workgroup's size. Give it or workgroup=.")
         count = reference.returned
@@ -134,6 +143,33 @@ class Kernel:
                 f"{self.outputs}. Each needs a name that no argument has: give outputs=(...)."
             )
         self.outputs += reference.mutates
+
+    def inputs(self, arguments: Arguments) -> list[torch.Tensor]:
+        """The tensors that a call passes. A weight that is prepacked is part of the graph."""
+        return [arguments[name] for name in self.reference.tensors if name not in self.prepack]
+
+    # Layouts
+
+    def fitted(self, options: Options) -> Options:
+        """The nearest options under which the op runs with no conversion."""
+        storage, weights = options.storage, options.weight_storage
+        if len(self.storages) == 1:
+            storage = weights = self.storages[0]
+        halves = "fp16" in self.precisions and (options.precision or "fp32" not in self.precisions)
+        return replace(
+            options,
+            storage=storage,
+            weight_storage=weights if self.prepack else "buffer",
+            packing=self.packing if options.packing == "auto" else options.packing,
+            precision="fp16" if halves else None,
+        )
+
+    def layout(self, options: Options, held: Iterable[object]) -> str:
+        """The name of the layout in which it runs, on tensors of the dtypes `held`."""
+        halves = options.precision or torch.float16 in held
+        return operands.layout_name(
+            self.fitted(replace(options, precision="fp16" if halves else None))
+        )
 
     # Constants
 
@@ -156,13 +192,26 @@ class Kernel:
             numbers = [item for item in code.co_consts if isinstance(item, int | float)]
             return code.co_code, code.co_names, numbers
 
-        settings = (self.reference.function, self.threads, self.workgroup, *self._fingerprint())
-        return repr((self.name, self.body.text, self.space, [*map(text, settings)]))
+        launched = (self.threads, self.workgroup, *self.prepack.values(), *self._fingerprint())
+        settings = (self.reference.function, *launched)
+        # Tuning checked the constants only for what the op then took.
+        taken = (self.storages, self.precisions, self.reference.values)
+        return repr((self.name, self.body.text, self.space, taken, [*map(text, settings)]))
 
-    def constants(self, device: str) -> Constants:
-        """The constants that tuning chose on the device, or else the first value of each."""
-        tuned, variants = autotune_cache.recall(self.identity, device), self.variants
-        return variants[variants.index(tuned) if tuned in variants else 0]
+    def tuned(self, device: str) -> tuple[Constants, str | None]:
+        """The constants that tuning chose on the device, or else the first value of each.
+
+        With them comes the one layout that they are for, if they are wrong in some other.
+        """
+        stored, variants = autotune_cache.recall(self.identity, device), self.variants
+        chosen = dict(stored) if isinstance(stored, dict) else {}
+        only_in = chosen.pop("only_in", None)
+        return variants[variants.index(chosen) if chosen in variants else 0], only_in
+
+    def constants(self, options: Options, arguments: Arguments) -> Constants:
+        constants, only_in = self.tuned(open_device(options.device).adapter.label)
+        held = (arguments[name].dtype for name in self.reference.tensors)
+        return constants if only_in in (None, self.layout(options, held)) else self.variants[0]
 
     # The op
 
@@ -171,14 +220,16 @@ class Kernel:
         features = OpFeatures(
             _accepted((reference.example[name] for name in reference.tensors), self.body.code),
             _accepted(reference.results[: reference.returned], self.body.code),
+            input_storage=frozenset(self.storages),
+            output_storage=frozenset(self.storages),
+            precisions=frozenset(self.precisions),
             supports_highdim=True,
             check=self._unsupported_reason,
         )
 
         def tuned(device: str) -> Lowering:
-            return Lowering(
-                self._as_now(), self.constants(device) if constants is None else constants
-            )
+            chosen = self.tuned(device) if constants is None else (constants, None)
+            return Lowering(self._as_now(), *chosen)
 
         name = f"{NAMESPACE}.{self.name}.{OVERLOAD}"
         fields |= {"tuned": tuned, "example": reference.example, "mutates": reference.mutates}
@@ -220,12 +271,32 @@ class Kernel:
         results = dict(zip(self.outputs, out if isinstance(out, tuple) else [out], strict=False))
         if re.search(r"subgroup[A-Z]|gl_Subgroup", self.body.code) and not build.device.subgroups:
             raise LabError("The device lacks subgroup operations. cluster_sum works without them.")
+        given = tensors | results
+        for name, view in given.items():
+            if view.format.storage not in self.storages and not is_constant(view) and view.numel:
+                raise DoesNotFit(
+                    f"storages= asks for a texture, and {name!r} is {view.tensor.note}."
+                )
+        floats = _FLOATS[self.precisions[0]] if len(self.precisions) == 1 else None
+        views = {
+            name: view
+            if name in self.prepack
+            else operands.in_precision(build, name, view, floats, name in tensors)
+            for name, view in given.items()
+        }
+        tensors, results = ({name: views[name] for name in group} for group in (tensors, results))
         if self.elementwise:
             self._each_element(build, tensors, results, self._literals(scalars), constants)
-            return
-        for name, (wide, flat, final) in self._framing(tensors, scalars).items():
-            tensors[name] = tensors[name].broadcast(*wide).reshape(*flat).broadcast(*final)
-        self._dispatch(build, tensors | results, scalars, constants)
+        else:
+            for name, (wide, flat, final) in self._framing(tensors, scalars).items():
+                tensors[name] = tensors[name].broadcast(*wide).reshape(*flat).broadcast(*final)
+            layout = Layout(self.fitted(build.options).weight_storage)
+            for name, pack in self.prepack.items():
+                tensors[name] = operands.prepacked(build, name, tensors[name], pack, layout, floats)
+            self._dispatch(build, tensors | results, scalars, constants)
+        for name in self.outputs:
+            if views[name] is not given[name]:
+                operands.transfer(build, given[name], views[name])
 
     def _literals(self, scalars: Mapping[str, Any]) -> dict[str, str]:
         return {
@@ -249,7 +320,7 @@ class Kernel:
             }
         outputs = {**outputs, **changed}
         types = {name: glsl.value_type(view.dtype) for name, view in outputs.items()}
-        operands = {language.variable(name): view for name, view in tensors.items()}
+        variables = {language.variable(name): view for name, view in tensors.items()}
         for name, out in outputs.items():
             if common_shape([view.shape for view in tensors.values()]) != out.shape:
                 raise LabError(
@@ -259,7 +330,7 @@ class Kernel:
             code = language.statement(self.body, tensors, types, name, numbers, constants)
             body = UserStatement("pointwise", original=self.body).with_constants(statement=code)
             report = Report(kernel=self.name, flops=out.numel)
-            each_broadcast(build, body, operands, out, report, threads)
+            each_broadcast(build, body, variables, out, report, threads)
         for name, view in changed.items():
             if view is not tensors[name]:
                 build.convert(tensors[name], view)

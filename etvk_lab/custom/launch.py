@@ -1,15 +1,34 @@
-"""What `threads=`, `workgroup=` and `bind=` are given, and what they may return."""
+"""The values of `tune=`; what `threads=`, `workgroup=` and `bind=` are given, and may return."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..base import sizes
 from ..base.errors import LabError
 from ..base.sizes import Shape, Size
+
+_RESERVED = ("GLOBAL", "GROUP", "INFINITY", "NAN", "SUBGROUP_SIZE", "THREAD")
+
+
+def search_space(tune: object) -> dict[str, list[Any]]:
+    if not isinstance(tune, Mapping):
+        raise LabError(f"tune= maps names to values, as in {{'TILE': [4, 8]}}; got {tune!r}.")
+    space = {}
+    for name, given in tune.items():
+        if not re.fullmatch(r"[A-Z][A-Z0-9]*(_[A-Z0-9]+)*", str(name)) or name in _RESERVED:
+            raise LabError(
+                f"tune= cannot define {name!r}. Use capitals, and none of {', '.join(_RESERVED)}."
+            )
+        values = list(given) if isinstance(given, Iterable) else [given]
+        if not values or not all(isinstance(value, int | float) for value in values):
+            raise LabError(f"tune= needs one or more numbers for {name}; got {given!r}.")
+        space[name] = list(dict.fromkeys(values))
+    return space
 
 
 @dataclass(frozen=True)

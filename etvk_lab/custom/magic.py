@@ -12,8 +12,9 @@ from ..codegen.user_glsl import Body
 from ..measure.op_reports import Verification
 from .op import CustomOp, define
 
-_KEYWORDS = ("threads", "workgroup", "tune", "example", "outputs", "mutates")
 _LAUNCH = ("threads", "workgroup")
+_TENSORS = ("example", "outputs", "mutates", "prepack", "storages", "precisions", "values")
+_KEYWORDS = (*_LAUNCH, "tune", *_TENSORS)
 # Any one of these shows that a body does its own indexing, so a typo in another changes nothing.
 _INDEXING = re.compile(
     r"_(load|store)4?\s*\(|\bout\d*_\w+\s*\(|\b(GLOBAL|GROUP|THREAD|gl_\w+ID|void\s+main)\b"

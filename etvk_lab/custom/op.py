@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,10 @@ from torch.utils._pytree import tree_map_only
 from ..base.display_hook import interactive_shell
 from ..base.errors import LabError, check_choice, suggest
 from ..base.files import user_path
-from ..base.options import OPTION_NAMES, Options, Packing
+from ..base.options import OPTION_NAMES, Options, Packing, Precision, Storage
 from ..codegen.user_glsl import Body
 from ..compiler.passes import CUSTOM_RULES, chosen_rules
 from ..etvk.ops.description import etvk_name
-from ..gpu.device import open_device
 from ..gpu.shaderc import ShaderError
 from ..measure.accesses import Accesses, accesses
 from ..measure.op_reports import Comparison, Constants, Tuning, Verification
@@ -30,6 +30,7 @@ from .export_folder import write_files
 from .exported_template import etvk_files
 from .fusing import fusion_rule
 from .kernel import NAMESPACE, OVERLOAD, Kernel
+from .operands import Prepack
 from .reference import Arguments, Reference
 from .template_kernel import TemplateKernel, find_template
 from .trials import Trial, awkward_trials, one_node, running
@@ -60,6 +61,8 @@ class CustomOp:
         self.definition: Op = kernel.op()
         self.settings = dict(settings)
         """The keywords that `%%glsl` keeps when it gives the op another body."""
+        self.storages, self.precisions = kernel.storages, kernel.precisions
+        self.prepack = kernel.prepack
         self._kernel, self._reference = kernel, kernel.reference
         self._exported_name = f"et_vk.{etvk_name(self.name)}.default"
         self._in_graphs = [self.definition]
@@ -79,7 +82,7 @@ class CustomOp:
                 old.definition = old._kernel.op()
         _DEFINED[self.name] = self
         register_custom(self.definition, self._exported_name)
-        CUSTOM_RULES[self.name] = fusion_rule(self._reference, self.definition)
+        CUSTOM_RULES[self.name] = fusion_rule(self._reference, self.definition, self.prepack)
 
     def _check_syntax(self) -> None:
         try:
@@ -164,31 +167,39 @@ class CustomOp:
         for key, value in fixed.items():
             if not isinstance(value, int | float):
                 raise LabError(f"The constant {key} must be a number; got {value!r}.")
-        options = Options.from_keywords({**chosen, "fuse": False})
-        constants = self._kernel.constants(open_device(options.device).adapter.label) | fixed
-        return constants, self._reference.bind(args, named), options
+        options = self._kernel.fitted(Options.from_keywords({**chosen, "fuse": False}))
+        arguments = self._reference.bind(args, named)
+        return self._kernel.constants(options, arguments) | fixed, arguments, options
 
     @property
     def constants(self) -> Constants:
         """The tunable constants' values on the default device."""
         return self._request((), {})[0]
 
-    def _verify(self, constants: Constants, arguments: Arguments, options: Options) -> Verification:
-        trials = awkward_trials(self._kernel, Options(device=options.device, limits=options.limits))
+    def _trials(self, arguments: Arguments, options: Options, every_layout: bool) -> list[Trial]:
+        usual = Options(device=options.device, limits=options.limits, fuse=False)
+        trials = awkward_trials(self._kernel, usual if every_layout else options, every_layout)
         example = self._reference.example
         if options != trials[0].options or any(arguments[k] is not example[k] for k in example):
             trials.append(Trial({"given": arguments}, options))
-        return verify(self._kernel, constants, trials)
+        return trials
 
     def verify(self, /, *args: Any, **keywords: Any) -> Verification:
         """Check the shader at awkward shapes, in every layout, and on any arguments given."""
-        return self._verify(*self._request(args, keywords))
+        constants, arguments, options = self._request(args, keywords)
+        fixed = {name: constants[name] for name in constants if name in keywords}
+        trials = [
+            replace(trial, constants=self._kernel.constants(trial.options, arguments) | fixed)
+            for trial in self._trials(arguments, options, every_layout=True)
+        ]
+        return verify(self._kernel, constants, trials)
 
     @printing_once()
     def compare(self, /, *args: Any, **keywords: Any) -> Comparison:
-        """Verify the op, and if it is right, time it beside the function's own ops."""
-        request = self._request(args, keywords)
-        return compare(self._kernel, *request, self._verify(*request))
+        """Verify the op in one layout, and if it is right, time it beside the function's ops."""
+        constants, arguments, options = self._request(args, keywords)
+        report = verify(self._kernel, constants, self._trials(arguments, options, False))
+        return compare(self._kernel, constants, arguments, options, report)
 
     @printing_once()
     def tune(self, /, *args: Any, progress: bool = True, **keywords: Any) -> Tuning:
@@ -202,7 +213,7 @@ class CustomOp:
     def accesses(self, /, *args: Any, lanes: int = 32, **keywords: Any) -> Accesses:
         """Count the shader's memory requests, line by line, as `Program.accesses` does."""
         constants, arguments, options = self._request(args, keywords)
-        inputs = [arguments[name] for name in self._reference.tensors]
+        inputs = self._kernel.inputs(arguments)
         with running(one_node(self._kernel, constants, arguments), options) as executor:
             return accesses(executor, inputs, lanes, self._kernel.outputs)
 
@@ -254,7 +265,8 @@ def _reference_and_launch(
     function: Any, settings: Mapping[str, Any]
 ) -> tuple[Reference, dict[str, Any]]:
     launch = dict(settings)
-    return Reference(function, launch.pop("example", None), launch.pop("mutates", None)), launch
+    own = (launch.pop(key, None) for key in ("example", "mutates", "values"))
+    return Reference(function, *own), launch
 
 
 def custom_op(
@@ -269,6 +281,10 @@ def custom_op(
     example: Sequence[Any] | None = None,
     outputs: Sequence[str] | None = None,
     mutates: str | Sequence[str] | None = None,
+    prepack: Prepack | None = None,
+    storages: Storage | Collection[Storage] | None = None,
+    precisions: Precision | Collection[Precision] | None = None,
+    values: tuple[float, float] | None = None,
     template: str | os.PathLike[str] | None = None,
     bind: Mapping[str, Any] | None = None,
     variant: str | None = None,
@@ -285,8 +301,12 @@ def custom_op(
     example: arguments that suit the function; by default, small 2-D floats.
     outputs: the results' names in GLSL; by default `out`, or `out0`, `out1` and so on.
     mutates: the arguments that the function and the shader write in place.
+    prepack: for a constant, the function that packs it at compile time. The shader sees the result.
+    storages: those of "buffer" and "texture" that the shader is meant for; by default both.
+    precisions: the same for "fp32" and "fp16".
+    values: the least and the greatest float that it is meant for, and is verified on.
     template: instead of GLSL, the path of a shader template in ET-VK's format.
-    bind: for each name that the template declares, an argument's name, a number or a function.
+    bind: an argument's name, a number or a function, for each name that does not bind itself.
     variant: the template's variant, or the stem of several; by default dtype and storage choose.
     packing: the packed dim that the template expects; by default "width".
     """
@@ -306,6 +326,10 @@ def custom_op(
         "example": example,
         "outputs": outputs,
         "mutates": mutates,
+        "prepack": prepack,
+        "storages": storages,
+        "precisions": precisions,
+        "values": values,
     }
 
     def decorate(function: Any) -> CustomOp:

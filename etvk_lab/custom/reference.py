@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ Framing = dict[str, tuple[Shape, Shape, Shape]]
 
 _DEFAULT_SHAPE = (6, 20)
 _DEFAULT_NUMBERS = {"float": 0.75, "int": 2, "bool": True}
+_LARGE = 100.0
+_OVERSHOOT = 1.05  # so that some values lie at the very ends of the author's range
 
 
 def flattened(shape: Shape, rank: int) -> Shape:
@@ -39,8 +42,20 @@ def common_shape(shapes: Sequence[Shape]) -> Shape | None:
     return common if fit else None
 
 
+def _checked_range(values: Any) -> tuple[float, float] | None:
+    if values is None:
+        return None
+    ends: Any = values if isinstance(values, tuple | list) and len(values) == 2 else [None]
+    finite = all(isinstance(end, int | float) and math.isfinite(end) for end in ends)
+    if not finite or ends[0] >= ends[1]:
+        raise LabError(f"values= must be (low, high), finite and with low < high; got {values!r}.")
+    return ends[0], ends[1]
+
+
 class Reference:
-    def __init__(self, function: Callable[..., Any], example: Any, mutates: object = None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], example: Any, mutates: object = None, values: Any = None
+    ) -> None:
         name = getattr(function, "__name__", "")
         if not inspect.isfunction(function) or not (name.isidentifier() and name.isascii()):
             raise LabError(
@@ -62,6 +77,12 @@ class Reference:
         self.scalars = {key: a for key, a in self.example.items() if key not in self.tensors}
         if not self.tensors:
             raise LabError(f"{name} must take at least one tensor.")
+        self.values = _checked_range(values)
+        generator = torch.Generator().manual_seed(0)
+        for key in self.tensors if self.values else ():
+            like = self.example[key]
+            if like.is_floating_point() and not torch.equal(like, like.clamp(*values)):
+                self.example[key] = self.draw(key, like.shape, generator)
         listed = mutates if isinstance(mutates, tuple | list | set) else [mutates]
         for written in listed if mutates is not None else ():
             if written not in self.tensors:
@@ -177,11 +198,26 @@ class Reference:
         again = tuple(arguments[name] for name in self._passed_on)
         return again[0] if len(again) == 1 else again or None
 
-    def draw(self, name: str, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
-        """Random values. Integers may be indices, so they keep the example's range."""
+    def draw(
+        self, name: str, shape: Sequence[int], generator: torch.Generator, large: bool = False
+    ) -> torch.Tensor:
+        """Random values: normal ones, or `large` ones from the whole range with some zeros.
+
+        Integers may be indices, so they keep the example's range.
+        """
         like = self.example[name]
         if like.is_floating_point():
-            return torch.randn(tuple(shape), generator=generator).to(like.dtype)
+            low, high = self.values or (-_LARGE, _LARGE)
+            if large:
+                spread = torch.rand(tuple(shape), generator=generator) * 2 - 1
+                reach = (high - low) / 2 * (_OVERSHOOT if self.values else 1)
+                drawn = ((low + high) / 2 + reach * spread) * (spread.abs() > 0.05)
+            else:
+                drawn = torch.randn(tuple(shape), generator=generator)
+                if self.values:
+                    uniform = torch.empty_like(drawn).uniform_(low, high, generator=generator)
+                    drawn = drawn.where((low <= drawn) & (drawn <= high), uniform)
+            return drawn.clamp(low, high).to(like.dtype)
         low, high = (int(like.min()), int(like.max())) if like.numel() else (0, 0)
         return torch.randint(low, high + 1, tuple(shape), generator=generator).to(like.dtype)
 

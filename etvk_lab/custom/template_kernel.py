@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,13 +24,13 @@ from ..codegen.views import Tensor, View
 from ..etvk.ops.template_files import Expansion, Template
 from ..gpu.spirv import Resource
 from ..measure.op_reports import Constants
-from ..ops.copies import cast_into
 from ..ops.registry import Op
 from . import diagnosis, launch
 from .kernel import Kernel
+from .operands import DoesNotFit, filled, transfer
 from .reference import Reference
 from .template_body import bound
-from .template_variants import check_names, choose, storage_of, stored_as
+from .template_variants import bind_names, choose, storage_of, stored_as
 
 
 def find_template(given: object, reference: Reference) -> Path:
@@ -61,7 +62,7 @@ class TemplateKernel(Kernel):
             )
         self.path, self.bind, self.variant = path, dict(bind or {}), variant
         check_choice("packing", packing, CHOICES["packing"])
-        self.packing: Packing = "width" if packing == "auto" else packing
+        self.packing = "width" if packing == "auto" else packing
         self._held: Template | None = None
         """The files, in a copy that `_as_now` made."""
         self._copies: dict[Template, TemplateKernel] = {}
@@ -90,8 +91,12 @@ class TemplateKernel(Kernel):
         template = self._held or Template.read(self.path)
         places = template.candidates(self.variant, constants)
         variants = [template.expand(place, constants) for place in places]
-        check_names(template.name, variants, self.bind, views, self.outputs)
-        variant = choose(variants, self.bind, views, build.device)
+        numbers = {*scalars, *constants, "THREADS"}
+        bind = bind_names(template.name, variants, self.bind, views, self.outputs, numbers)
+        storages = {name: view.format.storage for name, view in views.items()}
+        # A weight that is too large for a 3-D texture may still fit a 2-D one.
+        storages |= dict.fromkeys(self.prepack, self.fitted(build.options).weight_storage)
+        variant = choose(variants, bind, views, storages, build.device)
         reflection = variant.reflection
         known = launch.known(shapes, scalars, constants)
         workgroup = self._workgroup_of(variant, build, known, constants)
@@ -104,20 +109,21 @@ class TemplateKernel(Kernel):
                     f"threads= asks for {sizes.largest(count):,} workgroups along one axis, and "
                     f"the device allows {most:,}. Use larger workgroups, or more axes."
                 )
-        held: dict[tuple[str, str], View] = {}
+        held: dict[tuple[str, Format], View] = {}
         reads: dict[str, View] = {}
         writes: dict[str, View] = {}
         for resource in reflection.resources:
-            name = self.bind[resource.name]
-            if (name, storage_of(resource)) not in held:
-                held[name, storage_of(resource)] = self._hold(build, resource, name, views[name])
+            name = bind[resource.name]
+            twin = self._as_declared(build, resource, name, views[name])
+            if (name, twin.format) not in held:
+                held[name, twin.format] = self._hold(build, twin, name, views[name])
             written = name in self.outputs and resource.writable
-            (writes if written else reads)[resource.name] = held[name, storage_of(resource)]
+            (writes if written else reads)[resource.name] = held[name, twin.format]
         forms = {name: view.format for name, view in views.items()}
         forms |= {name: view.format for (name, _), view in held.items()}
         forms = {name: _reshaped(form, shapes[name]) for name, form in forms.items()}
         parameters = dict(template.variants[places[variants.index(variant)]])
-        body = bound(variant, parameters, self.bind, workgroup, forms, known)
+        body = bound(variant, parameters, bind, workgroup, forms, known)
         moved = self._bytes_moved({name: view for (name, _), view in held.items()})
         report = Report(
             kernel=self.name, shader_name=variant.name, note=variant.name, bytes_moved=moved
@@ -125,7 +131,7 @@ class TemplateKernel(Kernel):
         build.dispatch(body, reads, writes, groups, workgroup, report)
         for (name, _), view in held.items():
             if view in writes.values() and view is not views[name]:
-                _transfer(build, views[name], view)
+                transfer(build, views[name], view.reshape(*views[name].shape))
 
     def _workgroup_of(
         self, variant: Expansion, build: Builder, known: launch.Known, constants: Constants
@@ -140,46 +146,42 @@ class TemplateKernel(Kernel):
             raise LabError(f"{variant.name} fixes its workgroup as {shown}; got {workgroup}.")
         return workgroup
 
-    def _hold(self, build: Builder, resource: Resource, name: str, view: View) -> View:
-        """The view, or a copy of it, as the whole and unpadded tensor that ET-VK would bind."""
+    def _as_declared(self, build: Builder, resource: Resource, name: str, view: View) -> Tensor:
+        """The whole and unpadded tensor that ET-VK would bind."""
         stored = stored_as(resource, view, build.device)
         if stored is None:
-            kind = "no buffer or 3-D texture" if resource.kind == "other" else resource.element
+            kind = "no buffer or texture" if resource.kind == "other" else resource.element
             raise LabError(
                 f"{resource.name} is declared as {kind or 'a format that the lab lacks'}, and "
                 f"{name!r} is {dtypes.name(view.format.stored)}. No variant suits it."
             )
-        dtype = view.dtype if stored == view.format.stored else stored
-        layout = Layout(storage_of(resource), self.packing)
-        twin = build.tensor(
-            f"{build.node}.{name}", view.shape, dtype, "scratch", layout, stored == torch.float32
-        )
+        dtype = view.dtype if stored in (view.format.stored, torch.uint32) else stored
+        flat = resource.dimensions == 2
+        packing = "width" if flat or name in self.prepack else self.packing
+        layout, shape = Layout(storage_of(resource), packing), (view.rows() if flat else view).shape
+        label, exact = f"{build.node}.{name}", stored == torch.float32
+        twin = build.tensor(label, shape, dtype, "scratch", layout, exact, "", resource.dimensions)
         if twin.format.storage != layout.storage or twin.format.page_elements:
-            raise LabError(
+            raise DoesNotFit(
                 f"{resource.name} must be one {layout.storage}, and {name!r} is {twin.note}."
             )
-        if _lies_as(view, twin):
+        return replace(twin, format=replace(twin.format, stored=stored))
+
+    def _hold(self, build: Builder, twin: Tensor, name: str, view: View) -> View:
+        """The view, if it lies as `twin` does, or else `twin` with what the shader will read."""
+        if view.shape == twin.format.shape and _lies_as(view, twin):
             return view
-        if name not in self.outputs and stored == view.format.stored:
-            return build.converted(view, layout)  # which does a weight's only once
-        if name in self.reference.tensors:
-            _transfer(build, twin.view(), view)
-        return twin.view()
-
-
-def _transfer(build: Builder, out: View, view: View) -> None:
-    if out.dtype == view.dtype:
-        build.convert(out, view)
-    elif view.dtype == torch.int64:
-        report = Report(fault="an int64 element does not fit the 32 bits that the template reads")
-        build.pointwise(out, "result = int(x);\nif (result != x) fault();", {"x": view}, report)
-    else:
-        cast_into(build, out, view)
+        if name not in self.reference.tensors:
+            return twin.view()
+        form = twin.format
+        if name not in self.outputs and (form.stored, form.dimensions) == (view.format.stored, 3):
+            return build.converted(view, Layout(form.storage, form.packing))  # nodes share it
+        return filled(build, twin, view.reshape(*twin.format.shape))
 
 
 def _reshaped(form: Format, shape: Shape) -> Format:
     """ET-VK pads nothing but a texture's last texel, which `Format.texels` does by itself."""
-    return replace(form, shape=shape, padded=shape)
+    return form if form.dimensions == 2 else replace(form, shape=shape, padded=shape)
 
 
 def _lies_as(view: View, other: Tensor) -> bool:
@@ -187,6 +189,7 @@ def _lies_as(view: View, other: Tensor) -> bool:
     ours, theirs = view.format, other.format
     if (ours.storage, ours.stored, ours.page_elements) != (theirs.storage, theirs.stored, 0):
         return False
-    if ours.is_texture and (ours.packing, ours.texels) != (theirs.packing, theirs.texels):
+    placing = operator.attrgetter("packing", "texels", "dimensions")
+    if ours.is_texture and placing(ours) != placing(theirs):
         return False
     return view.address == other.view().address

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -12,7 +13,8 @@ from ..base.errors import LabError, suggest
 from ..base.options import Storage
 from ..codegen.views import View
 from ..etvk.ops.template_files import Expansion
-from ..gpu.spirv import Reflection, Resource
+from ..etvk.ops.template_metadata import described_tensor
+from ..gpu.spirv import Member, Reflection, Resource
 
 _SAMPLED = {
     "float": (torch.float32, torch.float16),
@@ -28,6 +30,8 @@ def stored_as(resource: Resource, view: View, device: Capabilities) -> torch.dty
         choices: Sequence[torch.dtype] = _SAMPLED[resource.element]
     else:
         choices = [dtype for dtype in dtypes.ALL if dtypes.name(dtype) == resource.element]
+    if own == torch.int32 and resource.element in ("uint", "uint32"):
+        return own if resource.kind == "buffer" else torch.uint32  # words, whatever their sign
     if resource.kind == "other" or not choices:
         return None
     wanted = own if own in choices else choices[0]
@@ -43,13 +47,12 @@ def storage_of(resource: Resource) -> Storage:
     return "buffer" if resource.kind == "buffer" else "texture"
 
 
-def _names(reflection: Reflection) -> dict[str, list[str]]:
-    uniforms = [member for block in reflection.uniforms.values() for member in block]
+def _names(reflection: Reflection) -> dict[str, Sequence[Resource | Member]]:
     return {
-        "tensors": [resource.name for resource in reflection.resources],
-        "uniforms": [member.name for member in uniforms],
-        "push constants": [member.name for member in reflection.pushed],
-        "specialization constants": [member.name for member in reflection.constants],
+        "tensors": reflection.resources,
+        "uniforms": [member for block in reflection.uniforms.values() for member in block],
+        "push constants": reflection.pushed,
+        "specialization constants": reflection.constants,
     }
 
 
@@ -57,6 +60,7 @@ def choose(
     variants: Sequence[Expansion],
     bind: Mapping[str, str],
     views: Mapping[str, View],
+    storages: Mapping[str, Storage],
     device: Capabilities,
 ) -> Expansion:
     """The variant that needs the fewest casts, and then moves the least between storages."""
@@ -64,37 +68,69 @@ def choose(
     def cost(variant: Expansion) -> tuple[int, ...]:
         pairs = [(own, views[bind[own.name]]) for own in variant.reflection.resources]
         stored = [(stored_as(own, view, device), view.format.stored) for own, view in pairs]
-        moved = [view for own, view in pairs if storage_of(own) != view.format.storage]
+        moved = [view for own, view in pairs if storage_of(own) != storages[bind[own.name]]]
         return (
             sum(wanted is None for wanted, _ in stored),
             sum(wanted is not None and wanted.itemsize < own.itemsize for wanted, own in stored),
             sum(wanted != own for wanted, own in stored),
+            sum(own.element == "uint32" for own, _ in pairs),  # a signed one is what int32 means
             sum(sizes.largest(view.numel) for view in moved),
         )
 
     return min(variants, key=cost)
 
 
-def check_names(
+def bind_names(
     file: str,
     variants: Sequence[Expansion],
-    bind: Mapping[str, object],
+    given: Mapping[str, Any],
+    tensors: Collection[str],
+    outputs: Sequence[str],
+    numbers: Collection[str],
+) -> dict[str, Any]:
+    """A value for each name that the variants declare: the given one, or what the name says."""
+    declared = {
+        item.name: (kind, item)
+        for variant in variants
+        for kind, items in _names(variant.reflection).items()
+        for item in items
+    }
+    stems = {"out": outputs[0]} | {name: name for name in tensors}
+    # If `t_in` is given the tensor x, then `in_sizes` describes x too.
+    stems |= {name[2:]: value for name, value in given.items() if name[:2] == "t_"}
+    bind: dict[str, Any] = {}
+    for name, (_, item) in declared.items():
+        if isinstance(item, Resource):
+            found = stems.get(name.removeprefix("t_"), stems.get(name))
+        elif len(item.scalars) > 4 and name in stems:  # a struct, as in `BufferMetadata inp`
+            found = stems[name]
+        else:
+            found = next((own for own in (name, name.upper()) if own in numbers), None)
+            found = found or stems.get(described_tensor(name))
+        if name in given or found:
+            bind[name] = given.get(name, found)
+    unknown = [name for name in given if name not in declared]
+    if unknown:
+        advice = suggest(unknown[0], declared)
+        raise LabError(f"bind= names {unknown[0]!r}, which the shader lacks.{advice}")
+    missing: dict[str, list[str]] = {}
+    for name, (kind, _) in declared.items():
+        if name not in bind:
+            missing.setdefault(kind, []).append(name)
+    if missing:
+        listing = "".join(f"\n  {kind}: {', '.join(names)}" for kind, names in missing.items())
+        names = ", ".join(name for group in missing.values() for name in group)
+        raise LabError(f"bind= gives nothing for {names}. {file} needs:{listing}")
+    _check_tensors(variants, bind, tensors, outputs)
+    return bind
+
+
+def _check_tensors(
+    variants: Sequence[Expansion],
+    bind: Mapping[str, Any],
     tensors: Collection[str],
     outputs: Sequence[str],
 ) -> None:
-    """Raise unless `bind` has just the names that the variants declare, and writes each output."""
-    needs: dict[str, dict[str, None]] = {}
-    for variant in variants:
-        for kind, names in _names(variant.reflection).items():
-            needs.setdefault(kind, {}).update(dict.fromkeys(names))
-    declared = [name for names in needs.values() for name in names]
-    missing = [name for name in declared if name not in bind]
-    unknown = [name for name in bind if name not in declared]
-    if missing or unknown:
-        problems = [f"bind= gives nothing for {', '.join(missing)}."] if missing else []
-        problems += [f"bind= names {name!r}, which the shader lacks." for name in unknown]
-        listing = [f"  {kind}: {', '.join(names)}" for kind, names in needs.items() if names]
-        raise LabError("\n".join([" ".join([*problems, f"{file} needs:"]), *listing]))
     resources = [own for variant in variants for own in variant.reflection.resources]
     for resource in resources:
         name = bind[resource.name]

@@ -5,17 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from ..base.errors import LabError
-from ..base.options import PACKINGS, STORAGES, Options
+from ..base.options import PACKINGS, Options
 from ..graph.graph import Graph
 from ..measure.op_reports import Constants
 from ..ops.registry import Spec
 from ..runtime.executor import Executor
 from .kernel import Kernel
+from .operands import layout_name
 from .reference import Arguments, Reference
 
 # The length of rows, and then of other axes: one of everything, ragged texels and workgroups,
@@ -23,11 +23,6 @@ from .reference import Arguments, Reference
 _ODD = (37, 13, 3, 2)
 _SHAPES = [(1, 1), (1031, 3, 2), (6, 263, 2), (64, 8, 4, 2)]
 _MAX_ELEMENTS = 1 << 19
-_LARGE = 100.0
-_LAYOUTS: list[dict[str, Any]] = [
-    *({"storage": s, "packing": p} for s, p in itertools.product(STORAGES, PACKINGS)),
-    *({"storage": storage, "packing": "width", "precision": "fp16"} for storage in STORAGES),
-]
 
 
 @dataclass(frozen=True)
@@ -36,13 +31,12 @@ class Trial:
 
     values: Mapping[str, Arguments]
     options: Options
+    constants: Constants | None = None
+    """Those that were tuned for this layout, if the trials do not all have the same."""
 
     @property
     def layout(self) -> str:
-        options = self.options
-        storage = "buffer" if options.storage == "auto" else options.storage
-        packing = "width" if options.packing == "auto" else options.packing
-        return f"{packing}-packed {storage}" + (", fp16" if options.precision else "")
+        return layout_name(self.options)
 
 
 def _drawn(reference: Reference, like: Arguments, lengths: Mapping[int, int]) -> Arguments:
@@ -87,17 +81,34 @@ def _resized(reference: Reference, targets: tuple[int, ...]) -> Arguments:
 
 
 def _value_sets(reference: Reference, usual: Arguments) -> dict[str, Arguments]:
-    generator, large = torch.Generator().manual_seed(2), dict(usual)
-    for name in reference.tensors:
-        if usual[name].is_floating_point():
-            spread = torch.rand(usual[name].shape, generator=generator) * 2 - 1
-            large[name] = (_LARGE * spread * (spread.abs() > 0.05)).to(usual[name].dtype)
+    generator = torch.Generator().manual_seed(2)
+    large = usual | {
+        name: reference.draw(name, usual[name].shape, generator, large=True)
+        for name in reference.tensors
+        if usual[name].is_floating_point()
+    }
     sets = {"normal": usual, "large": large}
     return {label: values for label, values in sets.items() if is_valid(reference, values)}
 
 
+def _layouts(kernel: Kernel, options: Options) -> list[Options]:
+    """Every storage and packing that the op takes, and then every other precision."""
+    first, *others = (None if name == "fp32" else name for name in kernel.precisions)
+    layouts = [
+        *itertools.product(kernel.storages, PACKINGS, [first]),
+        *itertools.product(kernel.storages, PACKINGS[:1], others),
+    ]
+    # A template has a variant for each storage of its weights.
+    weights = kernel.storages if kernel.prepack else [options.weight_storage]
+    return [
+        replace(options, storage=storage, packing=packing, precision=precision, weight_storage=own)
+        for storage, packing, precision in layouts
+        for own in (weights if packing == "width" else weights[:1])
+    ]
+
+
 def awkward_trials(kernel: Kernel, options: Options, every_layout: bool = True) -> list[Trial]:
-    reference = kernel.reference
+    reference, options = kernel.reference, kernel.fitted(options)
     if any(result.isnan().all() for result in reference.results):
         raise LabError(
             f"{reference} gives no number for its example, so any shader would pass. "
@@ -119,12 +130,14 @@ def awkward_trials(kernel: Kernel, options: Options, every_layout: bool = True) 
     # The lab does an elementwise op's indexing, so further shapes would only test the lab.
     shapes = [] if kernel.elementwise else [_resized(reference, targets) for targets in _SHAPES]
     sets = _value_sets(reference, odd)
-    layouts = [replace(options, **layout) for layout in _LAYOUTS] if every_layout else [options]
+    layouts = _layouts(kernel, options) if every_layout else [options]
     trials = [
         Trial({"example": reference.example}, options),
         *(Trial(_value_sets(reference, arguments), options) for arguments in shapes),
         *(Trial(sets, layout) for layout in layouts),
     ]
+    if kernel.prepack:  # other values are other constants, and so another program
+        return [Trial({k: v}, trial.options) for trial in trials for k, v in trial.values.items()]
     return [trial for trial in trials if trial.values]
 
 
@@ -134,7 +147,9 @@ def one_node(kernel: Kernel, constants: Constants, arguments: Arguments) -> Grap
     specs = [Spec(tuple(result.shape), result.dtype) for result in reference.run(arguments)]
     op = kernel.op(constants, shape=lambda *ignored: specs[: reference.returned])
     given = arguments | {
-        name: graph.input(name, arguments[name].shape, arguments[name].dtype)
+        name: graph.constant(name, arguments[name])
+        if name in kernel.prepack
+        else graph.input(name, arguments[name].shape, arguments[name].dtype)
         for name in reference.tensors
     }
     args, kwargs = reference.call_form(given)

@@ -23,14 +23,16 @@ from .verify import verify
 
 
 def _dropped(kernel: Kernel, constants: Constants, trials: list[Trial]) -> dict[str, Any] | None:
+    """Why a variant gets no time, if it is not right. The first trial that fails ends it."""
     try:
-        report = verify(kernel, constants, trials)
+        reports = (verify(kernel, constants, [trial]) for trial in trials)
+        finding = next((report.findings[0] for report in reports if not report.ok), None)
     except LabError as error:
         status, reason = "illegal", " ".join(str(error).split("\n")[:2])
     else:
-        if report.ok:
+        if finding is None:
             return None
-        status, reason = "wrong", f"{report.findings[0].message} Case: {report.findings[0].case}."
+        status, reason = "wrong", f"{finding.message} Case: {finding.case}."
     return {"us": math.nan, "spread_us": math.nan, "status": status, "reason": reason}
 
 
@@ -45,7 +47,7 @@ def _statistics(executor: Executor, name: str) -> dict[str, float]:
 
 def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool) -> Tuning:
     device = open_device(options.device).adapter.label
-    inputs = [arguments[name] for name in kernel.reference.tensors]
+    inputs = kernel.inputs(arguments)
     quick = [*awkward_trials(kernel, options, False), Trial({"given": arguments}, options)]
 
     def timed(constants: Constants) -> dict[str, Any]:
@@ -56,21 +58,24 @@ def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool)
         return {"us": time, "spread_us": spread, "status": "ok", "reason": "", **made}
 
     def attempt(constants: Constants) -> dict[str, Any]:
-        verdicts = (_dropped(kernel, constants, [trial]) for trial in quick)
-        verdict = next(filter(None, verdicts), None)
-        return constants | (verdict or timed(constants))
+        return constants | (_dropped(kernel, constants, quick) or timed(constants))
 
     variants = progress_bar(kernel.variants, desc=kernel.name, unit="variant", disable=not progress)
     rows = [attempt(constants) for constants in variants]
-    # The fastest will be used in every layout, so it must pass in all of them.
-    thorough = awkward_trials(kernel, Options(device=options.device))
-    for row in sorted((row for row in rows if row["status"] == "ok"), key=lambda row: row["us"]):
-        best = {name: row[name] for name in kernel.space}
-        row |= _dropped(kernel, best, thorough) or {}
-        if row["status"] == "ok":
-            autotune_cache.remember(kernel.identity, device, best)
-            table = pd.DataFrame(rows).sort_values("us", ignore_index=True)
-            return Tuning(kernel.name, device, kernel.reference.show(arguments), best, table)
+    table = pd.DataFrame(rows).sort_values("us", ignore_index=True)
+    if right := [row for row in rows if row["status"] == "ok"]:
+        fastest = min(right, key=lambda row: row["us"])
+        best = {name: fastest[name] for name in kernel.space}
+        only_in, note = None, ""
+        # The fastest serves the op's other layouts too, unless it is wrong in one of them.
+        others = awkward_trials(kernel, Options(device=options.device, limits=options.limits))
+        if best != kernel.variants[0] and (verdict := _dropped(kernel, best, others)):
+            only_in = kernel.layout(
+                options, (arguments[name].dtype for name in kernel.reference.tensors)
+            )
+            note = f"It is used only as a {only_in}, since it fails elsewhere: {verdict['reason']}"
+        autotune_cache.remember(kernel.identity, device, best | {"only_in": only_in})
+        return Tuning(kernel.name, device, kernel.reference.show(arguments), best, table, note)
     raise LabError(
         f"No variant of {kernel.name} works, so none was chosen. With "
         f"{show_constants(kernel.variants[0])}: {rows[0]['reason']} See verify()."

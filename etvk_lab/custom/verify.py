@@ -23,6 +23,7 @@ from ..runtime.messages import printing_once
 from ..runtime.recorder import Recorder, record_call
 from .diagnosis import inputs_at
 from .kernel import STRAY, Kernel
+from .operands import DoesNotFit
 from .reference import Arguments
 from .trials import Trial, one_node, running
 
@@ -101,10 +102,10 @@ def _case(
     reference, split = kernel.reference, executor.partition
     half = bool(split.options.precision) and split.device.fp16
     if half:  # the op is judged on the inputs as the GPU gets them
-        floats = [name for name in reference.tensors if arguments[name].dtype == torch.float32]
+        floats = [value.name for value in executor.graph.inputs if value.dtype == torch.float32]
         arguments = arguments | {name: arguments[name].half().float() for name in floats}
     try:
-        runs = _runs(executor, [arguments[name] for name in reference.tensors])
+        runs = _runs(executor, kernel.inputs(arguments))
     except ShaderFault as error:
         if error.fault != STRAY:
             raise
@@ -118,8 +119,7 @@ def _case(
     @functools.cache
     def nearer() -> Tensors:
         """The outputs without what rounding explains, as in a sum that cancels."""
-        given = zip(graph.inputs, reference.tensors, strict=True)
-        step = Step(graph.nodes[0], "", half, (), {v: arguments[name] for v, name in given}, {})
+        step = Step(graph.nodes[0], "", half, (), {v: arguments[v.name] for v in graph.inputs}, {})
         step.expected = dict(zip(graph.outputs, expected, strict=True))
         found = {value: results[0] for value, results in zip(graph.outputs, runs, strict=True)}
         return without_rounding(step, found, {})
@@ -145,7 +145,7 @@ def _hazards(kernel: Kernel, executor: Executor, arguments: Arguments) -> list[H
             found.extend(hazards(recorder))
 
     with contextlib.suppress(ShaderFault):  # in a workgroup that was not watched: `_case` says so
-        record_call(executor, [arguments[name] for name in kernel.reference.tensors], visit)
+        record_call(executor, kernel.inputs(arguments), visit)
     return found
 
 
@@ -159,7 +159,14 @@ def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Ver
         like = next(iter(trial.values.values()))
         shapes = kernel.reference.show(like)
         numbers = "".join(f", {name}={like[name]:g}" for name in kernel.reference.scalars)
-        with running(one_node(kernel, constants, like), trial.options) as executor:
+        try:
+            executor = running(one_node(kernel, trial.constants or constants, like), trial.options)
+        except DoesNotFit as reason:
+            if trial.values.keys() & {"example", "given"}:
+                raise
+            notes[shapes] = f"{shapes} was not tried as a {trial.layout}. {reason}"
+            continue
+        with executor:
             for values, arguments in trial.values.items():
                 case = f"{shapes}{numbers}; {values} values; {trial.layout}"
                 # Accessors hide the layout from a body's indices. A template sees it.

@@ -168,6 +168,7 @@ class Adapter:
         self.capabilities = Capabilities(
             max_buffer_bytes=min(limits.maxStorageBufferRange, self.max_allocation_bytes),
             max_texture_extent=limits.maxImageDimension3D,
+            max_texture_extent_2d=limits.maxImageDimension2D,
             max_workgroup_count=tuple(limits.maxComputeWorkGroupCount),
             max_workgroup_size=tuple(limits.maxComputeWorkGroupSize),
             max_threads=limits.maxComputeWorkGroupInvocations,

@@ -19,6 +19,7 @@ _FORMATS = {
     "rgba16f": vk.VK_FORMAT_R16G16B16A16_SFLOAT,
     "rgba16ui": vk.VK_FORMAT_R16G16B16A16_UINT,
     "rgba32i": vk.VK_FORMAT_R32G32B32A32_SINT,
+    "rgba32ui": vk.VK_FORMAT_R32G32B32A32_UINT,
     "rgba8i": vk.VK_FORMAT_R8G8B8A8_SINT,
     "rgba8ui": vk.VK_FORMAT_R8G8B8A8_UINT,
 }
@@ -152,14 +153,16 @@ class HostBuffer(Buffer):
 
 
 class Image(Resource):
-    """A 3-D texture of four-lane texels."""
+    """A texture of four-lane texels. A 2-D one has three extents too, of which the last is 1."""
 
-    def __init__(self, device: Device, extents: tuple[int, ...], texel_format: str) -> None:
+    def __init__(
+        self, device: Device, extents: tuple[int, ...], texel_format: str, dimensions: int = 3
+    ) -> None:
         super().__init__(device)
-        self.extents, self.texel_format = extents, texel_format
+        self.extents, self.texel_format, self._flat = extents, texel_format, dimensions == 2
         self.handle = self._create(
             "Image",
-            imageType=vk.VK_IMAGE_TYPE_3D,
+            imageType=vk.VK_IMAGE_TYPE_2D if self._flat else vk.VK_IMAGE_TYPE_3D,
             format=_FORMATS[texel_format],
             extent=extents,
             mipLevels=1,
@@ -180,7 +183,7 @@ class Image(Resource):
         self.view = self._create(
             "ImageView",
             image=self.handle,
-            viewType=vk.VK_IMAGE_VIEW_TYPE_3D,
+            viewType=vk.VK_IMAGE_VIEW_TYPE_2D if self._flat else vk.VK_IMAGE_VIEW_TYPE_3D,
             format=_FORMATS[self.texel_format],
             subresourceRange=WHOLE_IMAGE,
         )

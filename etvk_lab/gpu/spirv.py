@@ -43,7 +43,8 @@ class Op(IntEnum):
 _SPEC_ID, _BUFFER_BLOCK, _ARRAY_STRIDE, _NON_WRITABLE, _NON_READABLE = 1, 3, 6, 24, 25
 BINDING, _SET, _OFFSET = 33, 34, 35
 _UNIFORM, WORKGROUP, PRIVATE, FUNCTION, _PUSH_CONSTANT = 2, 4, 6, 7, 9
-_LOCAL_SIZE, _3D = 17, 2
+_LOCAL_SIZE = 17
+_DIMENSIONS: dict[int, Literal[2, 3]] = {1: 2, 2: 3}
 _ARITHMETIC: dict[int, Callable[[int, int], int]] = {
     Op.ADD: operator.add,
     Op.SUBTRACT: operator.sub,
@@ -53,7 +54,7 @@ _ARITHMETIC: dict[int, Callable[[int, int], int]] = {
     **dict.fromkeys((Op.UNSIGNED_DIVIDE, Op.SIGNED_DIVIDE), lambda a, b: a // (b or 1)),
 }
 HEADER_WORDS = 5
-_TEXELS = {1: "float32", 2: "float16", 21: "int32", 23: "int8", 32: "uint8"}
+_TEXELS = {1: "float32", 2: "float16", 21: "int32", 23: "int8", 30: "uint32", 32: "uint8"}
 ResourceKind = Literal["buffer", "image", "sampler", "other"]
 """The lab cannot bind an "other"."""
 
@@ -68,6 +69,8 @@ class Resource(NamedTuple):
     """As in "float16". A sampler reads any width, so its element is "float", "int" or "uint"."""
     readable: bool
     writable: bool
+    dimensions: Literal[2, 3]
+    """Of a texture."""
 
 
 class Member(NamedTuple):
@@ -215,13 +218,16 @@ class Module:
         opcode, operands = self.types[type_id]
         decorations = self.decorations[variable] | self.decorations[type_id, 0]
         kind: ResourceKind = "other"
-        element = ""
+        element, dimensions = "", None
         if opcode == Op.STRUCT:
             kind, element = "buffer", self.element(type_id)
-        elif opcode == Op.IMAGE and operands[1] == _3D:
-            kind, element = "image", _TEXELS.get(operands[6], "")
-        elif opcode == Op.SAMPLED_IMAGE and self.types[operands[0]][1][1] == _3D:
-            kind, element = "sampler", self.element(type_id).removesuffix("32")
+        elif opcode in (Op.IMAGE, Op.SAMPLED_IMAGE):
+            image = operands if opcode == Op.IMAGE else self.types[operands[0]][1]
+            dimensions = None if any(image[3:5]) else _DIMENSIONS.get(image[1])  # layers, samples
+            if dimensions and opcode == Op.IMAGE:
+                kind, element = "image", _TEXELS.get(image[6], "")
+            elif dimensions:
+                kind, element = "sampler", self.element(type_id).removesuffix("32")
         return Resource(
             self.names[variable] or self.names[type_id, 0],
             decorations[BINDING],
@@ -229,6 +235,7 @@ class Module:
             element,
             _NON_READABLE not in decorations,
             _NON_WRITABLE not in decorations and kind != "sampler",
+            dimensions or 3,
         )
 
 

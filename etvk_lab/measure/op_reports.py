@@ -193,6 +193,8 @@ class Tuning:
 
     The columns after `reason` are the driver's statistics of the shader, if it gives any.
     """
+    note: str = ""
+    """Why the result serves only the layout that was timed, if it does."""
 
     @property
     def statistics(self) -> list[str]:
@@ -226,7 +228,7 @@ class Tuning:
             detail += f". These are within the noise of it, and may win next time: {rivals}."
         if not self.statistics:
             detail = f"{detail.removesuffix('.')}. The driver {NO_STATISTICS}."
-        return detail
+        return f"{detail.removesuffix('.')}. {self.note}" if self.note else detail
 
     def __repr__(self) -> str:
         return "\n".join([self.headline, self.detail, self.table.to_string(index=False)])

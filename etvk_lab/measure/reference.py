@@ -204,8 +204,9 @@ def _noise_size(step: Step, value: Value, tensor: torch.Tensor) -> torch.Tensor 
         half = step.rounds or value.dtype == torch.float16
         noise = _BFLOAT_NOISE if value.dtype == torch.bfloat16 else _NOISE[half]
         return (magnitude + magnitude[unmasked(magnitude)].median().nan_to_num()) * noise
-    # A stored operand is exact. Only sums over it round, and those make floats.
-    floats = all(v.dtype.is_floating_point for v in step.node.outputs[:1])
+    # A stored operand is exact. Only sums over it round, and those make floats, except in a
+    # custom op, which may go on to quantize them.
+    floats = step.node.op.example or all(v.dtype.is_floating_point for v in step.node.outputs[:1])
     if step.node.op.formula is not None or not floats or is_ranking(step.node):
         return 0.0
     return magnitude * _NOISE[step.rounds and value.kind == "constant"]

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 
 from ..base import dtypes
 from ..base.errors import LabError, suggest
-from ..base.options import PACKINGS, STORAGES, Packing, Storage
+from ..base.options import PACKINGS, PRECISIONS, STORAGES, Packing, Precision, Storage
 from ..base.sizes import Condition, Shape
 from .cases import Case, ValueKind
 
@@ -59,6 +59,8 @@ class OpFeatures:
     output_storage: frozenset[Storage] = frozenset(STORAGES)
     input_packing: frozenset[Packing] = frozenset(PACKINGS)
     output_packing: frozenset[Packing] = frozenset(PACKINGS)
+    precisions: frozenset[Precision] = frozenset(PRECISIONS)
+    """Without "fp16", its float32 tensors are never halves. Without "fp32", they must be."""
     supports_resize: bool = True
     supports_highdim: bool = False
     supports_prepacking: bool = False

@@ -28,7 +28,8 @@ class Allocation:
 def _create(device: Device, tensor: Tensor) -> list[Resource]:
     form = tensor.format
     if form.is_texture:
-        return [Image(device, tuple(map(sizes.largest, form.extents)), STORED[form.stored][2])]
+        extents = tuple(map(sizes.largest, form.extents))
+        return [Image(device, extents, STORED[form.stored][2], form.dimensions)]
     return [Buffer(device, size) for size in form.page_bytes]
 
 

@@ -200,8 +200,8 @@ def test_files_from_windows_work(folder):
     [
         (
             {"bind": {"t_out": "out"}},
-            "nothing for t_in, count, factor, shift. scale.glsl needs:\n  tensors: t_out, t_in\n"
-            "  uniforms: count\n  push constants: factor\n  specialization constants: shift",
+            "nothing for t_in, count, shift. scale.glsl needs:\n  tensors: t_in\n"
+            "  uniforms: count\n  specialization constants: shift",
         ),
         ({"bind": SCALE | {"shfit": 1}}, "'shfit', which the shader lacks"),
         ({"bind": SCALE | {"t_in": "y"}}, "must give t_in the name of a tensor"),

@@ -21,6 +21,7 @@ from .terms import Term
 # A pattern that nearly fits in very many ways is given up, so that it cannot stall a compile.
 _MAX_GUESSES, _MAX_TRIALS = 256, 4096
 _MAX_VALUES = 8
+_ALL_OPS_FOUND = 1 << 20  # as a measure of progress, more than any partial match has
 Numbers = Mapping[str, int]
 
 
@@ -107,6 +108,11 @@ def _try(
     tensors = [value for value in arguments.values() if isinstance(value, Value)]
     if any(root in tensors for root in roots):
         return None
+
+    def miss(stage: int, reason: str) -> None:
+        whole = f"ends at {graph.producer[roots[-1]].name!r} and has the function's ops"
+        graph.missed(_ALL_OPS_FOUND + stage, f"{whole}, but {reason}")
+
     draft = graph.draft(tensors)
     endings = [_endings(graph, root) for root in roots]
     try:
@@ -123,23 +129,36 @@ def _try(
             if not fits[place] and root.dtype == results[place].dtype:
                 results[place] = draft.op("aten.view", results[place], list(root.shape))
                 fits[place] = [root]
-    except LabError:  # the op does not take these arguments
+    except LabError as error:
+        miss(0, f"the op does not take its arguments: {str(error).removesuffix('.')}")
         return None
-    if not all(map(graph.supported, draft.nodes)):
+    if refused := next((node for node in draft.nodes if not graph.supported(node)), None):
+        miss(1, f"the op could not run on Vulkan there: {graph.refusal(refused)}")
         return None
+    miss(1, "the function's result would have another shape or dtype")
     for targets in itertools.product(*fits):
         trails = (ends[target] for ends, target in zip(endings, targets, strict=True))
         region = _region(graph, targets, tensors, {*guess.nodes, *itertools.chain(*trails)})
         parts = _removable(graph, region, targets)
-        if (
-            parts
-            and all(
-                _proves(pattern, region, draft, tensors, targets, results, numbers)
-                for numbers in (_samples(region) if pattern.expand else [{}])
-            )
-            and (fused := _install(graph, parts, draft, dict(zip(results, targets, strict=True))))
+        samples = _samples(region) if pattern.expand else [{}]
+        if not parts:
+            inner = (v for node in region for v in node.outputs if v not in targets)
+            needed = next((v for v in inner if not graph.only_feeds(v, region)), None)
+            other = "a tensor that it reads or makes is written in place"
+            miss(2, f"{needed.name!r} is needed outside it too" if needed else other)
+        elif not all(
+            _proves(pattern, region, draft, tensors, targets, results, n) for n in samples
         ):
+            differing = (
+                f"{b} where the function has {a}"
+                for a, b in guess.numbers
+                if a != b and a not in pattern.scalars.values()
+            )
+            miss(3, f"it has {next(differing, 'other numbers, axes, views or casts')}")
+        elif fused := _install(graph, parts, draft, dict(zip(results, targets, strict=True))):
             return fused
+        else:
+            miss(4, "one of its results is needed before all its arguments exist")
     return None
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from ...base.text import counted
 from ...graph.nodes import Node, Value, leaves
 from ..rewriter import Rewriter
 from .expressing import as_number, computes, definition
@@ -95,6 +96,21 @@ class _Search:
             term = definition(node, term.detail)
         return values, tuple(nodes), term
 
+    def miss(self, guess: Guess, values: Sequence[Value], wanted: str) -> None:
+        """Note that the pattern has `wanted` where the graph has the last of `values`."""
+        if guess.nodes:
+            value = values[-1] if values else guess.nodes[-1].outputs[0]
+            node = self.graph.producer.get(value)
+            found = (
+                f"{node.op.short_name} {node.name!r}"
+                if node
+                else f"the {value.kind} {value.name!r}"
+            )
+            reason = (
+                f"ends at {guess.nodes[0].name!r}, and has {found} where the function has {wanted}"
+            )
+            self.graph.missed(len(guess.nodes) + len(guess.arguments), reason)
+
     def match(self, pattern: Outline, term: Term, guess: Guess) -> Iterator[Guess]:
         values, nodes, core = self.descend(term)
         if pattern.kind == "argument":
@@ -102,13 +118,18 @@ class _Search:
             if shared := tuple(value for value in known if value in values):
                 arguments = {**guess.arguments, pattern.name: shared}
                 yield replace(guess, arguments=arguments, nodes=guess.nodes + nodes)
+            else:
+                self.miss(guess, values, f"its argument {pattern.name!r}")
             return
         if pattern.kind == "constant":
             if core.kind == "value" and core.detail.kind == "constant":
                 yield replace(guess, nodes=guess.nodes + nodes)
+            else:
+                self.miss(guess, values, "a constant")
             return
         name, numbers = _label(core)
         if (core.kind, name) != (pattern.kind, pattern.name):
+            self.miss(guess, values, pattern.name or pattern.kind)
             return
         count = len(pattern.operands)
         if core.kind in ("add", "mul", "pow"):
@@ -119,9 +140,12 @@ class _Search:
             ]
         else:
             ways = [(core.operands, numbers, ())] if len(core.operands) == count else []
+        if not ways:
+            self.miss(guess, values, f"{name or core.kind} of {counted(count, 'tensor')}")
         for operands, found, trail in ways:
             # No scalar argument is ±1 in a pattern, so these signs are part of its shape.
             if core.kind == "mul" and pattern.numbers[0] in (1, -1) and found != pattern.numbers:
+                self.miss(guess, values, f"the factor {pattern.numbers[0]}, not {found[0]}")
                 continue
             pairs = tuple(zip(pattern.numbers, found, strict=False))
             start = replace(guess, numbers=guess.numbers + pairs, nodes=guess.nodes + nodes + trail)
@@ -182,6 +206,9 @@ class _Search:
         if not missing:
             yield guess
             return
+        end = self.graph.at[last].name
+        reason = f"ends at {end!r}, and lacks the function's result {missing[-1]}"
+        self.graph.missed(len(guess.nodes) + len(guess.arguments), reason)
         for position in range(last, max(last - _REACH, -1), -1):
             node = self.graph.at.get(position)
             if node is not None and computes(node):

@@ -53,20 +53,30 @@ def _read(path: Path) -> str:
         raise LabError(f"Could not read {path}: {error.strerror}.") from error
 
 
-def _includes(text: str, folder: Path) -> Iterator[str]:
-    """Each file that the text may include. A macro in a name, as in "${OP}.glslh", fits any."""
+def _includes(text: str, folder: Path) -> dict[str, Path]:
+    """Each file that the text may include, from the folder or else the nearest one above it.
+
+    A macro in a name, as in "${OP}.glslh", fits any.
+    """
+    found: dict[str, Path] = {}
     for name in _INCLUDE.findall(text):
         pattern = "*".join(map(glob.escape, re.split(r"\$\{.*?\}", name)))
-        yield from sorted(glob.glob(pattern, root_dir=folder))
+        for root in (folder, *folder.parents):
+            files = [own for own in glob.glob(pattern, root_dir=root) if (root / own).is_file()]
+            found |= {own: root / own for own in sorted(files)}
+            if files:
+                break
+    return found
 
 
 @functools.lru_cache(maxsize=64)
 def _variants(yaml: Path, text: str) -> tuple[Variant, ...]:
     parser = _generator().SPVGenerator([], {}, None)
     try:
-        # The parser takes only a file, in the locale's encoding.
+        # The parser takes only a file that it has found itself, in the locale's encoding.
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, yaml.name).write_text(text, errors="replace")
+            parser.addSrcAndYamlFiles([folder])
             parser.parseTemplateYaml(str(Path(folder, yaml.name)))
     except Exception as error:  # the generator reports a bad file in many ways
         reason = f"{type(error).__name__}: {error}".removesuffix(": ")
@@ -104,12 +114,13 @@ class Template:
 
     @classmethod
     def read(cls, path: Path) -> Template:
-        files, queue = {path.name: _read(path)}, [path.name]
-        for name in queue:
-            for included in _includes(files[name], path.parent):
-                if included not in files and (path.parent / included).is_file():
-                    files[included] = _read(path.parent / included)
-                    queue.append(included)
+        files = {path.name: _read(path)}
+        queue = [(files[path.name], path.parent)]
+        for text, folder in queue:
+            for included, file in (_includes(text, path.parent) | _includes(text, folder)).items():
+                if included not in files:
+                    files[included] = _read(file)
+                    queue.append((files[included], file.parent))
         yaml = path.with_suffix(".yaml")
         variants = _variants(yaml, _read(yaml)) if yaml.exists() else ((("NAME", path.stem),),)
         return cls(path.name, tuple(files.items()), variants)
@@ -172,7 +183,8 @@ class Template:
             if not include:
                 yield line, (name, number)
             elif include[1] not in files:  # an #if may still skip it
-                yield f'#error "{include[1]} is not in the folder of the template"', (name, number)
+                absent = f"{include[1]} is not in the folder of the template, or above it"
+                yield f'#error "{absent}"', (name, number)
             elif include[1] not in (*within, name):
                 yield from self.lines(include[1], {}, (*within, name))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from ...base import sizes
 from ...base.errors import LabError
 from ...base.sizes import Size
@@ -10,6 +12,9 @@ from ...codegen.formats import Format
 _BUFFER_RANK, _TEXTURE_RANK = 8, 4
 _AXIS_MAP = [0, 1, 2, 2]  # width, height and channels lie along x, y and z; batches along z
 _BUFFER_METADATA, _TEXTURE_METADATA = 3 * _BUFFER_RANK + 2, 12
+_DESCRIPTION = re.compile(
+    r"(\w+)_(sizes|meta|layout|strides|dim_order|limits|axis_map|packed_dim|numel)"
+)
 
 
 def _packed_dim(form: Format) -> int:
@@ -44,9 +49,16 @@ def _hashed_layout(form: Format) -> int:
     return sum(part << 4 * place for place, part in enumerate(parts))
 
 
+def described_tensor(name: str) -> str:
+    """The `x` of a variable called `x_sizes`, `x_meta` and so on; "" for any other."""
+    found = _DESCRIPTION.fullmatch(name)
+    return found[1] if found else ""
+
+
 def describe(form: Format, name: str, count: int) -> list[Size]:
     """What a shader's variable of this name, which holds `count` numbers, says of a tensor."""
     numel = sizes.product(form.shape)
+    name = name.removeprefix(described_tensor(name))  # a tensor may itself be called `strides`
     if count == _BUFFER_METADATA:
         rows = (part(form, _BUFFER_RANK) for part in (_sizes, _dim_order, _strides))
         return [*(number for row in rows for number in row), len(form.shape), numel]
