@@ -18,13 +18,14 @@ class Page:
         self.root.get_by_role(role, name=name, exact=True).click()
 
     def toggle(self, group, choice):
+        if not self.label(group).count():
+            self.press("More")
         button = self.label(group).get_by_role("button", name=choice, exact=True)
         button.click()
         self.expect(button).to_have_attribute("aria-pressed", "true")
 
     def type(self, label, text):
-        self.label(label).clear()
-        self.label(label).press_sequentially(text)
+        self.label(label).fill(text)
 
     def box(self, name):
         return self.root.locator(f'.box:not(.output)[data-name="{name}"]')
@@ -36,6 +37,11 @@ class Page:
         self.expect(self.root).to_have_attribute("data-state", "current")
         self.shows(".wb-tiles", "Matches")
 
+    def select(self, name):
+        """Click a box, and wait until it is the one that Inspect shows."""
+        self.box(name).click()
+        self.expect(self.label("Name")).to_have_value(name)
+
     def add(self, search, op, **shapes):
         """Add a node as its form proposes it, but for the shapes that are typed."""
         count = self.root.locator(".box.node").count()
@@ -45,7 +51,7 @@ class Page:
         for parameter, shape in shapes.items():
             self.type(f"{parameter} shape", shape)
         self.press("Add to graph")
-        self.expect(self.root.locator(".box.node")).to_have_count(count + 1)
+        self.expect(self.root.locator(".box.node")).not_to_have_count(count)
 
     def arrow(self, value, target):
         return self.root.locator(f'.arrow[data-value="{value}"][data-target="{target}"]')

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,8 @@ class Bar:
     tooltip: str = ""
     target: str = ""
     """The node or value that a click on the bar selects."""
+    dispatch: int | None = None
+    """The one whose shader a click on the detail shows."""
 
 
 def layer_pattern(names: pd.Series) -> pd.Series:
@@ -51,14 +54,17 @@ def summed(rows: pd.DataFrame, by: list[str], amounts: list[str]) -> pd.DataFram
 
 
 def latency_bars(
-    profile: Profile, limit: int, name: Callable[[str], tuple[str, str]] = lambda node: (node, node)
+    profile: Profile,
+    limit: int,
+    name: Callable[[str], tuple[str, str]] = lambda node: (node, node),
+    longest: int = 40,
 ) -> list[Bar]:
     """A bar for each dispatch, in order. `name` gives a compiled node's label and target.
 
     If there are over `limit`, those that repeat by layer share a bar, the slowest come first, and
     the last bar is all the rest.
     """
-    rows = profile.by_shader().assign(count=1)
+    rows = profile.by_shader().assign(count=1, dispatch=range(len(profile.table)))
     named = [name(node) for node in rows["node"]]
     rows["label"], rows["target"] = [label for label, _ in named], [target for _, target in named]
     if len(rows) > limit:
@@ -68,7 +74,7 @@ def latency_bars(
     shown = rows if len(rows) <= limit else rows[: limit - 1]
     bars = [
         Bar(
-            _times(short_name(row["label"], 40), row["count"]),
+            _times(short_name(row["label"], longest), row["count"]),
             row["us"],
             show_microseconds(row["us"]),
             row["shader"],
@@ -77,6 +83,7 @@ def latency_bars(
                 filter(None, (_member(row), row["kernel"], _rates(row), row["note"]))
             ),
             target=row["target"],
+            dispatch=row["dispatch"],
         )
         for row in shown.to_dict("records")
     ]
@@ -110,16 +117,28 @@ def _rates(row: dict[str, float]) -> str:
     )
 
 
-def _label_html(label: str) -> str:
-    """Where it does not fit, the middle goes: the count and the last word tell bars apart."""
-    head, tail = re.findall(r"(?s)(.*?)((?:\.\w{1,8})?(?: ×\d+)?)$", label)[0]
-    cut = f'<span style="overflow:hidden;text-overflow:ellipsis">{escape(head)}</span>'
-    return f'<span style="display:flex;white-space:pre">{cut}<span>{escape(tail)}</span></span>'
+def _endings(label: str) -> list[str]:
+    """From its last word that has a letter, to the whole of a dotted name."""
+    starts = [0, *(found.end() for found in re.finditer(r"\.(?=.*[^\W\d])|: ", label))]
+    return [label[start:] for start in reversed(starts)]
+
+
+def _label_html(label: str, counts: Counter[str]) -> str:
+    """Where it does not fit, only what comes before the end that tells it apart is cut."""
+    tail = next((ending for ending in _endings(label) if counts[ending] == 1), label)
+    head = escape(label.removesuffix(tail))
+    return (
+        '<span style="display:flex;white-space:pre">'
+        f'<span style="overflow:hidden;text-overflow:ellipsis">{head}</span>'
+        '<span style="flex:none;max-width:100%;white-space:pre-wrap;overflow-wrap:anywhere">'
+        f"{escape(tail)}</span></span>"
+    )
 
 
 def bars_html(bars: Sequence[Bar]) -> str:
     """A table that needs no stylesheet, so that it also shows in an untrusted notebook."""
     longest = max((bar.amount for bar in bars), default=0) or 1
+    counts = Counter(end for label in {bar.label for bar in bars} for end in _endings(label))
     cell = "padding:0 3px;overflow:hidden;white-space:nowrap;text-overflow:ellipsis;text-align:"
 
     def part(amount: float, colour: str, opacity: float) -> str:
@@ -129,8 +148,9 @@ def bars_html(bars: Sequence[Bar]) -> str:
 
     rows = "".join(
         f'<tr title="{"&#10;".join(map(escape, bar.tooltip.splitlines()))}" '
-        f'data-target="{escape(bar.target)}">'
-        f'<td style="{cell}left;width:32%">{_label_html(bar.label)}</td>'
+        f'data-target="{escape(bar.target)}" '
+        f'data-dispatch="{"" if bar.dispatch is None else bar.dispatch}">'
+        f'<td style="{cell}left;width:32%">{_label_html(bar.label, counts)}</td>'
         f'<td style="{cell}left;width:23%;opacity:.7">{escape(bar.detail)}</td>'
         f'<td style="{cell}left;text-overflow:clip">'
         f"{part(bar.amount - bar.faint, bar.colour, 1)}{part(bar.faint, bar.colour, 0.35)}</td>"

@@ -27,6 +27,8 @@ class LabWidget(anywidget.AnyWidget):
     """
 
     _still_id = traitlets.Unicode().tag(sync=True)
+    _still_data = traitlets.Dict().tag(sync=True)
+    """A page that was reloaded ignores `update_display`, so its script puts this in place."""
     _is_displayed = False
 
     def __init__(self) -> None:
@@ -46,7 +48,8 @@ class LabWidget(anywidget.AnyWidget):
     def _refresh_still(self) -> None:
         """Keep the picture, which is what a notebook saves, in step with the widget."""
         if self._is_displayed:
-            update_display(self._still(), raw=True, display_id=self._still_id)
+            self._still_data = self._still()
+            update_display(self._still_data, raw=True, display_id=self._still_id)
 
     def _ipython_display_(self) -> None:
         data, metadata = super()._repr_mimebundle_() or ({}, {})

@@ -1,6 +1,22 @@
 // What every widget shares: it stands in for its still picture, and knows when its kernel is gone.
 
+const WIDGET = "application/vnd.jupyter.widget-view+json";
 const ENDED = ["restarting", "autorestarting", "starting", "terminating", "dead"];
+
+/** JupyterLab's document, if that is the host. */
+export const notebookOf = (model) => model.widget_manager?.context;
+
+function keepStill(model) {
+  const data = model.get("_still_data");
+  if (!data["text/html"]) return;
+  for (const { outputs } of notebookOf(model)?.model.cells ?? []) {
+    for (let n = 0; n < outputs?.length; n++) {
+      const { "text/html": html = "", [WIDGET]: widget } = outputs.get(n).data;
+      const isOld = html.includes(model.get("_still_id")) && html !== data["text/html"];
+      if (isOld && !widget) outputs.set(n, { output_type: "display_data", data, metadata: {} });
+    }
+  }
+}
 
 /** Puts a widget's `root` on the page. Returns a function to call when it is taken off. */
 export function mount(model, el, root) {
@@ -25,8 +41,11 @@ export function mount(model, el, root) {
   model.on("comm_live_update", onLink);
   kernel?.statusChanged?.connect(onStatus);
   kernel?.disposed?.connect(end);
+  const onStill = () => keepStill(model);
+  model.on("change:_still_data", onStill);
   onLink();
   return () => {
+    model.off("change:_still_data", onStill);
     model.off("comm_live_update", onLink);
     kernel?.statusChanged?.disconnect(onStatus);
     kernel?.disposed?.disconnect(end);

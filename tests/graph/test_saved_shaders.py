@@ -79,14 +79,12 @@ def test_the_other_ways_in_leave_it_out_too(graph):
 @pytest.mark.filterwarnings(f"ignore:The graph was {NOTICE}")
 def test_the_workbench_offers_the_folder_and_waits_to_be_told(graph):
     pytest.importorskip("anywidget")
-    from etvk_lab.widgets.workbench.controls import controls
-
     bench = lab.Workbench(graph)
     try:
         bench.set(storage="texture")
         assert bench.check.ok and NOTICE in bench.to_python()
-        shown = controls(bench._experiment.state.setup, None)
-        assert (shown["shaders"], shown["edited"]) == (None, "edits")
+        assert bench.run.options["shaders"] is None
+        assert [offer["folder"] for offer in bench._controls["saved"]] == ["edits"]
         assert NOTICE in str(bench.get_state()).replace("\\'", "'")
         assert "edited_shaders" in ask(bench, "edit_shader", index=0)["result"] and bench.check.ok
         assert not Path("ran").exists()

@@ -4,7 +4,7 @@ from support import assert_close, run_eagerly
 
 import etvk_lab as lab
 from etvk_lab.graph.serialize.description import describe, find_op
-from etvk_lab.widgets.workbench import edits, palette
+from etvk_lab.widgets.workbench import edits, forms
 from etvk_lab.widgets.workbench.draft import Declaration
 from etvk_lab.widgets.workbench.notation import parse_argument, show_argument
 
@@ -144,7 +144,7 @@ def test_a_blocks_width_and_dtype_can_be_changed():
 
 def added_as_drafted(graph, op, **chosen):
     sources = [] if chosen else graph.outputs[-1:]
-    fields = palette.draft_fields(graph, find_op(op), sources, chosen)
+    fields = forms.form(graph, find_op(op), sources, chosen)["fields"]
     drafted = {
         field["parameter"]: Declaration(**field["new"]) if "new" in field else field["text"]
         for field in fields

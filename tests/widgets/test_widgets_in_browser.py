@@ -11,6 +11,7 @@ from etvk_lab.base.text import show_bytes, show_microseconds
 pytestmark = pytest.mark.slow
 
 LLAMA = ROOT / "tests" / "data" / "executorch-1.4.1" / "llama.pte"
+ALL_FIT = "(all) => all.every((each) => each.scrollWidth <= each.parentElement.clientWidth)"
 SESSION = "window.jupyterapp.shell.currentWidget.sessionContext"
 
 
@@ -38,6 +39,41 @@ def test_a_new_shader_is_what_gets_measured(open_workbench):
     bench.execute("twice.remove()")
 
 
+def test_a_pin_keeps_its_shader_and_its_name(open_workbench, jupyterlab):
+    bench = open_workbench()
+    bench.execute("g = lab.Graph(); g.output(g.op('neg', g.input('x', (3, 5)))); w.graph = g")
+    bench.measured()
+    bench.press("Pin run")
+    bench.press("Results", "tab")
+    bench.label("Latency").get_by_text("pointwise").click()
+    bench.press("Edit a copy")
+    bench.expect(bench.page.locator(".jp-FileEditor")).to_contain_text("void main")
+    jupyterlab.command("application:close")
+    bench.shows(".wb-toast", "now compiles edited_shaders/")
+
+    file = jupyterlab.folder / "edited_shaders" / "pointwise.glsl"
+    original = file.read_text()
+    for text, verdict in (
+        (original.replace(", results)", ", -results)"), "Differs"),
+        (original, "Matches"),
+    ):
+        file.write_text(text)
+        bench.execute("pass")
+        bench.shows(".wb-tiles", verdict)
+        bench.press("Pin run")
+    bench.expect(bench.row("Shaders")).to_have_text(["library", "edit 1", "edit 2"])
+    bench.press("Rename Pin 2")
+    bench.type("Pin's name", "negated")
+    bench.page.keyboard.press("Enter")
+    bench.press("negated")
+    bench.shows(".wb-tiles", "Differs")
+    bench.label("Unpin Pin 1").dblclick(delay=200)
+    bench.toggle("Shaders", "library")
+    bench.measured()
+    assert bench.execute("print(*w.compare()['pin'], w.options['shaders'])") == "negated Pin 3 None"
+    assert file.read_text() == original
+
+
 def test_the_same_settings_give_the_same_memory_and_bars_explain_their_sums(open_workbench):
     bench = open_workbench("lab.llama_block(), storage='buffer'")
     bench.measured()
@@ -61,6 +97,10 @@ def test_grouped_bars_have_names_and_lead_to_the_slowest_node(open_workbench):
     bench.measured()
     labels = bench.label("Latency").locator("td:first-child").all_text_contents()
     assert any("×" in label for label in labels) and all(label[0].isalpha() for label in labels)
+    # Only the start of a name may be cut, and what is left tells it from the others.
+    ends = bench.label("Latency").locator("td:first-child span span:last-child")
+    assert len(set(ends.all_text_contents())) == len(set(labels))
+    assert ends.evaluate_all(ALL_FIT) and bench.root.locator(".wb-tile > *").evaluate_all(ALL_FIT)
     slowest = bench.execute("print(w.profile.table.groupby('node')['us'].sum().idxmax())")
     bench.root.locator(".wb-plot.latency .wb-heading button").click()
     bench.expect(bench.label("Name")).to_have_value(slowest)
@@ -75,7 +115,7 @@ def test_pins_keep_their_own_graph_and_times(open_workbench):
     bench.press("Pin run")
     bench.toggle("Align scores", "4")
     bench.expect(bench.row("graph")).to_have_count(2)
-    assert bench.row("align").count() == 0
+    assert bench.row("Align scores").count() == 0
 
     bench.execute(
         "g = lab.Graph(); x = g.input('x', (3, 5))\n"
@@ -118,7 +158,7 @@ def test_a_sweep_draws_each_pin_and_all_fits_a_narrow_page(open_workbench, jupyt
     bench.type("Sweep up to", "5")
     bench.press("Sweep")
     bench.expect(bench.root.locator(".wb-charts circle")).to_have_count(2 * 4 * 5)
-    bench.shows(".wb-charts", "Pin 2: pad S: 4")
+    bench.shows(".wb-charts", "Pin 2: Pad S: 4")
     bench.shows(".wb-charts", "Pin 1, S = 5: 10 KiB")
     bench.shows(".wb-charts", "Pin 2, S = 5: 16 KiB")
     bench.toggle("Storage", "texture")
@@ -171,6 +211,12 @@ def test_without_their_kernel_widgets_say_so_and_reopen_as_pictures(jupyterlab):
     assert (widgets.count(), stills.count(), warnings.count()) == (2, 0, 0)
     jupyterlab.command("docmanager:save")
 
+    page.reload()  # the kernel lives on, and the pictures must still follow the widgets
+    jupyterlab.wait_for_kernel()
+    page.locator(".wb").get_by_label("Storage").get_by_role("button", name="texture").click()
+    expect(page.locator(".etvk-still").last).to_contain_text("storage=texture")
+    jupyterlab.command("docmanager:save")
+
     page.evaluate(f"{SESSION}.restartKernel()")
     expect(warnings).to_have_count(2)
     expect(page.locator(".etvk-card[inert]")).to_have_count(2)
@@ -181,6 +227,7 @@ def test_without_their_kernel_widgets_say_so_and_reopen_as_pictures(jupyterlab):
     expect(stills).to_have_count(2)
     shown = page.locator(".jp-OutputArea").inner_text()
     assert "widget" not in shown and "variant" not in shown and "above" in shown
+    assert "storage=texture" in shown
     assert "40 bytes (25%)" in shown and "Matches PyTorch" in shown  # as they were last left
 
     # A driver that crashes takes the kernel with it, and the host marks no widget for that.

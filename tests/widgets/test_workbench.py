@@ -3,7 +3,6 @@
 import base64
 import gc
 import itertools
-import json
 import re
 import threading
 from dataclasses import replace
@@ -16,14 +15,11 @@ from support import ask
 
 import etvk_lab as lab
 from etvk_lab.gpu.device import live_objects
-from etvk_lab.ops.registry import REGISTRY
-from etvk_lab.widgets.workbench import edits, worker
-from etvk_lab.widgets.workbench.draft import Declaration
+from etvk_lab.widgets.workbench import worker
 from etvk_lab.widgets.workbench.runs import difference
 
 pytest.importorskip("anywidget", reason="a bare GPU host has no widgets")
 from etvk_lab.models.presets import PRESETS
-from etvk_lab.widgets.workbench import palette
 
 
 @pytest.fixture
@@ -101,10 +97,10 @@ def test_a_failure_shows_in_the_widget_and_raises_in_python(bench):
 def test_cancel_drops_a_run_and_the_next_one_works(bench, monkeypatch):
     started, resumed = threading.Event(), threading.Event()
 
-    def held(graph):
+    def held(graph, **options):
         started.set()
         resumed.wait(60)
-        return lab.compile(graph)
+        return lab.compile(graph, **options)
 
     monkeypatch.setattr(worker, "compile", held)
     bench.graph = small_graph()
@@ -257,26 +253,6 @@ def test_the_static_picture_has_the_plots_and_the_device(bench):
 def test_presets_run_on_vulkan(bench, name):
     assert "error" not in ask(bench, "preset", name=name)
     assert bench.check.ok and not bench.run.on_cpu
-
-
-@pytest.mark.slow
-def test_every_op_with_an_example_can_be_added_as_the_palette_drafts_it():
-    refused = {}
-    for entry in palette.catalogue():
-        op = REGISTRY[entry["op"]]
-        fields = palette.draft_fields(lab.Graph(), op, [], {})
-        arguments = {
-            field["parameter"]: Declaration(**field["new"]) if "new" in field else field["text"]
-            for field in fields
-            if not field["usual"]
-        }
-        try:
-            edits.add_node(lab.Graph(), op.name, arguments)
-        except lab.LabError as error:
-            # A list of tensors is made of values that the graph has already.
-            if op.cases and "[]" not in arguments.values():
-                refused[op.name] = str(error)
-    assert not refused, json.dumps(refused, indent=1)
 
 
 @pytest.mark.slow

@@ -39,10 +39,21 @@ def test_flipping_storage_changes_the_plots(open_workbench):
     bench.root.get_by_role("button", name="Shader").first.click()
     bench.shows(".wb-code", "void main")
     bench.shows(".wb-statistics", re.compile("subgroup_size|offers no statistics"))
-    bench.press("Edit a copy")
-    bench.expect(bench.root.get_by_text("now compiles edited_shaders/")).to_be_visible()
-    bench.toggle("Shaders", "library")
-    assert bench.execute("print(w.options.get('shaders'))") == "None"
+    bench.press("Close")
+
+    # The controls take two rows, and the whole width shows every bar without scrolling.
+    assert bench.root.locator(".wb-settings").bounding_box()["height"] < 70
+    bench.toggle("Fusion", "off")
+    bench.toggle("Attention", "flash")
+    bench.shows(".wb-control.idle", "only for staged")
+    bench.press("More")
+    bench.shows(".wb-fold", "Fusion off, Attention flash")
+    bench.measured()
+    bench.press("Results", "tab")
+    bench.root.locator(".wb-widen").click()
+    side, last = bench.root.locator(".wb-side").bounding_box(), bars.last.bounding_box()
+    assert bars.count() > 30 and side["width"] > 0.99 * bench.root.bounding_box()["width"]
+    assert last["y"] + last["height"] <= side["y"] + side["height"]
 
 
 def test_rope_and_attention_are_built_by_clicking(open_workbench):
@@ -101,6 +112,7 @@ def test_rope_and_attention_are_built_by_clicking(open_workbench):
     bench.expect(bench.label("Name")).to_be_visible()
     bench.page.keyboard.press("Delete")
     bench.expect(bench.box("attention")).to_have_count(0)
+    assert bench.box("k_cache").count() == 0
     bench.page.keyboard.press("Control+z")
     bench.expect(bench.box("attention")).to_be_visible()
 
@@ -115,13 +127,28 @@ def test_a_dump_tints_the_graph_and_is_pinned(open_workbench):
     bench.press("Close")
 
     bench.press("Open…")
-    bench.label("Path").fill(bench.execute("print(lab.data_file('native/cpu_fallback.etdp'))"))
+    bench.press("The lab's examples…")
+    bench.press("native/cpu_fallback.etdp")
     bench.press("Open")
     bench.shows(".wb-device", "cpu_fallback.etdp")
     bench.expect(bench.box("linear_1")).to_contain_text("982 µs")
     bench.press("Pin run")
-    bench.press("Run")
+    bench.box("linear_1").click()
+    bench.shows(".wb-inspector", "as the lab computes them, not ExecuTorch")
+    bench.press("Compare", "tab")
+    bench.toggle("Storage", "buffer")
     bench.expect(bench.row("runtime")).to_have_text(["ExecuTorch", "the lab"])
+    bench.expect(bench.row("Storage")).to_have_text(["as exported", "buffer"])
+    bench.expect(bench.row("Precision")).to_have_text(["as exported", "native"])
+
+    bench.press("Open…")
+    bench.press("The lab's examples…")
+    bench.press("native/mixed.pte")
+    bench.press("Open")
+    bench.root.get_by_role("button", name="Delegate 0").click()
+    bench.expect(bench.root.get_by_role("dialog")).to_have_count(0)
+    bench.press("Compare", "tab")
+    bench.expect(bench.row("graph").last).to_have_text("mixed.pte, delegate 0")
 
 
 def test_markup_in_a_name_shows_as_text(open_workbench):
@@ -213,6 +240,38 @@ def test_layers_get_their_own_weights_and_can_be_resized(open_workbench):
     bench.measured()
 
 
+def test_a_convolution_network_is_built_from_defaults_and_then_changed(open_workbench):
+    bench = open_workbench()
+    bench.label("Search ops").fill("conv2d")
+    bench.press("aten.conv2d")
+    bench.shows(".wb-add", "1, S<=64, 128")
+    bench.press("Add to graph")
+    bench.expect(bench.box("conv2d")).to_be_visible()
+    bench.add("BatchNorm", "aten.batch_norm")
+    bench.add("flatten", "aten.flatten.using_ints")
+    bench.add("linear", "aten.linear")
+    bench.measured()
+
+    bench.select("batch_norm")
+    bench.press("Insert before flatten")
+    bench.add("maxpool", "aten.max_pool2d")
+    bench.expect(bench.arrow("max_pool2d", "flatten")).to_have_count(1)
+    bench.shows(".wb-toast", "Changed to match: weight_2")
+    bench.select("x")
+    bench.type("shape", "1, 3, 20, 20")
+    bench.label("shape").press("Enter")
+    bench.expect(bench.box("weight_2")).to_contain_text("[10, 1600]")
+    bench.measured()
+    bench.page.keyboard.press("Control+z")
+    bench.expect(bench.box("weight_2")).to_contain_text("[10, 1024]")
+
+    bench.type("shape", "1, 3")
+    bench.label("shape").press("Enter")
+    bench.shows(".wb-inspector .bad", "conv2d cannot take that")
+    bench.press("Redo")
+    bench.expect(bench.root.locator(".etvk-note.bad, .wb-toast *")).to_have_count(0)
+
+
 def test_attention_layers_share_only_their_position(open_workbench):
     bench = open_workbench()
     bench.add("rope", "et_vk.apply_rotary_emb_hf", xq="1, S<=8, 4, 16")
@@ -260,10 +319,10 @@ def test_clicks_and_keys_do_what_they_seem_to(open_workbench):
     bench.press("Redo")
 
     bench.box("cat").click()
-    bench.expect(bench.label("tensors")).to_have_value("[linear, linear, linear]")
+    bench.expect(bench.label("tensors")).to_have_value("[linear, x]")
     bench.measured()
     bench.connect("linear", "cat", "as one more")
-    bench.expect(bench.label("tensors")).to_have_value("[linear, linear, linear, linear]")
+    bench.expect(bench.label("tensors")).to_have_value("[linear, x, linear]")
     bench.measured()
 
     def delete(part):
@@ -271,6 +330,9 @@ def test_clicks_and_keys_do_what_they_seem_to(open_workbench):
         bench.page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
         bench.page.keyboard.press("Delete")
 
+    delete(bench.arrow("x", "cat").locator(".line"))
+    bench.expect(bench.label("tensors")).to_have_value("[linear, linear]")
+    bench.measured()
     delete(bench.arrow("linear", "cat").locator(".line"))
     bench.shows(".wb-toast", "cat cannot do without linear")
     delete(bench.arrow("bias", "linear").locator(".line"))
@@ -297,6 +359,11 @@ def test_a_slider_keeps_every_key_and_refuses_what_cannot_run(open_workbench):
     bench.label("Value of pos").press("Enter")
     bench.shows(".wb-toast", "cannot run at S = 28, pos = 500")
     bench.expect(bench.label("Value of pos")).to_have_value("0")
+    bench.label("pos").fill("100")
+    for length, position in (("64", "64"), ("28", "100")):
+        bench.label("S").fill(length)
+        bench.expect(bench.label("Value of pos")).to_have_value(position)
+        bench.expect(bench.root.get_by_text("does not fit now")).to_have_count(int(length == "64"))
 
 
 def test_the_layout_view_keeps_the_click_that_ends_the_typing(jupyterlab):

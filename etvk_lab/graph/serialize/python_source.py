@@ -24,6 +24,7 @@ from ..arguments import choices_for
 from ..core import BaseGraph
 from ..nodes import Node, Value
 from .encoding import encode_size, normal_options
+from .rotary_tables import table_code
 
 _MAX_WRITTEN_OUT = 64  # elements
 _FUNCTIONS = {"min": "sympy.Min", "max": "sympy.Max", "==": "sympy.Eq", "!=": "sympy.Ne"}
@@ -35,8 +36,9 @@ def to_python(
 ) -> str:
     """A script that leaves the graph in `g`, and compiles it with `options` as `program`.
 
-    Small tensors are written out. Large ones get seeded stand-ins, in a dict at the top. No
-    value's variable has the name of a custom op, of one of Python's builtins, or in `taken`.
+    Small tensors are written out, and rotary tables computed. Other tensors get seeded stand-ins,
+    in a dict at the top. No value's variable has the name of a custom op, of one of Python's
+    builtins, or in `taken`.
     """
     return _Script(graph, taken).text(normal_options(graph.options if options is None else options))
 
@@ -117,11 +119,14 @@ class _Script:
             return self.call("torch.empty", shape, dtype=data.dtype)
         if data.numel() <= _MAX_WRITTEN_OUT:
             return self.call("torch.tensor", data.tolist(), dtype=data.dtype)
+        if table := table_code(data):
+            return table
         sample = data.flatten()[:: max(data.numel() >> 12, 1) | 1]
         if data.is_floating_point() or data.is_complex():
             moments = torch.std_mean(sample.real.float().nan_to_num(0, 0, 0))
             spread, mean = (self.code(float(f"{float(n):.2g}")) for n in moments)
-            drawn = f"torch.normal({mean}, {spread}, {shape}).to({data.dtype})"
+            sign = ".abs()" if (sample.real > 0).all() else ""  # a variance stays positive
+            drawn = f"torch.normal({mean}, {spread}, {shape}){sign}.to({data.dtype})"
         else:
             low, high = map(int, sample.long().aminmax())
             drawn = self.call("torch.randint", low, high + 1, shape, dtype=data.dtype)

@@ -11,9 +11,9 @@ import pandas as pd
 from ...base.text import byte_unit, counted, show_number
 from ...display.style import COLOURS, INK, escape
 from ..base import Payload
+from .controls import caption, label_of
 from .curves import Curves
 from .marks import Key
-from .results import show_setting
 from .setups import differing_settings, graph_names
 
 _WIDTH, _HEIGHT = 380, 132
@@ -48,7 +48,9 @@ def legend(curves: Curves) -> list[Key]:
     for (label, colour), settings, graph in zip(
         _colours(curves).items(), differing_settings(setups), graph_names(setups), strict=True
     ):
-        facts = [graph if n == "graph" else f"{n} {show_setting(v)}" for n, v in settings.items()]
+        facts = [
+            graph if n == "graph" else f"{label_of(n)} {caption(n, v)}" for n, v in settings.items()
+        ]
         if on_cpu := max(table.loc[table["curve"] == label, "cpu_nodes"], default=0):
             facts.append(f"leaves out {counted(on_cpu, 'node')} on the CPU")
         if label in curves.left_out:

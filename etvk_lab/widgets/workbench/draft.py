@@ -18,10 +18,12 @@ from ...graph.graph import Graph, rebuild
 from ...graph.nodes import Value
 from ...graph.serialize import encoding
 from ...graph.serialize.description import Entry, describe
-from .fills import Fill, filled, resized
+from .defaults import CONTEXT
+from .fills import TABLES, Fill, filled, resized
 from .notation import declared_dims, parse_argument, parse_shape
 
 DeclaredKind = Literal["input", "scalar", "constant", "state"]
+POSITIONS = ("pos", "start_pos")
 _STEMS = {"self": "x", "input": "x", "start_pos": "pos"}
 
 
@@ -49,6 +51,13 @@ def references(item: object) -> Iterator[dict[str, str]]:
             yield from references(part)
 
 
+def position(graph: Graph) -> Value | None:
+    """The integer that the graph's nodes use as a position, or else one named like it."""
+    used = (node.arguments.get(name) for node in reversed(graph.nodes) for name in POSITIONS)
+    found = (*used, *map(graph.values.get, POSITIONS))
+    return next((a for a in found if isinstance(a, Value) and not a.is_tensor), None)
+
+
 def _without_stray_axes(layout: Layout, value: Value) -> Layout:
     rank = len(value.shape)
     axes = {*range(-rank, rank), *(getattr(size, "name", None) for size in value.shape)}
@@ -61,6 +70,7 @@ class Draft:
         self.description, self.tensors = describe(graph)
         self.nodes = self.description["nodes"]
         self.names = {*graph.values, *graph.symbols, *(node.name for node in graph.nodes)}
+        self._position = found.name if (found := position(graph)) else ""
 
     def declarations(self, kind: str) -> list[Entry]:
         check_choice("kind of declared value", kind, get_args(DeclaredKind))
@@ -100,10 +110,30 @@ class Draft:
         if declaration.kind != "constant":
             entries[-1] |= {"shape": shape, "dtype": declaration.dtype}
             return name
+        if declaration.fill in TABLES and shape[:1] and shape[0] in tuple(self.dims):
+            entries.pop()
+            return self._rows_of_table(name, declaration, shape)
         if not all(type(size) is int and size >= 0 for size in shape):
             raise LabError(f"The constant {name!r} needs a shape of whole numbers, without dims.")
         dtype = encoding.decode_enumeration("dtype", declaration.dtype)
         self._hold(entries[-1], filled(declaration.fill, shape, dtype))
+        return name
+
+    def _rows_of_table(self, name: str, declaration: Declaration, shape: list[Any]) -> str:
+        """A constant cannot have S rows. Those at the position are sliced from a longer one."""
+        rows = [max(CONTEXT, self.dims[shape[0]]["max"]), *shape[1:]]
+        table = self.declare(replace(declaration, name="", shape=str(rows)), f"{name}_table")
+        self._position = self._position or self.declare(Declaration("scalar"), "pos")
+        start = self.graph.values.get(self._position)
+        end = ["+", encoding.encode_size(start.size) if start else self._position, shape[0]]
+        arguments = {
+            "self": {"value": table},
+            "start": {"value": self._position},
+            "end": {"size": end},
+        }
+        self.nodes.append(
+            {"name": name, "op": "aten.slice.Tensor", "arguments": arguments, "results": [name]}
+        )
         return name
 
     def _hold(self, entry: Entry, data: torch.Tensor) -> None:
@@ -175,6 +205,8 @@ class Draft:
         except ArgumentError as error:
             # An editor shows the arguments already, so only the node and the reason are kept.
             raise LabError(f"{error.node} cannot take that: {error.reason}.") from error
+        if "shaders" in graph.options:  # a rebuilt graph forgets that the user has named the folder
+            graph.options["shaders"] = self.graph.options["shaders"]
         # Options that name what is gone would stop the graph from compiling.
         for option, known in (("layouts", graph.values), ("pad", graph.dims)):
             if named := graph.options.get(option):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...base import dtypes
 from ...base.errors import LabError
 from ...graph.graph import Graph
-from ...graph.nodes import Node, Value
+from ...graph.nodes import Node, leaves, map_arguments
 from ...graph.serialize import encoding
 from ...graph.serialize.description import find_op
 from ...ops.registry import REGISTRY
@@ -72,7 +73,9 @@ def _carried(graph: Graph, declaration: Declaration) -> Graph:
     for axis, new in enumerate(shape if len(shape) == len(graph[name].shape) else ()):
         old = graph[name].shape[axis]
         if type(old) is int and type(new) is int and old != new and min(old, new) > 0:
-            graph = _resized(graph, graph[name], axis, new)
+            resizing = Resizing(graph)
+            resizing.resize(graph[name], axis, new)
+            graph = _resized(resizing)
     dtype = encoding.decode_enumeration("dtype", declaration.dtype)
     if dtype != graph[name].dtype and {dtype, graph[name].dtype} <= dtypes.FLOATS:
         with contextlib.suppress(LabError):
@@ -85,8 +88,8 @@ def _carried(graph: Graph, declaration: Declaration) -> Graph:
     return graph
 
 
-def _resized(graph: Graph, value: Value, axis: int, length: int) -> Graph:
-    resizing, draft = Resizing(graph, value, axis, length), Draft(graph)
+def _resized(resizing: Resizing) -> Graph:
+    graph, draft = resizing.graph, Draft(resizing.graph)
     resizing.carry()
     for other, shape in resizing.shapes.items():
         if other.kind != "node" and shape != other.shape:
@@ -110,13 +113,61 @@ def add_node(graph: Graph, op: str, arguments: Arguments, name: str = "") -> Gra
     return built
 
 
+def insert_node(
+    graph: Graph, op: str, arguments: Arguments, name: str, wire: Sequence[str]
+) -> Graph:
+    """`wire` names a value and one of its readers, which reads the new node's result instead."""
+    added = add_node(graph, op, arguments, name)
+    source, reader, node = added[wire[0]], node_named(added, wire[1]), added.nodes[-1]
+    if not node.outputs:
+        raise LabError(f"{node.name} has no result, so it cannot stand in a wire.")
+    result = node.outputs[0]
+    rewired = map_arguments(lambda a: result if a is source else a, reader.arguments)
+    place, count = added.nodes.index(reader), len(graph.nodes)
+    added.nodes[place:] = [
+        *added.nodes[count:],
+        replace(reader, arguments=rewired),
+        *added.nodes[place + 1 : count],
+    ]
+    added.outputs = [added[value.name] for value in graph.outputs]
+    draft = Draft(added)
+    if len(result.shape) == len(source.shape):
+        result.shape = source.shape  # what its reader is used to
+    return _built_or_resized(draft, Resizing(added, node))
+
+
 def set_arguments(graph: Graph, name: str, arguments: Arguments) -> Graph:
-    """Rewire a node, or change its settings. It moves after what it now reads."""
-    draft = Draft(graph)
-    place = graph.nodes.index(node_named(graph, name))
-    draft.nodes[place]["arguments"] |= draft.parsed(arguments)
+    """Rewire a node, which then moves after what it reads, or change its settings."""
+    draft, node = Draft(graph), node_named(graph, name)
+    parsed = draft.parsed(arguments)
+    draft.nodes[graph.nodes.index(node)]["arguments"] |= parsed
+    if any(references([*parsed.values()])):
+        return _built_or_resized(draft, None)
+    decoded = {
+        n: encoding.decode_argument(a, graph.values, graph.symbols) for n, a in parsed.items()
+    }
+    stale, edited = (
+        with_options(graph, graph.options),
+        replace(node, arguments=node.arguments | decoded),
+    )
+    stale.nodes[graph.nodes.index(node)] = edited
+    resizing = Resizing(stale, edited)
+    if node.op.view:  # a view's new length, such as a head size, also goes back to what makes it
+        pairs = zip(leaves(node.arguments), leaves(edited.arguments), strict=False)
+        resizing.old, resizing.new = next(((a, b) for a, b in pairs if a != b), (1, 1))
+    return _built_or_resized(draft, resizing)
+
+
+def _built_or_resized(draft: Draft, resizing: Resizing | None) -> Graph:
+    """If what follows an edited node refuses its new shape, the new lengths are carried through."""
     draft.sort()
-    return draft.built()
+    try:
+        return draft.built()
+    except LabError:
+        with contextlib.suppress(LabError):  # the first refusal is the clearest
+            if resizing:
+                return _resized(resizing)
+        raise
 
 
 def disconnect(graph: Graph, name: str, source: str) -> Graph:
@@ -183,11 +234,16 @@ def delete(graph: Graph, name: str) -> Graph:
     for value in dict.fromkeys(operands):
         if value.name not in read and value.kind == "node" and value.is_tensor:
             outputs.append(value.name)
-        elif value.name not in read and value.kind == "constant":
+        elif value.name not in read and value.kind in ("constant", "state"):
             gone.add(value.name)
     for key in ("inputs", "constants", "states"):
         draft.description[key] = [e for e in draft.description[key] if e["name"] not in gone]
-    return draft.built()
+    built = draft.built()
+    for other in others:  # a slice of a table goes with its reader, as the table itself would
+        is_orphan = any(v in operands and v.name not in read for v in other.outputs)
+        if is_orphan and all(v.kind == "constant" for v in other.inputs if v.is_tensor):
+            built = delete(built, other.name)
+    return built
 
 
 def set_output(graph: Graph, name: str, is_output: bool) -> Graph:

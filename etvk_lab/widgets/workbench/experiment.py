@@ -17,7 +17,7 @@ from .curves import measure_curves, swept_values
 from .native_runs import measure_natively, read_dump
 from .ranges import checked_sizes
 from .runs import check_run, time_run
-from .setups import Setup, fingerprint, with_its_shaders
+from .setups import Setup, fingerprint, ingredient, with_its_shaders
 from .state import State
 from .worker import Cancelled, Result, Step, Worker
 
@@ -54,9 +54,10 @@ class Experiment:
             elif self.state.automatic and may_run:
                 self._measure()
 
-    def edit(self, graph: Graph, sizes: Mapping[str, int] | None = None) -> None:
-        setup = self.state.setup
-        edited = setup.changed(graph, sizes or setup.sizes | setup.asked)
+    def edit(self, graph: Graph, renamed: Mapping[str, str] | None = None) -> None:
+        setup, names = self.state.setup, renamed or {}
+        asked = {names.get(name, name): n for name, n in (setup.sizes | setup.asked).items()}
+        edited = replace(setup, asked=asked).changed(graph, asked)
         self.move(lambda state: state.committed(edited))
 
     def set(self, options: Mapping[str, Any], numbers: Mapping[str, int]) -> None:
@@ -91,13 +92,21 @@ class Experiment:
         if self.state.future:
             self.move(State.redone)
 
-    def restore(self, name: str) -> None:
-        """Go back to a pin. It shows its own results, whatever has changed since."""
+    def restore(self, name: str) -> str:
+        """Go back to a pin. It shows its own results, and this says what has changed since."""
         check_choice("pin", name, self.state.pins)
         pin = self.state.pins[name]
         setup = with_its_shaders(pin.setup)
-        shown: dict[str, Any] = {"run": pin, "previous": None, "seen": fingerprint(setup.graph)}
-        self.apply(lambda state: replace(state.committed(setup).arrived_at(setup), **shown))
+        seen = fingerprint(setup.graph)
+        self.apply(lambda state: state.restored(pin, setup, seen))
+        if changed := [ingredient(key) for key in seen if seen[key] != pin.fingerprint.get(key)]:
+            return (
+                f"These are {name}'s own results. Run, or any change, measures the present "
+                f"{' and '.join(changed)}."
+            )
+        if (folder := setup.options["shaders"]) != pin.setup.options["shaders"]:
+            return f"Your shaders have changed since {name}. Its own are now in {folder}, and run."
+        return ""
 
     def refresh(self, may_run: bool = True) -> None:
         """Notice what has changed under the graph: a shader, a tuning, a weight or a file."""

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 from ...base.errors import LabError
-from ...base.files import Location, user_path
+from ...base.files import Location, bundled, user_path
+from ...base.text import counted
 from ...etvk.pte.to_pte import write_pte
+from ...importers.pte import read_whole
+from ...importers.pte.files import Call, DelegateCall, ForeignCall
 from ..base import Payload
 from . import edits
 from .setups import Setup
@@ -28,6 +32,24 @@ def save(setup: Setup, path: Location, overwrite: bool) -> list[Warning]:
     twin.saved_sizes = dict(setup.sizes)
     twin.save(file)
     return []
+
+
+def examples() -> list[Payload]:
+    folder = bundled("data")
+    found = (path for path in sorted(folder.rglob("*")) if path.suffix in SUFFIXES)
+    return [{"name": path.relative_to(folder).as_posix(), "path": str(path)} for path in found]
+
+
+def delegates(path: Path, data: str | None) -> list[str]:
+    """For a `.pte` that mixes Vulkan with other back ends: what each Vulkan delegate holds."""
+    calls = read_whole(path, data).body.calls if path.suffix == ".pte" else []
+    is_mixed = any(isinstance(call, ForeignCall) for call in calls)
+    bodies = [call.body for call in calls if is_mixed and isinstance(call, DelegateCall)]
+    names = (
+        [call.name.split(".")[1] for call in body.calls if isinstance(call, Call)]
+        for body in bodies
+    )
+    return [f"{counted(len(ops), 'op')}: {', '.join(dict.fromkeys(ops))}" for ops in names]
 
 
 def listing(folder: str) -> list[Payload]:

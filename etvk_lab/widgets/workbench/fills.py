@@ -87,4 +87,5 @@ def resized(data: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         picks = torch.randint(data.numel(), shape, generator=_new_generator())
         return data.flatten()[picks]
     spread, mean = torch.std_mean(data.float().nan_to_num(0, 0, 0), correction=0)
-    return (torch.randn(shape, generator=_new_generator()) * spread + mean).to(data.dtype)
+    drawn = torch.randn(shape, generator=_new_generator()) * spread + mean
+    return (drawn.abs() if data.min() > 0 else drawn).to(data.dtype)  # a variance stays positive

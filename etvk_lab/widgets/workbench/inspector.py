@@ -20,7 +20,7 @@ from .runs import Run
 from .setups import Setup
 from .worker import Worker
 
-_ROWS_SHOWN, _COLUMNS_SHOWN = 8, 8
+_ROWS_SHOWN = _COLUMNS_SHOWN = _READERS_SHOWN = 8
 
 
 def selection(graph: Graph, name: str | None) -> tuple[Node | None, Value | None]:
@@ -73,6 +73,7 @@ def _value(graph: Graph, value: Value, run: Run | None) -> Payload:
         "name": value.name,
         "type": value.type,
         "tensor": value.is_tensor,
+        "readers": [node.name for node in graph.nodes if value in node.inputs][:_READERS_SHOWN],
         "output": value in graph.outputs,
         "storage": layout.storage,
         "packing": layout.packing,

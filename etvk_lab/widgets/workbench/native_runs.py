@@ -64,7 +64,7 @@ def measure_natively(
                 if check.first_bad is None:
                     raise
                 raise LabError(repr(check)) from None  # it names the node that the runtime fails on
-    return _native_run(setup, profile, _exportable(vars(settings.options)), check, notes)
+    return _native_run(setup, profile, _exportable(vars(settings.options)), notes, check)
 
 
 def read_dump(setup: Setup, path: Location) -> NativeRun:
@@ -74,18 +74,21 @@ def read_dump(setup: Setup, path: Location) -> NativeRun:
     """
     graph = edits.with_options(setup.graph, _exportable(setup.graph.options))
     options = dict.fromkeys(("storage", "packing", "precision"), "as exported")
+    notes = [UserWarning("A dump has its file's settings. The toggles and sliders do not apply.")]
     if graph.file and graph.file.describes(graph) and graph.options:
         with contextlib.suppress(LabError):
-            return _native_run(setup, read_etdump(path, edits.with_options(graph, {})), options)
-    return _native_run(setup, read_etdump(path, graph), options)
+            return _native_run(
+                setup, read_etdump(path, edits.with_options(graph, {})), options, notes
+            )
+    return _native_run(setup, read_etdump(path, graph), options, notes)
 
 
 def _native_run(
     setup: Setup,
     profile: DumpProfile,
     options: dict[str, Any],
+    notes: Sequence[Warning],
     check: Check | None = None,
-    notes: Sequence[Warning] = (),
 ) -> NativeRun:
     table = profile.table
     names = {node.name for node in setup.graph.nodes}
@@ -98,6 +101,7 @@ def _native_run(
         tensors=pd.DataFrame(columns=["name", "owner", "allocated_bytes"]),
         dispatches=DispatchTable(table[table["kind"].isin(["shader", "staging"])]),
         members={name: (name,) for name in names},
+        rewrites={},
         on_cpu=dict.fromkeys(sorted(on_cpu), LEFT_ON_CPU),
         applied=options,
         notes=tuple(note for note in notes if not isinstance(note, FallbackWarning)),

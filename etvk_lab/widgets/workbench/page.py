@@ -16,7 +16,8 @@ from ...ops.registry import REGISTRY
 from ..base import Payload
 from . import results
 from .charts import charts
-from .controls import SHADER_FOLDER, controls
+from .controls import controls, shader_folder
+from .files import examples
 from .fills import FILLS
 from .inspector import inspected
 from .marks import Colouring, Marker, fused_groups
@@ -30,7 +31,10 @@ def parts(state: State) -> dict[str, tuple[tuple[object, ...], Callable[[], obje
     view = state.colouring, state.collapsed, state.opened, state.adopted
     return {
         "_catalogue": (tuple(REGISTRY.values()), _catalogue),
-        "_controls": ((setup, run, os.path.isdir(SHADER_FOLDER)), lambda: controls(setup, current)),
+        "_controls": (
+            (setup, run, os.path.isdir(shader_folder(setup.graph))),
+            lambda: controls(setup, current),
+        ),
         "_values": ((setup.graph,), lambda: _values(state)),
         "_canvas": ((setup.fingerprint, run, *view), lambda: _canvas(state)),
         "_results": ((run,), lambda: results.summary(run, state.previous) if run else {}),
@@ -72,6 +76,7 @@ def _catalogue() -> Payload:
         "presets": list(PRESETS),
         "dtypes": sorted(map(dtypes.name, dtypes.ALL)),
         "fills": list(FILLS),
+        "examples": examples(),
         "colourings": list(get_args(Colouring)),
     }
 

@@ -39,7 +39,7 @@ def picture(drawing: str, state: State) -> str:
     facts = (
         verdict["sentence"],
         f"{counted(len(run.on_cpu), 'node')} on the CPU" if run.on_cpu else "",
-        ", ".join(f"{name}={value}" for name, value in settings if type(value) in (str, int, bool)),
+        ", ".join(f"{name}={value}" for name, value in settings if isinstance(value, str | int)),
         run.profile.device,
     )
     colour = _COLOURS[verdict["tone"]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -24,8 +25,8 @@ from ...importers.load import load
 from ...models.presets import PRESETS
 from ...runtime.replacements import editable_copy
 from ..base import Payload
-from . import edits, files, inspector, palette
-from .controls import SHADER_FOLDER
+from . import edits, files, forms, inspector, palette
+from .controls import shader_folder
 from .draft import Arguments, Declaration
 from .experiment import Experiment
 from .inspector import selection
@@ -82,9 +83,16 @@ class Requests:
     def option(self, name: str, value: object) -> None:
         self._experiment.set({name: value}, {})
 
-    def resize(self, name: str, value: int) -> None:
+    def resize(self, name: str, value: int) -> str:
+        """Says which other sizes had to give way."""
         check_choice("dim or scalar", name, adjustable(self._graph))
         self._experiment.set({}, {name: value})
+        setup = self._state.setup
+        return " ".join(
+            f"{other} is {size}, as {setup.asked[other]} does not fit now."
+            for other, size in setup.sizes.items()
+            if size != setup.asked.get(other, size)
+        )
 
     def pad(self, dim: str, multiple: int) -> None:
         pad = {**self._graph.options.get("pad", {}), dim: multiple}
@@ -124,30 +132,50 @@ class Requests:
         graph = edits.declare(self._graph, Declaration(**declaration))
         self._edit(graph, (graph.values.keys() - self._graph.values.keys()).pop())
 
-    def redeclare(self, **declaration: Any) -> str:
+    def _edit_and_report(self, graph: Graph, name: str) -> str:
         """Says which other declared tensors changed with it."""
-        name, before = declaration["name"], self._graph
-        self._edit(edits.redeclare(before, Declaration(**declaration)), name)
-        declared = (v for v in before.values.values() if v.kind != "node" and v.name != name)
-        changed = [v.name for v in declared if v.type != self._graph[v.name].type]
+        before = self._graph.values
+        self._edit(graph, name)
+        declared = (v for v in graph.values.values() if v.kind != "node" and v.name != name)
+        changed = [v.name for v in declared if v.type != before.get(v.name, v).type]
         if not changed:
             return ""
         listed = shortened(", ".join(changed), 300)
         return f"Changed to match: {listed}. A constant of a new shape has new elements."
 
-    def draft(self, op: str, chosen: dict[str, Any]) -> list[dict[str, Any]]:
-        """A new node reads what is selected, or else the graph's last output."""
-        node, value = selection(self._graph, self._state.selected)
-        sources = node.outputs if node else [value] if value else self._graph.outputs[-1:]
+    def redeclare(self, **declaration: Any) -> str:
+        graph = edits.redeclare(self._graph, Declaration(**declaration))
+        return self._edit_and_report(graph, declaration["name"])
+
+    def draft(self, op: str, chosen: dict[str, Any], wire: list[str] | None = None) -> forms.Form:
+        """A new node reads its wire, or what is selected, or else what made the last output."""
+        graph = self._graph
+        last = graph.outputs[-1].name if graph.outputs else None
+        node, value = selection(graph, self._state.selected)
+        if not (node or value):
+            node, value = selection(graph, last)
+        sources = [graph[wire[0]]] if wire else node.outputs if node else [value] if value else []
         tensors = [source for source in sources if source.is_tensor and not chosen]
-        return palette.draft_fields(self._graph, find_op(op), tensors, _arguments(chosen))
+        spare = [] if wire else [output for output in graph.outputs if output.is_tensor]
+        return forms.form(graph, find_op(op), tensors, _arguments(chosen), spare)
 
-    def add_node(self, op: str, name: str, arguments: dict[str, Any]) -> None:
-        graph = edits.add_node(self._graph, op, _arguments(arguments), name)
-        self._edit(graph, graph.nodes[-1].name)
+    def add_node(
+        self, op: str, name: str, arguments: dict[str, Any], wire: list[str] | None = None
+    ) -> str:
+        before, given = self._graph, _arguments(arguments)
+        graph = (
+            edits.insert_node(before, op, given, name, wire)
+            if wire
+            else edits.add_node(before, op, given, name)
+        )
+        known = {node.name for node in before.nodes}
+        return self._edit_and_report(
+            graph, [n.name for n in graph.nodes if n.name not in known][-1]
+        )
 
-    def set_arguments(self, node: str, arguments: dict[str, Any]) -> None:
-        self._edit(edits.set_arguments(self._graph, node, _arguments(arguments)), node)
+    def set_arguments(self, node: str, arguments: dict[str, Any]) -> str:
+        graph = edits.set_arguments(self._graph, node, _arguments(arguments))
+        return self._edit_and_report(graph, node)
 
     def sockets(self, node: str, value: str) -> list[dict[str, str]]:
         return palette.sockets(edits.node_named(self._graph, node), self._graph[value])
@@ -156,7 +184,8 @@ class Requests:
         self._edit(edits.disconnect(self._graph, node, value), node)
 
     def rename(self, old: str, new: str) -> None:
-        self._edit(edits.rename(self._graph, old, new), new)
+        self._experiment.edit(edits.rename(self._graph, old, new), {old: new})
+        self._experiment.update(selected=new)
 
     def delete(self, name: str) -> None:
         self._edit(edits.delete(self._graph, name), None)
@@ -202,11 +231,11 @@ class Requests:
         return self._run.dispatches.assembly(index)
 
     def edit_shader(self, index: int) -> str:
-        """Gives the path of the copy that is compiled from now on."""
-        folder = self._state.setup.options["shaders"] or SHADER_FOLDER
+        """Gives the copy that is compiled from now on, by its path from the notebook's folder."""
+        folder = shader_folder(self._graph)
         file = editable_copy(self.shader(index), folder)
         self.option("shaders", folder)
-        return str(file)
+        return os.path.relpath(file, shell.starting_dir if (shell := get_ipython()) else None)
 
     def values(self, name: str) -> Future[Payload]:
         worker, setup = self._experiment.worker, self._state.setup
@@ -233,13 +262,19 @@ class Requests:
         check_choice("preset", name, PRESETS)
         return self._replace("Building the preset", name, PRESETS[name])
 
-    def open(self, path: str, data: str = "") -> Future[None]:
-        """As Save adds a suffix, so this may leave it out."""
+    def open(
+        self, path: str, data: str = "", delegate: int | None = None
+    ) -> Future[None] | list[str]:
+        """The suffix may be left out. A `.pte` for several back ends gives delegates to pick."""
         choices = (user_path(path + suffix) for suffix in ("", *files.SUFFIXES))
         file = next(filter(os.path.isfile, choices), user_path(path))
         if file.suffix in files.DUMP_SUFFIXES:
             return self._experiment.show_dump(file)
-        return self._replace("Opening the file", file.name, lambda: load(file, data or None))
+        if delegate is None and file.is_file() and (listed := files.delegates(file, data or None)):
+            return listed
+        source = file.name if delegate is None else f"{file.name}, delegate {delegate}"
+        make = functools.partial(load, file, data or None, delegate=delegate)
+        return self._replace("Opening the file", source, make)
 
     def save(self, path: str, overwrite: bool = False) -> Payload | Future[Payload]:
         def work(_: Step | None) -> Payload:

@@ -23,18 +23,26 @@ from .fills import TABLES, fill_of
 Slot = tuple[Value | Node, int]
 """A value and one of its axes, or a node and a place among the leaves of its arguments."""
 _MAX_TRIES = 400
+_TWINS = (("k", "v"), ("key", "value"), ("k_cache", "v_cache"))
+"""Attention lets their head sizes differ, but those that were alike are meant to stay so."""
 _CACHE_RANK, _LENGTH_AXIS = 4, 1
 
 
 class Resizing:
     """After `carry`, `shapes` and `arguments` are what the graph must have."""
 
-    def __init__(self, graph: Graph, value: Value, axis: int, length: int) -> None:
-        self.graph, self.old, self.new = graph, value.shape[axis], length
+    def __init__(self, graph: Graph, edited: Node | None = None) -> None:
+        """The results of `edited` may have stale shapes. Its own arguments are left alone."""
+        self.graph, self._edited = graph, edited
+        self.old = self.new = 1
+        """The change that is being carried. Past a pool or a flatten, it is another."""
         self.shapes: dict[Value, Shape] = {v: v.shape for v in graph.values.values()}
-        self._numbers: set[Slot] = set()
+        self._numbers: dict[Slot, int] = {}
         self._producers = {result: node for node in graph.nodes for result in node.outputs}
         self._inferred: dict[object, list[Shape] | None] = {}
+
+    def resize(self, value: Value, axis: int, length: int) -> None:
+        self.old, self.new = int(value.shape[axis]), length
         self._change([(value, axis)])
         if axis == _LENGTH_AXIS and self._is_cache(value):
             self._change(list(self._same_context()))
@@ -42,14 +50,19 @@ class Resizing:
     def carry(self) -> None:
         while node := self._first_refusal():
             before = self._decided()
-            if not self._mend(node, lambda shapes: True) or self._decided() == before:
+            pairs = (zip(v.shape, self.shapes[v], strict=False) for v in node.inputs)
+            changes = [(self.old, self.new), *itertools.chain.from_iterable(pairs)]
+            for old, new in dict.fromkeys(changes):
+                if type(old) is type(new) is int and old != new and min(old, new) > 0:
+                    self.old, self.new = old, new
+                    if self._mend(node, lambda shapes: True):
+                        break
+            if self._decided() == before:
                 raise LabError(f"No change of lengths lets {node.name} take that.")
 
     def arguments(self, node: Node) -> dict[str, Any]:
         places = itertools.count()
-        return map_arguments(
-            lambda a: self._moved(a) if (node, next(places)) in self._numbers else a, node.arguments
-        )
+        return map_arguments(lambda a: self._numbers.get((node, next(places)), a), node.arguments)
 
     def _is_cache(self, value: Value) -> bool:
         return value.kind == "state" and len(value.shape) == _CACHE_RANK
@@ -73,7 +86,7 @@ class Resizing:
     def _change(self, slots: Sequence[Slot]) -> None:
         for owner, place in slots:
             if isinstance(owner, Node):
-                self._numbers.add((owner, place))
+                self._numbers[owner, place] = self._moved(list(leaves(owner.arguments))[place])
             else:
                 shape = self.shapes[owner]
                 moved = self._moved(owner.shape[place])
@@ -95,6 +108,12 @@ class Resizing:
                 return replace(argument, shape=self.shapes[argument])
             return argument
 
+        for keys, values in _TWINS:
+            pair = arguments.get(keys), arguments.get(values)
+            if isinstance(pair[0], Value) and isinstance(pair[1], Value):
+                were_alike = pair[0].shape == pair[1].shape
+                if were_alike and self.shapes[pair[0]] != self.shapes[pair[1]]:
+                    return None
         try:
             results = infer(node.op, map_arguments(resized, arguments))[0]
         except Exception:  # PyTorch reports a bad argument in many ways
@@ -117,7 +136,7 @@ class Resizing:
             pairs = enumerate(zip(value.shape, self.shapes[value], strict=False))
             lengths |= {(value, axis): was for axis, (was, now) in pairs if was == now}
         for place, argument in enumerate(leaves(node.arguments)):
-            if (node, place) not in self._numbers:
+            if (node, place) not in self._numbers and node is not self._edited:
                 lengths[node, place] = argument
         whole = {slot: n for slot, n in lengths.items() if type(n) is int}
         equal = [slot for slot, n in whole.items() if n == self.old]
@@ -128,7 +147,7 @@ class Resizing:
 
     def _mend(self, node: Node, is_wanted: Callable[[list[Shape]], bool]) -> bool:
         for slots in self._candidates(node):
-            before = dict(self.shapes), set(self._numbers)
+            before = dict(self.shapes), dict(self._numbers)
             self._change(slots)
             shapes = self._results(node)
             if shapes is not None and is_wanted(shapes) and all(map(self._pass_back, slots)):

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal, TypedDict
 
 import pandas as pd
 
-from ...base.capabilities import Limits
-from ...base.options import Layout, unused_shaders
 from ...base.text import counted, show_bytes, show_microseconds, show_number
 from ...display.bars import Bar, bars_html, latency_bars, latency_note, layer_pattern, summed
 from ...display.style import GREY, KIND_COLOURS
 from ...measure.memory import kind_of
 from ..base import Payload
+from .controls import caption, label_of
 from .native_runs import NativeRun
 from .runs import Run, verdict_on_time
 from .setups import differing_settings, graph_names
 
-_MAX_BARS = 60
+_MAX_BARS, _LONGEST_NAME = 60, 200
 _MAX_COMPARED_KERNELS = 12
 
 
@@ -32,6 +32,7 @@ class Verdict(TypedDict):
 
 
 class Plot(TypedDict):
+    name: str
     title: str
     note: str
     bars: str
@@ -51,7 +52,7 @@ def verdict(run: Run) -> Verdict:
         sentence = f"Matches {check.compared_with}: {note}. {check.not_compared}".strip()
         return Verdict(tone="good", value="✓ Matches", note=note, sentence=sentence, node=None)
     if check.first_bad is None:
-        note, sentence = "nothing is finite", f"Not compared: {check.problem}."
+        note, sentence = "nothing is finite", f"{check.problem[:1].upper()}{check.problem[1:]}."
         node = check.first_non_finite
         return Verdict(
             tone="warning", value="Not compared", note=note, sentence=sentence, node=node
@@ -81,7 +82,8 @@ def _latency_bars(run: Run) -> list[Bar]:
         leader, others = leaders.get(node, node), len(run.members.get(node, [node])) - 1
         return f"{leader} +{others} fused" if others else leader, leader
 
-    return latency_bars(run.profile, _MAX_BARS, name)
+    bars = latency_bars(run.profile, _MAX_BARS, name, _LONGEST_NAME)
+    return [replace(bar, dispatch=None) for bar in bars] if run.is_native else bars
 
 
 def _memory_bars(run: Run) -> list[Bar]:
@@ -124,12 +126,26 @@ def _memory_bars(run: Run) -> list[Bar]:
 def plots(run: Run) -> list[Plot]:
     native_note = "ExecuTorch's shaders, and its ops and copies on the CPU. Warm-up is left out."
     note = native_note if run.is_native else latency_note(run.profile)
-    found = [Plot(title="Latency per dispatch", note=note, bars=bars_html(_latency_bars(run)))]
+    found = [
+        Plot(
+            name="Latency",
+            title="Latency per dispatch",
+            note=note,
+            bars=bars_html(_latency_bars(run)),
+        )
+    ]
     if run.memory:
         total, saved = run.tensors["allocated_bytes"].sum(), run.memory.saved_bytes
         note = f"Tensors, before reuse: {show_bytes(total)} in all. Padding is fainter."
         note += f" Reuse saves {show_bytes(saved)}." if saved else ""
-        found.append(Plot(title="Memory per tensor", note=note, bars=bars_html(_memory_bars(run))))
+        found.append(
+            Plot(
+                name="Memory",
+                title="Memory per tensor",
+                note=note,
+                bars=bars_html(_memory_bars(run)),
+            )
+        )
     return found
 
 
@@ -175,9 +191,8 @@ def summary(run: Run, previous: Run | None) -> Payload:
         ],
         "against": run.check.compared_with if run.check else "PyTorch",
         "verdict": verdict(run),
-        "warnings": [*map(str, run.notes)]
-        if isinstance(run, NativeRun)
-        else unused_shaders(run.graph.options),
+        "left_out": run.check.not_compared if run.check else "",
+        "warnings": [*map(str, run.notes)] if isinstance(run, NativeRun) else [],
         "on_cpu": [{"node": node, "reason": reason} for node, reason in run.on_cpu.items()][:50],
         "cpu_note": f"{counted(len(run.on_cpu), 'node')} on the CPU" if run.on_cpu else "",
         "slowest": _slowest(run),
@@ -191,21 +206,6 @@ def _worst_error(run: Run) -> str:
     if run.check.ok:
         return f"{run.error:.1e}"
     return f"{run.error:.1e} ✗" if run.check.first_bad else "not compared"
-
-
-def show_setting(value: object) -> str:
-    if isinstance(value, Layout):
-        parts = (value.storage, value.packing, value.pad and f"pad {show_setting(value.pad)}")
-        return " ".join(str(part) for part in parts if part and part != "auto")
-    if isinstance(value, Limits):
-        return show_setting({name: n for name, n in vars(value).items() if n})
-    if isinstance(value, Mapping):
-        return ", ".join(f"{key}: {show_setting(item)}" for key, item in value.items()) or "none"
-    if isinstance(value, frozenset):
-        return ", ".join(sorted(value))
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return "default" if value is None else str(value)
 
 
 def comparison(pins: Mapping[str, Run], current: Run | None) -> Payload:
@@ -244,7 +244,7 @@ def comparison(pins: Mapping[str, Run], current: Run | None) -> Payload:
         for name in by_kernel.max().nlargest(_MAX_COMPARED_KERNELS).index
     ]
     differing = [
-        row(name, (show_setting(each[name]) for each in settings))
+        row(label_of(name), (caption(name, each[name]) for each in settings))
         for name in settings[0]
         if name not in ("graph", "device")
     ]

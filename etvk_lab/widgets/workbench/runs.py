@@ -33,6 +33,8 @@ class Run(Setup):
     dispatches: DispatchTable
     members: dict[str, tuple[str, ...]]
     """For each compiled node, the graph's own nodes that it stands for."""
+    rewrites: dict[str, int]
+    """How often each rule applied."""
     on_cpu: dict[str, str]
     """The reason for each node that runs on the CPU."""
 
@@ -144,6 +146,7 @@ def time_run(program: Program, setup: Setup, step: Step) -> Run:
         tensors=tensors,
         dispatches=program.dispatches,
         members=members,
+        rewrites=executor.partition.applied,
         on_cpu=dict(executor.partition.reasons),
     )
 

@@ -77,6 +77,9 @@ class State:
             return state
         return replace(state, run=None, previous=None)  # its figures belong on other nodes
 
+    def restored(self, pin: Run, setup: Setup, seen: Fingerprint) -> State:
+        return replace(self.committed(setup).arrived_at(setup), run=pin, previous=None, seen=seen)
+
     def cancelled(self) -> State:
         return replace(self, epoch=self.epoch + 1, progress=None)
 
@@ -88,11 +91,11 @@ class State:
         pins = {name: run if pin is timed else pin for name, pin in self.pins.items()}
         return replace(self, run=run, pins=pins)
 
-    def pinned(self, run: Run) -> State:
-        if run in self.pins.values():
-            return self
-        names = (f"Pin {number}" for number in itertools.count(len(self.pins) + 1))
-        return replace(self, pins={**self.pins, next(n for n in names if n not in self.pins): run})
+    def pinned(self, run: Run, name: str = "") -> State:
+        own = (known for known, pin in self.pins.items() if pin is run)
+        numbered = (f"Pin {number}" for number in itertools.count(len(self.pins) + 1))
+        key = next(own, None) or next(free for free in numbered if free not in self.pins)
+        return replace(self, pins={**self.pins, key: run}).pin_renamed(key, name or key)
 
     def pin_renamed(self, old: str, new: str) -> State:
         if new != old and new in ("", "Now", *self.pins):

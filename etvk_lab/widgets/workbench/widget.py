@@ -206,10 +206,10 @@ class Workbench(LabWidget):
     def pins(self) -> list[Run]:
         return list(self._experiment.state.pins.values())
 
-    def pin(self) -> Run:
+    def pin(self, name: str = "") -> Run:
         """Keep the current run, to compare others with."""
         run = self.run
-        self._experiment.apply(lambda state: state.pinned(run))
+        self._experiment.apply(lambda state: state.pinned(run, name))
         return run
 
     def compare(self) -> pd.DataFrame:

@@ -49,8 +49,9 @@ class Worker:
             if fingerprint(setup.graph) != setup.fingerprint:
                 raise LabError("Its shaders or weights have changed since it was measured.")
             graph = edits.with_current_ops(setup.graph)
+            # The page tells of nodes on the CPU, and of saved shaders that are not used.
             with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-                program = compile(graph)  # a run names its CPU nodes
+                program = compile(graph, shaders=setup.options["shaders"])
             self.held, self._first_peak = (setup, program), program._executor.peak_bytes
         return self.held[1]
 

@@ -65,7 +65,7 @@ function wiring(bench, frame) {
     if (!result) return;
     function connect({ parameter, argument }) {
       sockets.hidden = true;
-      bench.ask("set_arguments", { node, arguments: { [parameter]: argument } });
+      bench.tell("set_arguments", { node, arguments: { [parameter]: argument } });
     }
     if (result.length === 1) return connect(result[0]);
     fill(sockets, h(".etvk-faint.wb-name", {}, `Connect ${value} as`), result.map((field) => button(
@@ -190,6 +190,6 @@ export function canvas(bench) {
       button("−", () => view.zoom(1 / 1.3), { "aria-label": "Zoom out", title: "Zoom out (Ctrl+wheel)" }),
       button("+", () => view.zoom(1.3), { "aria-label": "Zoom in", title: "Zoom in (Ctrl+wheel)" }),
       button("Fit", () => view.fit(true))),
-    h(".wb-stage", {}, frame, empty, wires.wire, wires.sockets, bench.toast),
+    h(".wb-stage", {}, frame, empty, wires.wire, wires.sockets),
     legend);
 }

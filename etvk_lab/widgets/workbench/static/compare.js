@@ -1,17 +1,34 @@
 // Pinned runs, side by side.
 
-import { button, h, hint, region } from "./dom.js";
+import { button, fill, h, hint, region, textBox } from "./dom.js";
 import { share } from "./results.js";
 
+function pinHeading(bench, name) {
+  const link = (label, title, onclick, spoken) => button(label, onclick, { class: "wb-link", title, "aria-label": spoken });
+  const parts = [
+    link(name, "Go back to this run", () => bench.tell("restore", { name })),
+    link("✎", "Rename", rename, `Rename ${name}`),
+    link("×", "Unpin", () => bench.ask("unpin", { name }), `Unpin ${name}`),
+  ];
+  const cell = h("th", { scope: "col" }, parts);
+  function rename() {
+    const box = textBox("Pin's name", name, {
+      onchange: () => bench.ask("rename_pin", { old: name, new: box.value.trim() }),
+      onblur: () => setTimeout(() => fill(cell, parts)),
+    });
+    fill(cell, box);
+    box.focus();
+    box.select();
+  }
+  return cell;
+}
+
 function comparisonTable(bench, { columns, sections }) {
-  const head = (name) => h("th", { scope: "col" }, name === null ? "Now" : [
-    button(name, () => bench.ask("restore", { name }), { class: "wb-link", title: "Go back to this run's graph and options" }),
-    button("×", () => bench.ask("unpin", { name }), { class: "wb-link", "aria-label": `Unpin ${name}`, title: "Unpin" }),
-  ]);
+  const head = (name) => (name === null ? h("th", { scope: "col" }, "Now") : pinHeading(bench, name));
   const row = ({ label, texts, amounts }, scale) => h("tr", {}, h("th.etvk-faint", { scope: "row" }, label),
     texts.map((text, n) => h("td", {}, text,
       amounts?.[n] && h(".wb-bar", { style: share(amounts[n], Math.max(...(scale ?? amounts))) }))));
-  return h("table.wb-comparison", { style: `--columns: ${columns.length}` }, h("tr", {}, h("td"), columns.map(head)),
+  return h("table.wb-comparison", {}, h("tr", {}, h("td"), columns.map(head)),
     sections.filter((section) => section.rows.length).map(({ title, rows, one_scale }) => [
       title && h("tr", {}, h("th.wb-section", { colspan: columns.length + 1 }, title)),
       rows.map((each) => row(each, one_scale && rows.flatMap(({ amounts }) => amounts))),

@@ -1,28 +1,20 @@
 // The toggles for compile options, and the sliders for dims and scalars.
 
-import { h, region, segments } from "./dom.js";
+import { button, fill, h, note, region, segments } from "./dom.js";
 
 const MULTIPLES = [1, 4, 8, 16];
+const SIZES_IN_VIEW = 3;
 
 function labelled(label, title, ...controls) {
   return h(".wb-control", { title }, h("span.etvk-label", {}, label), controls);
 }
 
-function toggles(bench, options) {
-  const toggle = (label, name, choices, title) => labelled(label, title,
-    segments(label, choices, options[name], (value) => bench.ask("option", { name, value })));
-  const storages = ["auto", "buffer", "texture", ...(options.exported ? ["exported"] : [])];
-  return [
-    toggle("Storage", "storage", storages, "Where activations and caches live"),
-    toggle("Weights", "weight_storage", ["buffer", "texture"], "Where weights live. Matrix units read only buffers."),
-    toggle("Packing", "packing", ["auto", "width", "height", "channels"], "The dim whose neighbours share a texel"),
-    toggle("Precision", "precision", [[null, "native"], "fp16"], "fp16 stores floats as halves. Sums stay fp32."),
-    toggle("Fusion", "fuse", [[true, "on"], [false, "off"]], "Whether rewrite rules merge nodes"),
-    toggle("Attention", "attention", ["staged", "flash"], "Staged attention stores its scores. Flash does not."),
-    toggle("Align scores", "align", MULTIPLES, "Pads the S and context dims of staged attention's scores"),
-    options.edited && toggle("Shaders", "shaders", [[null, "library"], [options.edited, "edited"]],
-      `Whether the files in ${options.edited} replace the library's`),
-  ];
+function toggle(bench, { name, label, title, choices, value, idle }) {
+  const control = labelled(label, idle || title,
+    segments(label, choices, value, (chosen) => bench.ask("option", { name, value: chosen })),
+    idle && h("span.wb-idle.etvk-faint", {}, idle));
+  control.classList.toggle("idle", Boolean(idle));
+  return control;
 }
 
 function slider(bench, { name, pad }) {
@@ -37,7 +29,7 @@ function slider(bench, { name, pad }) {
     if ((isUnsent = isHeld)) return;
     const value = target.valueAsNumber;
     unanswered++;
-    const { error } = await bench.ask("resize", { name, value });
+    const { error } = await bench.tell("resize", { name, value });
     unanswered--;
     if (!error) known.value = value;
     show();
@@ -73,18 +65,40 @@ function slider(bench, { name, pad }) {
   };
 }
 
+function savedShaders(bench, { folder, text }) {
+  return note("warning", `${text} `, button(`Use ${folder}`, () => bench.ask("option", { name: "shaders", value: folder })));
+}
+
+/** The main toggles and the first sizes are always in view. The others fold away. */
 export function controls(bench) {
-  const [options, sizes] = [h(".wb-contents"), h(".wb-contents")];
+  const [options, sizes, moreOptions, moreSizes] = Array.from({ length: 4 }, () => h(".wb-contents"));
+  const folded = h(".wb-controls.wb-more", { hidden: true }, moreOptions, moreSizes);
+  const changed = h("span.wb-changed");
+  const more = button(["More", changed], () => {
+    folded.hidden = !folded.hidden;
+    more.setAttribute("aria-expanded", !folded.hidden);
+  }, { class: "wb-fold", "aria-label": "More", "aria-expanded": "false" });
+  const notice = h("div");
   let sliders = [];
-  const showOptions = region(options, (data) => toggles(bench, data));
+  const toggles = (data) => data.map((each) => toggle(bench, each));
+  const [showOptions, showMore] = [region(options, toggles), region(moreOptions, toggles)];
+  const showNotice = region(notice, (saved) => saved.map((each) => savedShaders(bench, each)));
   const showSizes = region(sizes, (data) => {
     sliders = data.map((each) => slider(bench, each));
-    return sliders.map((each) => each.elements);
+    const [first, rest] = [sliders.slice(0, SIZES_IN_VIEW), sliders.slice(SIZES_IN_VIEW)];
+    const pads = first.map(({ elements }) => elements[1]).filter(Boolean);
+    fill(moreSizes, pads.slice(1), rest.map((each) => each.elements));
+    return [first.map(({ elements }) => elements[0]), pads[0]];
   });
-  bench.watch(["controls"], ({ sliders: data, ...rest }) => {
-    showOptions(rest);
+  const element = h(".wb-settings", {}, h(".wb-controls", {}, options, sizes, more), folded, notice);
+  bench.watch(["controls"], ({ main, others, sliders: data, summary, saved, recorded }) => {
+    showOptions(main);
+    showMore(others);
+    showNotice(saved);
     showSizes(data.map(({ name, pad }) => ({ name, pad: pad !== null })));
     data.forEach((each, n) => sliders[n].update(each));
+    fill(changed, summary && `: ${summary}`);
+    element.classList.toggle("recorded", recorded);
   });
-  return h(".wb-controls", {}, options, sizes);
+  return element;
 }

@@ -16,7 +16,7 @@ function drawnCharts({ charts, legend, devices, current }) {
   const chart = (svg) => new DOMParser().parseFromString(svg, "image/svg+xml").documentElement;
   return [
     !current && note("warning", "The settings or pins have changed since this sweep."),
-    h(`.wb-charts.${current ? "" : "stale"}`, {}, legend.map(legendKey), charts.map(chart),
+    h(`.wb-charts.${current ? "" : "stale"}`, {}, legend.map(legendKey), h(".wb-columns", {}, charts.map(chart)),
       devices && h(".etvk-faint", {}, `On ${devices}. A band is the spread. The points are not checked against PyTorch.`)),
   ];
 }

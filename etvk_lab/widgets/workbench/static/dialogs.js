@@ -53,8 +53,29 @@ export function showCode(bench, title, code, copyAtOnce = false, actions = {}, r
   if (copyAtOnce) copy();
 }
 
+export async function showShader(bench, { index, kernel }) {
+  const { result } = await bench.ask("shader", { index });
+  async function edit(message) {
+    const { result: file } = await bench.ask("edit_shader", { index }, message);
+    if (!file) return false;
+    bench.say("good", `The Workbench now compiles ${file}. Edit and save it, then come back here.`);
+    setTimeout(() => bench.openFile(file)); // after the sheet has given the focus back
+    return true;
+  }
+  async function showAssembly(message) {
+    const { result: listing } = await bench.ask("assembly", { index }, message);
+    if (listing) showCode(bench, `${kernel}, as the driver made it`, listing);
+  }
+  if (!result) return;
+  const { result: numbers, error } = await bench.ask("statistics", { index }, h("div"));
+  const figures = h(".wb-statistics.etvk-faint", {}, error,
+    Object.entries(numbers ?? {}).map(([name, number]) => h("span", {}, `${name} `, h("b", {}, number.toLocaleString("en")))));
+  const actions = { ...(numbers && { Assembly: showAssembly }), "Edit a copy": edit };
+  showCode(bench, `${kernel}, as compiled`, result, false, actions, figures);
+}
+
 /** A box for a path, above the files of the folder that it names. */
-function fileChooser(bench, start, message, onpick) {
+function fileChooser(bench, start, message, onpick, extra = null) {
   const path = textBox("Path", start, { placeholder: "A path, from the notebook's folder" });
   const list = h(".wb-files");
   const folder = () => path.value.slice(0, path.value.lastIndexOf("/") + 1);
@@ -66,7 +87,7 @@ function fileChooser(bench, start, message, onpick) {
   async function refresh() {
     const { result } = await bench.ask("files", { folder: folder() || "." }, message);
     const entries = [...(result ?? []), { name: "..", folder: true }];
-    fill(list, entries.map((entry) => entry.folder
+    fill(list, extra, entries.map((entry) => entry.folder
       ? button(`${entry.name}/`, () => enter(entry.name), { class: "etvk-faint" })
       : button(entry.name, () => onpick(folder() + entry.name))));
   }
@@ -78,13 +99,17 @@ function fileChooser(bench, start, message, onpick) {
 export function showOpen(bench) {
   const message = h("div");
   const data = textBox("Weights file", "", { placeholder: "For a .pte with separate weights: its .ptd" });
-  const { path, list } = fileChooser(bench, "", message, (picked) => {
-    (picked.endsWith(".ptd") ? data : path).value = picked;
-  });
-  async function submit() {
+  const pick = (picked) => ((picked.endsWith(".ptd") ? data : path).value = picked);
+  const showExamples = () => fill(list, bench.get("catalogue").examples.map((each) => button(each.name, () => pick(each.path))));
+  const { path, list } = fileChooser(bench, "", message, pick, button("The lab's examples…", showExamples));
+  async function submit(delegate = null) {
     fill(message, note("", "Opening… ", button("Cancel", () => bench.ask("cancel"))));
-    const { error } = await bench.ask("open", { path: path.value, data: data.value }, message);
-    if (error) return;
+    const { error, result: delegates } = await bench.ask("open", { path: path.value, data: data.value, delegate }, message);
+    if (delegates) {
+      fill(message, note("", "This file mixes Vulkan with other back ends. Open one of its Vulkan delegates:"));
+      fill(list, delegates.map((ops, n) => button([h("b", {}, `Delegate ${n}`), h("span.wb-name", {}, ops)], () => submit(n))));
+    }
+    if (error || delegates) return;
     if (path.value.endsWith(".etvk")) bench.path = path.value;
     close();
   }

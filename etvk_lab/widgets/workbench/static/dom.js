@@ -59,7 +59,7 @@ export function menu(label, choices, chosen, onchoose) {
 
 export function textBox(label, value, properties = {}) {
   const plain = { type: "text", spellcheck: false, autocomplete: "off" };
-  return h("input", { ...plain, "aria-label": label, "data-key": label, value, ...properties });
+  return h("input", { ...plain, "aria-label": label, "data-key": label, "data-start": value, value, ...properties });
 }
 
 export function note(tone, ...children) {

@@ -4,6 +4,10 @@ import { fill, formRow, h, menu, textBox } from "./dom.js";
 
 const NEW_KINDS = ["input", "constant", "state"];
 
+export function dimHint() {
+  return h(".wb-remark.etvk-faint", {}, "For a dynamic dim, give it a name and a max in the shape: 1, S<=64, 128.");
+}
+
 /** The shape, dtype and contents of an input, a constant or a state. */
 export function declarationFields(bench, prefix, start) {
   const { dtypes, fills } = bench.get("catalogue");
@@ -62,7 +66,10 @@ function textField(field) {
     control: box,
     parts: [box],
     read: () => (field.new && !box.value ? field.new : box.value),
-    connect: (name) => (box.value = name),
+    connect(name) {
+      box.value = name;
+      box.dispatchEvent(new Event("input"));
+    },
   };
 }
 

@@ -1,8 +1,8 @@
 // The selected node or tensor: its arguments, layout, values and shaders.
 
 import { button, fill, form, formRow, h, heading, hint, menu, note, region, segments, textBox } from "./dom.js";
-import { showCode } from "./dialogs.js";
-import { argumentFields, declarationFields } from "./fields.js";
+import { showShader } from "./dialogs.js";
+import { argumentFields, declarationFields, dimHint } from "./fields.js";
 
 function identity(bench, { name, kind }) {
   const message = h("div");
@@ -19,7 +19,7 @@ function identity(bench, { name, kind }) {
 
 function argumentForm(bench, { name, fields }) {
   const message = h("div");
-  const submit = () => bench.ask("set_arguments", { node: name, arguments: inputs.changed() }, message);
+  const submit = () => bench.tell("set_arguments", { node: name, arguments: inputs.changed() }, message);
   const inputs = argumentFields(bench, fields, submit);
   const apply = button("Apply", null, { type: "submit", primary: true, hidden: true });
   for (const field of inputs.fields.filter((each) => each.tensor && each.text !== "None")) {
@@ -35,13 +35,10 @@ function declarationForm(bench, { name, declared }) {
   const message = h("div");
   const inputs = declarationFields(bench, "", declared);
   const isConstant = declared.kind === "constant";
-  async function submit() {
-    const { result } = await bench.ask("redeclare", { name, ...inputs.read(declared.kind) }, message);
-    bench.say("", result);
-  }
+  const submit = () => bench.tell("redeclare", { name, ...inputs.read(declared.kind) }, message);
   const apply = button(isConstant ? "Replace its elements" : "Apply", null, { type: "submit", primary: true, hidden: true });
   const element = form(submit, formRow("shape", inputs.shape, inputs.dtype, isConstant && inputs.contents),
-    message, h("div", {}, apply));
+    declared.kind === "input" && dimHint(), message, h("div", {}, apply));
   element.oninput = () => (apply.hidden = false);
   return element;
 }
@@ -75,7 +72,7 @@ function layoutForm(bench, { value, results }) {
   ];
 }
 
-function valuesView(bench, { name }) {
+function valuesView(bench, { name, native }) {
   const place = h(".wb-stack");
   async function load() {
     fill(place, h(".etvk-faint", {}, "Reading…"));
@@ -87,35 +84,23 @@ function valuesView(bench, { name }) {
         result.rows.map((row) => h("tr", {}, row.map((cell) => h("td", {}, cell)))))));
     place.scrollIntoView({ block: "nearest" });
   }
-  return [h(".etvk-row", {}, button("Show values", load), h("span.etvk-faint", {}, "for the run's example inputs")), place];
+  const whose = native ? "as the lab computes them, not ExecuTorch" : "for the run's example inputs";
+  return [h(".etvk-row", {}, button("Show values", load), h("span.etvk-faint", {}, whose)), place];
+}
+
+function readerList(bench, { name, readers }) {
+  const insert = (reader) => button(reader, () => bench.insertInto([name, reader]), { "aria-label": `Insert before ${reader}` });
+  return h(".etvk-row", {}, h("span.etvk-faint", {}, "Insert a node before"), readers.map(insert));
 }
 
 function dispatchList(bench, { dispatches, partners }) {
-  async function showShader({ index, kernel }) {
-    const { result } = await bench.ask("shader", { index });
-    async function edit(message) {
-      const { result: file } = await bench.ask("edit_shader", { index }, message);
-      if (file) bench.say("good", `The Workbench now compiles ${file}. Edit and save it, then come back here.`);
-      return Boolean(file);
-    }
-    async function showAssembly(message) {
-      const { result: listing } = await bench.ask("assembly", { index }, message);
-      if (listing) showCode(bench, `${kernel}, as the driver made it`, listing);
-    }
-    if (!result) return;
-    const { result: numbers, error } = await bench.ask("statistics", { index }, h("div"));
-    const figures = h(".wb-statistics.etvk-faint", {}, error,
-      Object.entries(numbers ?? {}).map(([name, number]) => h("span", {}, `${name} `, h("b", {}, number.toLocaleString("en")))));
-    const actions = { ...(numbers && { Assembly: showAssembly }), "Edit a copy": edit };
-    showCode(bench, `${kernel}, as compiled`, result, false, actions, figures);
-  }
   return [
     heading("Dispatches", partners.length ? `fused with ${partners.join(", ")}` : !dispatches.length && "none"),
     dispatches.map((dispatch) => h(".wb-inline", {},
       h("span.wb-kernel", {}, dispatch.kernel),
       h("span.wb-grow.wb-name.etvk-faint", { title: dispatch.note }, dispatch.note),
       h("span.wb-figure", {}, dispatch.time),
-      dispatch.index !== null && button("Shader", () => showShader(dispatch)))),
+      dispatch.index !== null && button("Shader", () => showShader(bench, dispatch)))),
   ];
 }
 
@@ -129,6 +114,7 @@ export function inspectorPanel(bench) {
   const parts = {
     hint: part(() => hint("Click a node or an arrow to inspect it. To connect two nodes, drag the dot under one onto the other.")),
     identity: part(identity),
+    readers: part(readerList),
     notes: part((_, notes) => notes.map(({ tone, text }) => note(tone, text))),
     arguments: part(argumentForm),
     declaration: part(declarationForm),
@@ -145,12 +131,13 @@ export function inspectorPanel(bench) {
     shownName = name;
     parts.hint(name === undefined);
     parts.identity(name !== undefined && { name, kind });
+    parts.readers(value.tensor && value.readers.length && { name: value.name, readers: value.readers });
     parts.notes(notes);
     parts.arguments(fields && { name, fields, values });
     parts.declaration(declared && { name, declared });
     parts.layout(selected.value && { value, results });
     parts.stored(stored);
-    parts.values(selected.value && { name: value.name, settings, stored, notes });
+    parts.values(selected.value && { name: value.name, native: value.native, settings, stored, notes });
     parts.dispatches(dispatches && { dispatches, partners });
   });
   return element;

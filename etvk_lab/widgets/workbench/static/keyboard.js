@@ -35,7 +35,8 @@ export function keyboard(bench) {
   bench.root.addEventListener("keydown", (event) => {
     const { target } = event;
     if (event.defaultPrevented) return;
-    if (isUndo(event) && !target.matches("input[type=text], .wb-cover *")) {
+    const isTyping = target.matches("input[type=text]") && target.value !== target.dataset.start;
+    if (isUndo(event) && !isTyping && !target.matches(".wb-cover *")) {
       event.preventDefault();
       bench.ask(event.shiftKey ? "redo" : "undo");
     } else if (event.key === "Enter" && target.matches("input")) {

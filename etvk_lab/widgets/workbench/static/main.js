@@ -1,6 +1,6 @@
 // Puts the Workbench together. The page holds no graph: it shows Python's traits, and asks.
 
-import { betweenClicks, mount } from "../../shared.js";
+import { betweenClicks, mount, notebookOf } from "../../shared.js";
 import { button, fill, h, note, region } from "./dom.js";
 import { keyboard } from "./keyboard.js";
 import { toolbar } from "./toolbar.js";
@@ -18,6 +18,7 @@ function connect(model, root) {
   const prefix = Math.random().toString(36); // every view of a widget hears every reply
   const whenFree = betweenClicks(root);
   let count = 0;
+  const refusals = new Set();
   const bench = {
     root,
     path: "graph.etvk",
@@ -39,9 +40,28 @@ function connect(model, root) {
         pending.set(id, resolve);
         model.send({ id, request, details });
       });
-      if (place) fill(place, answer.error && note("bad", answer.error));
+      if (place) fill(place, answer.error && refusal(answer.error));
       else bench.say("bad", answer.error);
       return answer;
+    },
+
+    /** For a request whose result is a message. */
+    async tell(request, details, place) {
+      const answer = await bench.ask(request, details, place);
+      if (answer.result) bench.say("", answer.result);
+      return answer;
+    },
+
+    /** Opens a file in JupyterLab's editor. The path starts from the notebook's folder. */
+    openFile(path) {
+      const folder = notebookOf(model)?.path.replace(/[^/]*$/, "");
+      if (folder === undefined) return;
+      const link = h("span", {
+        "data-commandlinker-command": "docmanager:open",
+        "data-commandlinker-args": JSON.stringify({ path: folder + path }),
+      });
+      root.appendChild(link).click();
+      link.remove();
     },
 
     say(tone, text) {
@@ -59,6 +79,23 @@ function connect(model, root) {
     model.on(event, callback);
     bench.disposers.push(() => model.off(event, callback));
   }
+  // A message is about the graph as it was, and a refusal also about what had been typed.
+  function refusal(text) {
+    const element = note("bad", text);
+    refusals.add(element);
+    return element;
+  }
+  function forgetRefusals() {
+    refusals.forEach((element) => element.remove());
+    refusals.clear();
+  }
+  let { epoch } = bench.get("status");
+  root.addEventListener("input", forgetRefusals);
+  listen("change:_status", () => {
+    if (epoch === (epoch = bench.get("status").epoch)) return;
+    forgetRefusals();
+    fill(bench.toast);
+  });
   listen("msg:custom", (answer) => {
     pending.get(answer.id)?.(answer);
     pending.delete(answer.id);
@@ -77,8 +114,14 @@ function sidePanel(bench) {
   const names = Object.keys(panels);
   const tabs = names.map((name) => button(name, () => bench.showTab(name), { role: "tab" }));
   const pages = names.map((name) => h(".wb-page", { role: "tabpanel", "aria-label": name }, panels[name]));
+  let isWide = false;
+  const widen = button("Wide", () => ((isWide = !isWide), bench.showTab(bench.tab)),
+    { class: "wb-widen", title: "Give results and curves the whole width" });
   bench.showTab = (chosen) => {
     bench.tab = chosen;
+    widen.hidden = ["Inspect", "Add"].includes(chosen); // those need the graph
+    widen.setAttribute("aria-pressed", isWide);
+    bench.root.classList.toggle("wide", isWide && !widen.hidden);
     names.forEach((name, n) => {
       tabs[n].setAttribute("aria-selected", name === chosen);
       pages[n].hidden = name !== chosen;
@@ -92,7 +135,14 @@ function sidePanel(bench) {
     if (identity !== drawn.identity) bench.showTab(drawn.empty ? "Add" : "Results");
     identity = drawn.identity;
   });
-  return h(".wb-side", {}, headline(bench), failure, h(".wb-tabs", { role: "tablist" }, tabs), pages);
+  const side = h(".wb-side", {}, headline(bench), failure, h(".wb-tabs", { role: "tablist" }, tabs, widen), pages);
+  // The second click of a pair would land on whatever the first has put under the pointer.
+  side.addEventListener("click", (event) => {
+    if (event.detail < 2 || !event.target.closest("button, .wb-bars")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  }, true);
+  return side;
 }
 
 export default {
@@ -102,7 +152,7 @@ export default {
     keyboard(bench);
     // A file that the graph depends on may have been edited while the pointer was elsewhere.
     root.onpointerenter = () => model.send({ request: "refresh" });
-    fill(root, toolbar(bench), controls(bench), h(".wb-main", {}, canvas(bench), sidePanel(bench)));
+    fill(root, toolbar(bench), controls(bench), h(".wb-main", {}, canvas(bench), sidePanel(bench), bench.toast));
     bench.disposers.push(mount(model, el, root));
     return () => {
       bench.disposers.forEach((dispose) => dispose());

@@ -1,9 +1,9 @@
 // Adds to the graph: the list of ops, and the form for a new node or declaration.
 
-import { button, fill, form, formRow, h, heading, hint, textBox } from "./dom.js";
-import { argumentFields, declarationFields } from "./fields.js";
+import { button, fill, form, formRow, h, heading, hint, note, textBox } from "./dom.js";
+import { argumentFields, declarationFields, dimHint } from "./fields.js";
 
-const NICKNAMES = { rotary: "rope", sdpa: "attention", linear: "matmul dense", view: "reshape", copy: "cast" };
+const NICKNAMES = { rotary: "rope", sdpa: "attention", linear: "matmul dense", view: "reshape", copy: "cast", batch_norm: "batchnorm2d" };
 const DECLARATIONS = {
   Input: "A tensor given at each call",
   Scalar: "An int given at each call, such as a position",
@@ -12,10 +12,11 @@ const DECLARATIONS = {
 };
 
 function matchingOps(ops, text) {
-  const words = text.toLowerCase().split(/\s+/).filter(Boolean);
+  const joined = (name) => name.toLowerCase().replace(/[_-]/g, ""); // so that BatchNorm finds batch_norm
+  const words = joined(text).split(/\s+/).filter(Boolean);
   const nicknames = (op) => Object.keys(NICKNAMES).filter((key) => op.name.includes(key)).map((key) => NICKNAMES[key]);
-  const found = ops.filter((op) => words.every((word) => `${op.origin} ${nicknames(op)}`.toLowerCase().includes(word)));
-  const rank = (op) => (op.name === words[0] ? 0 : op.name.startsWith(words[0]) ? 1 : 2);
+  const found = ops.filter((op) => words.every((word) => joined(`${op.origin} ${nicknames(op)}`).includes(word)));
+  const rank = (op) => (joined(op.name) === words.join("") ? 0 : joined(op.name).startsWith(words[0]) ? 1 : 2);
   return found.sort((a, b) => rank(a) - rank(b));
 }
 
@@ -25,6 +26,16 @@ export function palettePanel(bench) {
     oninput: showOps,
     onkeydown: (event) => event.key === "Enter" && list.querySelector("button")?.click(),
   });
+  const banner = h("div");
+  let wire = null;
+  /** `chosen` is a value's name and its reader's, or null to add at the end again. */
+  bench.insertInto = (chosen) => {
+    wire = chosen;
+    fill(banner, wire && note("", `The new node goes between ${wire[0]} and ${wire[1]}. `,
+      button("Cancel", () => bench.insertInto(null), { class: "wb-link" })));
+    show(null);
+    if (wire) bench.showTab("Add");
+  };
   const home = h(".wb-stack.wb-palette", {},
     h(".etvk-row", {}, h("span.etvk-label", {}, "Declare"), Object.entries(DECLARATIONS).map(
       ([label, title]) => button(label, () => draftDeclaration(label), { title }))),
@@ -51,13 +62,13 @@ export function palettePanel(bench) {
     async function submit() {
       if (isSent) return;
       isSent = true;
-      if ((await bench.ask(request, { name: name.value, ...(await details()) }, message)).error) {
+      if ((await bench.tell(request, { name: name.value, ...(await details()) }, message)).error) {
         isSent = false;
         return message.scrollIntoView({ block: "nearest" });
       }
       search.value = "";
       showOps();
-      show(null);
+      bench.insertInto(null);
     }
     show(form(submit, heading(title, remark), formRow("name", name), rows, message, h(".etvk-row.wb-actions", {},
       button("Add to graph", null, { type: "submit", primary: true }), button("Back", () => show(null)))));
@@ -70,7 +81,7 @@ export function palettePanel(bench) {
     const inputs = declarationFields(bench, "New ", { shape: kind === "input" ? "1, 8, 64" : "64, 64" });
     const rows = kind !== "scalar" && [
       formRow("shape", inputs.shape),
-      kind === "input" && formRow("", h("span.etvk-faint", {}, "S<=64 declares a dim, which gets a slider.")),
+      kind === "input" && dimHint(),
       formRow("dtype", inputs.dtype),
       kind === "constant" && formRow("contents", inputs.contents),
     ];
@@ -80,11 +91,11 @@ export function palettePanel(bench) {
   }
 
   /** Choosing a tensor asks for the draft again, so that the shapes of new tensors follow it. */
-  async function draftNode(op, chosen, nameText, earlier = {}, armed = 0) {
-    const { result } = await bench.ask("draft", { op: op.op, chosen });
+  async function draftNode(op, chosen, nameText, earlier = {}, armed = null) {
+    const { result } = await bench.ask("draft", { op: op.op, chosen, wire });
     if (!result) return;
     const name = nameBox(nameText);
-    const kept = result.map((field) => {
+    const kept = result.fields.map((field) => {
       const edit = earlier[field.parameter];
       if (edit === undefined) return field;
       const guess = { shape: field.new?.shape ?? edit.shape };
@@ -102,13 +113,18 @@ export function palettePanel(bench) {
     const tensors = inputs.fields.filter((field) => field.tensor && !field.usual);
     const typed = new Set(Object.keys(chosen).filter((parameter) => chosen[parameter].shape !== undefined));
 
-    // Shapes that were not typed follow those that were, as a bias follows its weight.
+    const texts = new Set(inputs.fields.filter((field) => !field.tensor && !field.usual && !(field.parameter in earlier)));
+    for (const field of texts) field.control.oninput = () => texts.delete(field);
+
+    // What was not typed follows the shapes that were, as a bias follows its weight.
     let following;
     async function follow() {
       const unseen = h("div"); // half a shape is no mistake yet
-      const { result: guesses = [] } = await bench.ask("draft", { op: op.op, chosen: choices() }, unseen);
+      const { result: drafted } = await bench.ask("draft", { op: op.op, chosen: choices() }, unseen);
+      const guess = (parameter) => drafted?.fields.find((field) => field.parameter === parameter);
+      for (const { parameter, control } of texts) control.value = guess(parameter)?.text ?? control.value;
       for (const { parameter, shape } of tensors.filter((field) => !typed.has(field.parameter))) {
-        shape.value = guesses.find((guess) => guess.parameter === parameter)?.new?.shape ?? shape.value;
+        shape.value = guess(parameter)?.new?.shape ?? shape.value;
       }
     }
     for (const { parameter, shape } of tensors) {
@@ -122,11 +138,12 @@ export function palettePanel(bench) {
       tensors.forEach((field, n) => field.row.classList.toggle("armed", n === armed));
     };
     tensors.forEach((field, n) => (field.control.onfocus = () => arm(n)));
-    arm(armed);
+    arm(armed ?? Math.max(tensors.findIndex((field) => field.new?.kind === "input"), 0));
     const remark = tensors.length && bench.get("values").length && "click a node to fill the marked argument";
-    draftForm(op.name, remark, name, inputs.element, "add_node", async () => {
+    const rows = [result.note && note("warning", result.note), inputs.element, tensors.some((field) => field.new?.kind === "input") && dimHint()];
+    draftForm(op.name, remark, name, rows, "add_node", async () => {
       await following;
-      return { op: op.op, arguments: inputs.given() };
+      return { op: op.op, arguments: inputs.given(), wire };
     });
     bench.takeValue = (value) => {
       if (!draft.offsetParent) return false;
@@ -139,12 +156,6 @@ export function palettePanel(bench) {
   }
 
   bench.watch(["catalogue"], showOps);
-  const panel = h(".wb-add", {}, home, draft);
-  // The second click of a pair would land on whatever the first has put under the pointer.
-  panel.addEventListener("click", (event) => {
-    if (event.detail < 2 || !event.target.closest("button")) return;
-    event.preventDefault();
-    event.stopPropagation();
-  }, true);
-  return panel;
+  bench.watch(["values"], (values) => wire && !values.some(({ name }) => name === wire[0]) && bench.insertInto(null));
+  return h(".wb-add.wb-stack", {}, banner, home, draft);
 }

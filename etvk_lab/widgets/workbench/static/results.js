@@ -2,6 +2,7 @@
 
 import { button, h, heading, hint, note, region } from "./dom.js";
 import { legendKey } from "./canvas.js";
+import { showShader } from "./dialogs.js";
 
 export function share(amount, most) {
   return `width: ${most ? (100 * amount) / most : 0}%`;
@@ -9,16 +10,20 @@ export function share(amount, most) {
 
 function tile(label, tone, { value, note: remark, change, tooltip } = {}, onclick) {
   return h(`.wb-tile.${tone}`, { title: tooltip, onclick },
-    h("span.etvk-label.wb-name", { title: label }, label), h("b", {}, value ?? "–"),
-    h("span.etvk-faint.wb-name", { title: remark }, remark ?? " "),
-    h("span.wb-change.wb-name", { title: change && `Against the run before this one: ${change}` }, change || " "));
+    h("span.etvk-label", {}, label), h("b", {}, value ?? "–"), h("span.etvk-faint", {}, remark),
+    h("span.wb-change", { title: tone === "time" && change ? "Against the run before this one" : null }, change));
 }
 
 export function headline(bench) {
   const element = h(".wb-tiles.wb-measured");
+  function reveal(plot) {
+    bench.showTab("Results");
+    const section = bench.root.querySelector(`.wb-plot.${plot}`);
+    if (section) section.closest(".wb-page").scrollTop = section.offsetTop;
+  }
   const show = region(element, ([{ time, peak, verdict, against = "PyTorch", cpu_note, device }, isChecking]) => [
-    tile("GPU time", "time", time),
-    tile("Peak memory", "peak", peak),
+    tile("GPU time", "time", time, () => reveal("latency")),
+    tile("Peak memory", "peak", peak, () => reveal("memory")),
     tile(`Against ${against}`, verdict?.tone ?? "", { ...verdict, ...(isChecking && { value: "Checking…" }), change: cpu_note },
       () => verdict?.node && bench.select(verdict.node)),
     h(".wb-device.etvk-faint", {}, device ? `On ${device}` : " "),
@@ -29,8 +34,10 @@ export function headline(bench) {
 
 function bars(bench, label, html) {
   const onclick = (event) => {
-    const target = event.target.closest("tr")?.dataset.target;
-    if (target) bench.select(target);
+    const { target, dispatch } = event.target.closest("tr")?.dataset ?? {};
+    const detail = event.target.closest("td:nth-child(2)");
+    if (detail && dispatch) showShader(bench, { index: Number(dispatch), kernel: detail.textContent });
+    else if (target) bench.select(target);
   };
   const element = h(".wb-bars", { role: "group", "aria-label": label, onclick });
   element.innerHTML = html; // Python escapes all the text in it
@@ -39,26 +46,23 @@ function bars(bench, label, html) {
 
 function plots(bench, results) {
   const link = (name) => button(name, () => bench.select(name), { class: "wb-link" });
-  const total = results.kinds.reduce((sum, kind) => sum + kind.amount, 0);
-  const { verdict, plots: [latency, memory] } = results;
+  const { verdict, kinds, slowest } = results;
+  const total = kinds.reduce((sum, kind) => sum + kind.amount, 0);
+  const byKind = [
+    h(".wb-stacked", {}, kinds.map(({ colour, amount }) => h(".wb-bar", { style: `${share(amount, total)}; background: ${colour}` }))),
+    h(".wb-keys.etvk-faint", {}, kinds.map(legendKey)),
+  ];
   return [
     ["bad", "warning"].includes(verdict.tone) && note(verdict.tone, verdict.sentence),
+    results.left_out && note("warning", results.left_out),
     ...results.warnings.map((text) => note("warning", text)),
     results.on_cpu.length && note("warning", h("details", {},
       h("summary", {}, `${results.cpu_note}, which GPU time leaves out`),
       h(".wb-reasons", {}, results.on_cpu.map(({ node, reason }) => h("div", {}, link(node), `: ${reason}`))))),
-    h("section.wb-plot.latency", {},
-      heading(latency.title,
-        results.slowest && ["slowest node:", link(results.slowest.node), results.slowest.time]),
-      h(".wb-remark.etvk-faint", {}, latency.note),
-      bars(bench, "Latency", latency.bars)),
-    memory && h("section.wb-plot.memory", {},
-      heading("Memory", "the peak by kind, then each tensor"),
-      h(".wb-stacked", {}, results.kinds.map(({ colour, amount }) =>
-        h(".wb-bar", { style: `${share(amount, total)}; background: ${colour}` }))),
-      h(".wb-keys.etvk-faint", {}, results.kinds.map(legendKey)),
-      h(".wb-remark.etvk-faint", {}, memory.note),
-      bars(bench, "Memory", memory.bars)),
+    h(".wb-columns", {}, results.plots.map(({ name, title, note: remark, bars: html }) =>
+      h(`section.wb-plot.${name.toLowerCase()}`, {},
+        heading(title, name === "Latency" && slowest && ["slowest node:", link(slowest.node), slowest.time]),
+        h(".wb-remark.etvk-faint", {}, remark), name === "Memory" && byKind, bars(bench, name, html)))),
   ];
 }
 
