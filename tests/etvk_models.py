@@ -17,12 +17,12 @@ LENGTH = torch.export.Dim("S", min=1, max=9)
 class Gated(torch.nn.Module):
     def __init__(self, op=None):
         super().__init__()
-        self.op = op or (lambda x, y, shift: shift + y * F.silu(x))
+        self.op = op or (lambda x, y, shift: F.silu(x) * y + shift)
         self.y = torch.nn.Parameter(torch.linspace(-2, 2, 3).view(3, 1))
         self.dynamic = ({1: LENGTH},)
 
     def forward(self, x):
-        return self.op(x.tanh(), self.y, 1.0).neg()
+        return self.op(x.tanh(), self.y, 1.5).neg()
 
     def inputs(self, length, step=0):
         return (3 * torch.randn(2, length, 3, 7),)
@@ -37,8 +37,8 @@ class Normed(torch.nn.Module):
 
     @staticmethod
     def plain(x, update, weight, eps):
-        total = update + x
-        return total, weight * (total * torch.rsqrt(total.pow(2).mean(2, keepdim=True) + eps))
+        total = x + update
+        return total, total * torch.rsqrt(total.pow(2).mean(-1, keepdim=True) + eps) * weight
 
     def forward(self, x, update):
         total, normed = self.op(x, update, self.weight, 0.25)
@@ -49,17 +49,11 @@ class Normed(torch.nn.Module):
 
 
 class Cached(torch.nn.Module):
-    def __init__(self, op=None):
+    def __init__(self, op):
         super().__init__()
-        self.op = op or self.plain
+        self.op = op
         self.register_buffer("cache", torch.zeros(20, 2, 24))
         self.dynamic = ({0: LENGTH}, {0: LENGTH}, {0: LENGTH}, None)
-
-    @staticmethod
-    def plain(k, cos, sin, cache, pos):
-        a, b = k.chunk(2, -1)
-        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
-        cache[pos : pos + k.shape[0]] = torch.cat([a * cos - b * sin, b * cos + a * sin], 2)
 
     def forward(self, k, cos, sin, position):
         pos = position[0].item()
@@ -84,20 +78,36 @@ class NearlyNormed(Normed):
         return total, total * torch.rsqrt(total.pow(2).mean(0, keepdim=True) + eps) * weight
 
 
-class Averaged(torch.nn.Module):
-    """The plain ops of `above_average`: a copy, a derived number, and a number in `where`."""
+class Layers(torch.nn.Module):
+    """`linear_gelu` twice in a row, at a higher rank than its example's, and two near misses."""
 
     def __init__(self):
         super().__init__()
-        self.register_buffer("average", torch.zeros(9, 5))
-        self.dynamic = (None,)
+        torch.manual_seed(0)
+        widths = [(10, 7), (7, 12), (12, 5)]
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(*pair) for pair in widths)
+        self.dynamic = ({1: LENGTH},)
 
     def forward(self, x):
-        self.average.copy_(0.9 * self.average + (1 - 0.9) * x)
-        return torch.where(x > self.average, x, -7.0)
+        first, second, third = self.layers
+        x = F.gelu(second(F.gelu(first(x))))
+        return F.gelu(F.linear(x, third.weight)), F.gelu(third(x), approximate="tanh")
 
     def inputs(self, length, step=0):
-        return (torch.randn(length, 5),)
+        return (3 * torch.randn(2, length, 10),)
+
+
+class Capped(torch.nn.Module):
+    """`capped` with a number of its own, and two near misses, whose `erf` must stay on the CPU."""
+
+    dynamic = (None,)
+
+    def forward(self, x):
+        cases = [(0.1, 1 - 0.1, 0.5), (0.1, 0.8, 0.5), (0.1, 1 - 0.1, 0.50001)]
+        return tuple((torch.erf(a * x) * b).clamp(max=most) for a, b, most in cases)
+
+    def inputs(self, length, step=0):
+        return (9 * torch.randn(4, 5),)
 
 
 class Together(torch.nn.Module):
@@ -123,7 +133,7 @@ def calling(gate, add_norm, rope_cache):
 
 
 def in_plain_ops():
-    return Together(Gated(), Normed(), NearlyNormed(), Cached(), Averaged())
+    return Together(Gated(), Normed(), NearlyNormed(), Capped(), Layers())
 
 
 def lowered(model, shapes=None, **options):
@@ -147,6 +157,10 @@ if __name__ == "__main__":
     model = calling(*(getattr(importlib.import_module(f"{n}_etvk"), n) for n in names))
     shapes = tuple(dims for part in model.models for dims in part.dynamic)
     (folder / "called.pte").write_bytes(lowered(model, (shapes,)))
-    importlib.import_module("above_average_etvk")
-    # Many nodes with dynamic dims are slow to lower, so this model is static.
-    (folder / "plain.pte").write_bytes(lowered(in_plain_ops(), texture_limits=(0, 0, 0)))
+    for name in ("linear_gelu", "capped"):
+        importlib.import_module(f"{name}_etvk")
+    # Many nodes with dynamic dims are slow to lower, so only the last model has one.
+    model = in_plain_ops()
+    *others, last = (dims for part in model.models for dims in part.dynamic)
+    shapes = (*[None] * len(others), last)
+    (folder / "plain.pte").write_bytes(lowered(model, (shapes,), texture_limits=(0, 0, 0)))

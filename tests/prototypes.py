@@ -59,6 +59,40 @@ def define_add_norm():
     return add_norm
 
 
+def define_linear_gelu():
+    @lab.custom_op(
+        glsl="""
+        int column = 4 * GLOBAL.x, row = GLOBAL.y;
+        if (column >= out_columns || row >= out_rows) return;
+        vec4 sums = b_load4(column);
+        for (int k = 0; k < x_columns; k += 4) {
+          vec4 own = x_load4(row, k);
+          for (int lane = 0; lane < 4; lane++) sums[lane] += dot(own, w_load4(column + lane, k));
+        }
+        for (int i = 0; i < 4; i++) sums[i] *= 0.5 + 0.5 * erf(0.70710678 * sums[i]);
+        out_store4(row, column, sums);
+        """,
+        threads=lambda out: ((out.columns + 3) // 4, out.rows),
+        workgroup=lambda WIDE: (WIDE, 4),
+        tune={"WIDE": [16, 8]},
+        example=(torch.randn(5, 24), torch.randn(16, 24), torch.randn(16)),
+    )
+    def linear_gelu(x, w, b):
+        return F.gelu(F.linear(x, w, b))
+
+    return linear_gelu
+
+
+def define_capped():
+    """ET-VK has no `erf`, and the function computes with one of its numbers."""
+
+    @lab.custom_op(elementwise="out = min(erf(share * x) * (1.0 - share), 0.5);")
+    def capped(x, share=0.5):
+        return (torch.erf(share * x) * (1 - share)).clamp(max=0.5)
+
+    return capped
+
+
 def define_above_average():
     glsl = "average = decay * average + (1.0 - decay) * x; out = x > average ? x : fill;"
 

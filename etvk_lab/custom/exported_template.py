@@ -78,16 +78,32 @@ def _merging_tensors(kernel: Kernel) -> list[str]:
     """The inputs and outputs that may all have more leading dims, which the body sees as one."""
     reference, example = kernel.reference, kernel.reference.example
     first = example[reference.tensors[0]].shape[:1]
-    inputs = [name for name in reference.tensors if first and example[name].shape[:1] == first]
-    arguments = _with_extra_dim(reference, inputs)
-    shapes = {name: tuple(arguments[name].shape) for name in reference.tensors}
-    framing = reference.framing(tuple(shapes.values()), tuple(reference.scalars.values()))
-    if not inputs or not framing or max(map(len, shapes.values())) > MAX_RANK:
-        return []
-    if any(wide != shapes[name] or flat != final for name, (wide, flat, final) in framing.items()):
-        return []
-    results = zip(kernel.outputs, reference.run(arguments), reference.results, strict=True)
-    return inputs + [name for name, result, like in results if result.dim() > like.dim()]
+    alike = [name for name in reference.tensors if first and example[name].shape[:1] == first]
+    # A weight may have as many rows as the input by chance.
+    for inputs in (alike[:count] for count in range(len(alike), 0, -1)):
+        arguments = _with_extra_dim(reference, inputs)
+        shapes = {name: tuple(arguments[name].shape) for name in reference.tensors}
+        framing = reference.framing(tuple(shapes.values()), tuple(reference.scalars.values()))
+        if not framing or max(map(len, shapes.values())) > MAX_RANK:
+            continue
+        if all(wide == shapes[n] and flat == final for n, (wide, flat, final) in framing.items()):
+            results = zip(kernel.outputs, reference.run(arguments), reference.results, strict=True)
+            return inputs + [name for name, result, like in results if result.dim() > like.dim()]
+    return []
+
+
+def _without_ones(reference: Reference) -> Arguments:
+    """The example, with its lengths of 1 made longer wherever the function allows."""
+    generator, general = torch.Generator().manual_seed(5), reference.example
+    for place in range(-MAX_RANK, 0):
+        tried = dict(general)
+        for name in reference.tensors:
+            shape = list(general[name].shape)
+            if len(shape) >= -place and shape[place] == 1:
+                shape[place] = 3
+                tried[name] = reference.draw(name, shape, generator)
+        general = tried if is_valid(reference, tried) else general
+    return general
 
 
 def _launch(kernel: Kernel, example: Sample, constants: Constants) -> tuple[Shape, Shape]:
@@ -117,27 +133,32 @@ def _launch(kernel: Kernel, example: Sample, constants: Constants) -> tuple[Shap
     return (*threads, 1, 1)[:3], (*workgroup, 1, 1)[:3]
 
 
-def _definition(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Definition:
+def _definition(
+    kernel: Kernel, constants: Constants, trials: Sequence[Trial], name: str | None
+) -> Definition:
     reference, constants = kernel.reference, dict(constants)
-    samples = [
-        Sample(arguments, dict(zip(kernel.outputs, reference.run(arguments), strict=True)))
-        for arguments in (next(iter(trial.values.values())) for trial in trials)
-    ]
+
+    def sample(arguments: Arguments) -> Sample:
+        return Sample(arguments, dict(zip(kernel.outputs, reference.run(arguments), strict=True)))
+
+    samples = [sample(next(iter(trial.values.values()))) for trial in trials]
     return Definition(
         reference.function,
         kernel.body,
         kernel.elementwise,
         samples,
+        sample(_without_ones(reference)),
         [] if kernel.elementwise else _merging_tensors(kernel),
         *_launch(kernel, samples[0], constants),
         constants,
+        name,
     )
 
 
 def _check_compiles(kernel: Kernel, spec: OpSpec) -> None:
     """The body compiled in the lab, so what fails here is what an export does otherwise."""
     template = Template("", (("", export_text.shader_template(spec)),), ())
-    lines = template.lines("", {"DTYPE": "float", "STORAGE": "buffer"})
+    lines = template.lines("", {"DTYPE": "float", "STORAGE": "buffer"} | export_text.tuned(spec))
     try:
         diagnosis.compiled("\n".join(line for line, _ in lines), kernel.body, _VULKAN)
     except ShaderError as error:
@@ -178,7 +199,11 @@ def _verify(kernel: Kernel, spec: OpSpec, trials: Sequence[Trial]) -> None:
 
 
 def etvk_files(
-    kernel: Kernel, constants: Constants, arguments: Arguments, options: Options
+    kernel: Kernel,
+    constants: Constants,
+    arguments: Arguments,
+    options: Options,
+    name: str | None = None,
 ) -> dict[str, bytes]:
     """The files by their paths in ExecuTorch. The template is also verified on `arguments`."""
     reference, plain = kernel.reference, Options(device=options.device, limits=options.limits)
@@ -186,13 +211,14 @@ def etvk_files(
     dispatches(kernel, constants, reference.example, plain)  # for the usual errors
     # Other packings would only test the lab's conversions.
     trials = [t for t in awkward_trials(kernel, plain) if t.options.packing in ("auto", "width")]
-    spec = describe(_definition(kernel, constants, trials))
+    definition = _definition(kernel, constants, trials, name)
+    spec = describe(definition)
     _check_compiles(kernel, spec)
     spec = replace(spec, body=body.tidy(spec.body))
     expected = dict(zip(kernel.outputs, reference.expected(reference.example), strict=True))
     files = export_text.files(spec, expected)
     files[f"README_{spec.name}.md"] += f"\n<!-- {RECORD} -->\n".encode()
-    for given in (arguments, *_other_ranks(kernel, spec)):
+    for given in (arguments, dict(definition.general.arguments), *_other_ranks(kernel, spec)):
         trials += [Trial({"given": given}, replace(plain, storage=own)) for own in STORAGES]
     _verify(kernel, spec, trials)
     return files

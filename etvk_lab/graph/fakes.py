@@ -59,14 +59,14 @@ def quietly() -> Iterator[None]:
 
 
 def on_fakes(
-    arguments: Frozen, function: Callable[[Any, Bridge], Result]
+    arguments: Frozen, function: Callable[[Any, Bridge], Result], at: Frozen | None = None
 ) -> tuple[Result, Conditions]:
     """`function(arguments, bridge)`, and the conditions on the sizes that PyTorch relied on."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     numbers = list(leaves(thaw(arguments, lambda a: a.shape if isinstance(a, Spec) else a)))
     failures: list[tuple[dict[str, int], Exception]] = []
-    for samples in _samples(numbers):
+    for samples in [thaw(at, int)] if at else _samples(numbers):
         bridge = Bridge(samples)
         mode = FakeTensorMode(shape_env=bridge.environment, allow_non_fake_inputs=True)
         try:

@@ -17,17 +17,20 @@ from .fakes import Bridge, Conditions, Frozen, freeze, on_fakes
 from .nodes import Value, leaves, map_arguments, with_sizes
 
 
-def infer(op: Op, arguments: dict[str, Any]) -> tuple[Any, Conditions]:
+def infer(
+    op: Op, arguments: dict[str, Any], at: dict[str, int] | None = None
+) -> tuple[Any, Conditions]:
     """A result or a list of them, and the conditions that it rests on.
 
     A result is a `Spec`, a size or an `Unknown`. A `Spec` may have `Unknown` dims. An op that
     returns only what it wrote in place has no result, since that tensor has a value already.
+    `at` gives the symbols values that suit the op, where they cannot be chosen freely.
     """
     arguments = with_sizes(arguments)
     if op.shape is None and (simple := _pointwise_result(op, arguments)):
         return simple, []
     if op.shape is None:
-        results, conditions = _from_reference(op, freeze(arguments))
+        results, conditions = _from_reference(op, freeze(arguments), freeze(at) if at else None)
     else:
         results, conditions = _from_rule(op.shape, op.gather(arguments))
     if op.name.startswith("aten.") and "dim" in arguments:
@@ -77,7 +80,7 @@ def _from_rule(rule: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[An
 
 
 @functools.lru_cache(maxsize=4096)
-def _from_reference(op: Op, frozen: Frozen) -> tuple[Any, Conditions]:
+def _from_reference(op: Op, frozen: Frozen, at: Frozen | None) -> tuple[Any, Conditions]:
     def call(arguments: dict[str, Any], bridge: Bridge) -> Any:
         def describe(result: Any) -> Any:
             if isinstance(result, torch.Tensor):
@@ -102,4 +105,4 @@ def _from_reference(op: Op, frozen: Frozen) -> tuple[Any, Conditions]:
             raise LabError("one of its results is a list, and a node's results are single tensors")
         return map_arguments(describe, result)
 
-    return on_fakes(frozen, call)
+    return on_fakes(frozen, call, at)

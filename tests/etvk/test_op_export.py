@@ -11,7 +11,9 @@ import torch
 from prototypes import (  # noqa: F401
     define_above_average,
     define_add_norm,
+    define_capped,
     define_gate,
+    define_linear_gelu,
     define_rope_cache,
     forget_ops,
 )
@@ -25,6 +27,8 @@ DEFINITIONS = {
     "add_norm": define_add_norm,
     "rope_cache": define_rope_cache,
     "above_average": define_above_average,
+    "linear_gelu": define_linear_gelu,
+    "capped": define_capped,
 }
 
 
@@ -108,15 +112,18 @@ def test_an_exported_template_runs_at_other_shapes(exported, storage):
 def test_a_lowered_model_runs_in_the_lab(lowered, spelling):
     with pytest.raises(lab.LabError, match="custom_op"):
         lab.load(lowered / f"{spelling}.pte")
-    ops = [define() for define in DEFINITIONS.values()]
+    ops = {name: define() for name, define in DEFINITIONS.items()}
     if spelling == "called":
-        model, storage, lengths = etvk_models.calling(*ops[:3]), "texture", (7, 2)
+        calls = {"gate": 1, "add_norm": 1, "rope_cache": 1}
+        model, storage, lengths = etvk_models.calling(*map(ops.get, calls)), "texture", (7, 2)
     else:
+        calls = {"gate": 1, "add_norm": 1, "linear_gelu": 2, "capped": 1}  # and no near miss
         model, storage, lengths = etvk_models.in_plain_ops(), "buffer", (9, 9)
     graph = lab.load(lowered / f"{spelling}.pte")
-    for op in ops[:3] if spelling == "called" else ops:
-        (node,) = (node for node in graph.nodes if node.op is op.definition)  # not NearlyNormed's
-        assert node.name in graph.delegates
+    for name, count in calls.items():
+        nodes = [node for node in graph.nodes if node.op is ops[name].definition]
+        assert [graph.delegates[node.name] is not None for node in nodes] == [True] * count
+    assert all(graph.delegates[node.name] is None for node in graph.nodes if "erf" in node.op.name)
     program = lab.compile(graph, storage="exported", fallback="error")
     assert set(program.tensors.query("role == 'activation'")["storage"]) == {storage}
     for step, length in enumerate(lengths):
@@ -181,12 +188,12 @@ def test_a_function_that_cannot_be_exported_is_refused(tmp_path):
         return factor * x
 
     @lab.custom_op(elementwise="out = 2 * x;")
-    def sample(x):
+    def literal(x):
         return doubled(x)
 
     glsl = "for (int i = GLOBAL.x; i < x_numel; i += THREADS) out_store(i, 2 * x_load(i));"
     branching = lab.custom_op(glsl=glsl, threads=lambda x: min(x.numel(), 256))(doubled)
-    reasons = {closed: "'factor', a Tensor", sample: "own for 'sample'", branching: "threads must"}
+    reasons = {closed: "'factor', a Tensor", literal: "for 'literal'", branching: "threads must"}
     for op, reason in reasons.items():
         with pytest.raises(lab.LabError, match=reason):
             op.export(tmp_path, format="etvk")

@@ -22,8 +22,10 @@ from .description import (
     Operand,
     OpSpec,
     Role,
+    etvk_name,
 )
-from .output_shapes import output_shapes
+from .output_shapes import shape_rule
+from .pattern import pattern_numbers
 from .portable_source import portable_source
 
 
@@ -37,7 +39,7 @@ def _check_signature(op: Definition, tensors: Mapping[str, torch.Tensor]) -> Non
     for name, tensor in tensors.items():
         if tensor.dim() > MAX_RANK:
             problems.append(f"{name!r} has {tensor.dim()} dims, and a texture has {MAX_RANK}")
-        if tensor.dtype not in (torch.float32, torch.float16, *DTYPE_NAMES):
+        if tensor.dtype not in DTYPE_NAMES:
             problems.append(f"{name!r} is {dtypes.name(tensor.dtype)}")
         if "__" in f"t_{name}_sizes":
             problems.append(f"{name!r} would give GLSL a name with two underscores in a row")
@@ -90,14 +92,20 @@ def describe(op: Definition) -> OpSpec:
     defaults = _schema_defaults(signature)
     translate = body.element_function if op.elementwise else body.translated
     imports, python = portable_source(op.function)
+    shapes, equal_sizes = ({}, []) if op.elementwise else shape_rule(op)
     return OpSpec(
-        op.function.__name__,
+        op.name or op.function.__name__,
+        op.name or etvk_name(op.function.__name__),
         (inspect.getdoc(op.function) or "").partition("\n")[0],
         tuple(signature.parameters),
         operands,
         tuple(Number(key, names[key], n, defaults.get(key)) for key, n in op.scalars.items()),
         op.elementwise,
-        {} if op.elementwise else output_shapes(op),
+        shapes,
+        equal_sizes,
+        {name: tuple(op.general.arguments[name].shape) for name in op.tensors},
+        pattern_numbers(op),
+        (torch.float16, torch.float32),
         op.threads,
         op.workgroup,
         op.constants,

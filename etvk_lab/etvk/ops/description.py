@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ...base import sizes
-from ...base.sizes import Shape
+from ...base.sizes import Shape, Size
 from ...codegen.user_glsl import Body
 
 MAX_RANK = 4
@@ -17,13 +17,15 @@ ELEMENTWISE_RANK = 3
 Role = Literal["input", "output", "updated"]
 """An updated tensor is an input that is written in place."""
 DTYPE_NAMES = {
+    torch.float32: "float",
+    torch.float16: "half",
     torch.int64: "int32",
     torch.int32: "int32",
     torch.int8: "int8",
     torch.uint8: "uint8",
     torch.bool: "bool",
 }
-"""ET-VK's names for the dtypes that are not floats. It narrows int64."""
+"""ET-VK's names for the dtypes. It narrows int64."""
 
 
 def etvk_name(name: str) -> str:
@@ -36,12 +38,26 @@ def axis_symbol(tensor: str, axis: int) -> sizes.Bounded:
     return sizes.Bounded(f"{tensor}.{axis}", min=0)
 
 
+def names_in(*lengths: Size) -> set[str]:
+    """The tensors and int arguments that these sizes follow from."""
+    return {symbol.name.partition(".")[0] for symbol in sizes.symbols_in(*lengths)}
+
+
 class Sample(NamedTuple):
     """One call of the function."""
 
     arguments: Mapping[str, Any]
     results: Mapping[str, torch.Tensor]
     """What it returns, and then what it writes in place, by the body's names."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The value of each `axis_symbol` of its arguments, and of each int argument."""
+        found = {name: given for name, given in self.arguments.items() if type(given) is int}
+        for name, given in self.arguments.items():
+            for axis, length in enumerate(getattr(given, "shape", ())):
+                found[axis_symbol(name, axis).name] = length
+        return found
 
 
 @dataclass(frozen=True)
@@ -53,12 +69,16 @@ class Definition:
     elementwise: bool
     samples: Sequence[Sample]
     """All of one rank. The first is the example."""
+    general: Sample
+    """The example with no length of 1 that could be longer, as PyTorch traces 1 specially."""
     merging: Sequence[str]
     """The tensors that may all have more leading dims, which the body sees as one."""
     threads: Shape
     """Over `axis_symbol`s, and symbols named for the int arguments."""
     workgroup: Shape
     constants: Mapping[str, float]
+    name: str | None
+    """In ET-VK, if the author chose one."""
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -88,6 +108,11 @@ class Operand:
     def is_float(self) -> bool:
         return self.example.is_floating_point()
 
+    @property
+    def is_read_by_fours(self) -> bool:
+        """Whether its buffer is declared as an array of vectors."""
+        return self.role == "input" and any(use == "load4" for use, _ in self.accessors)
+
     def is_flat(self, indices: int) -> bool:
         """Whether one index runs over all rows, so that four neighbours may span two texels."""
         return indices <= 1 and (self.rank != 1 or self.merges)
@@ -114,6 +139,8 @@ class OutputShape(NamedTuple):
 @dataclass(frozen=True)
 class OpSpec:
     name: str
+    """In Python."""
+    etvk_name: str
     summary: str
     parameters: tuple[str, ...]
     operands: tuple[Operand, ...]
@@ -122,6 +149,13 @@ class OpSpec:
     elementwise: bool
     output_shapes: Mapping[str, OutputShape]
     """Empty for an elementwise op, whose outputs have the shape that its inputs broadcast to."""
+    equal_sizes: Sequence[tuple[Size, Size]]
+    general: Mapping[str, tuple[int, ...]]
+    """The arguments' shapes in `Definition.general`."""
+    pattern: Mapping[str, float] | None
+    """The numbers that the function is traced with to give its pattern, if it has one."""
+    dtypes: tuple[torch.dtype, ...]
+    """The floats that the shader has variants for."""
     threads: Shape
     workgroup: Shape
     constants: Mapping[str, float]
@@ -132,8 +166,8 @@ class OpSpec:
     imports: tuple[str, ...]
 
     @property
-    def etvk_name(self) -> str:
-        return etvk_name(self.name)
+    def camel_case(self) -> str:
+        return "".join(word[:1].upper() + word[1:] for word in self.etvk_name.split("_"))
 
     def with_role(self, *roles: Role) -> list[Operand]:
         return [operand for operand in self.operands if operand.role in roles]

@@ -20,7 +20,7 @@ from ...base.errors import LabError
 from ...base.sizes import Size
 from ...codegen import glsl, prelude
 from ...codegen.templates import without_comments
-from .description import DTYPE_NAMES, MAX_RANK, Operand, OpSpec
+from .description import DTYPE_NAMES, MAX_RANK, Operand, OpSpec, names_in
 from .portable_source import python_literal
 
 _BACKEND = "backends/vulkan"
@@ -30,8 +30,10 @@ _TAKEN_IN_CPP = (
     "float friend goto inline int long mutable namespace new operator private protected public "
     "register short signed sizeof static struct switch template this throw true typedef typename "
     "union unsigned using virtual void volatile xor args graph kernel_name outputs resize_args "
-    "shader sizes utils vkapi std"
+    "shader sizes utils vkapi std work_grid"
 )
+# The names in capitals that ET-VK's generator, or the YAML, has uses for.
+_TAKEN = ("B", "DTYPE", "NAME", "PRECISION", "STORAGE", "VALUE", "YES", "NO", "ON", "OFF", "NULL")
 
 
 def _cpp_name(name: str) -> str:
@@ -55,6 +57,12 @@ def _row(lengths: Sequence[str]) -> str:
     return row
 
 
+def _leading_shape(op: OpSpec, tensor: str) -> str:
+    """Python for the dims that the shader merges into the first that it sees."""
+    others = op.operand(tensor).rank - 1
+    return f"{tensor}.shape[:-{others}]" if others else f"{tensor}.shape"
+
+
 def _size_code(op: OpSpec, language: str, size: Size) -> str:
     def name(symbol: sizes.Bounded) -> str:
         tensor, _, axis = symbol.name.partition(".")
@@ -63,7 +71,7 @@ def _size_code(op: OpSpec, language: str, size: Size) -> str:
         rank = op.operand(tensor).rank
         if axis == "0" and op.operand(tensor).merges:
             if language == "python":
-                return f"leading_shape({tensor}, {rank}).numel()"
+                return f"{_leading_shape(op, tensor)}.numel()"
             return f"leading_size(graph, {_cpp_name(tensor)}, {rank})"
         if language == "python":
             return f"{tensor}.shape[{int(axis) - rank}]"
@@ -74,10 +82,6 @@ def _size_code(op: OpSpec, language: str, size: Size) -> str:
     )
     code = code if language == "python" else re.sub(r"\b(min|max)\(", r"std::\1<int64_t>(", code)
     return code[1:-1] if code.startswith("(") else code
-
-
-def _names_in(*lengths: Size) -> set[str]:
-    return {symbol.name.partition(".")[0] for symbol in sizes.symbols_in(*lengths)}
 
 
 def _render(file: str, op: OpSpec, **context: Any) -> str:
@@ -98,26 +102,35 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def tuned(op: OpSpec) -> dict[str, int | str]:
+    """The constants as the YAML's parameters, in their own order."""
+    return {
+        f"TUNED_{name}" if name in _TAKEN else name: n if type(n) is int else glsl.literal(n)
+        for name, n in op.constants.items()
+    }
+
+
 def shader_template(op: OpSpec) -> str:
     helpers = re.sub(r"^#line .*\n", "", prelude.link(without_comments(op.body)), flags=re.M)
     words = set(re.findall(r"\w+", without_comments(helpers + op.body)))
-    return _render("shader.glsl", op, helpers=helpers, words=words).replace("\n\n\n", "\n\n")
+    text = _render("shader.glsl", op, helpers=helpers, words=words, tuned=list(tuned(op)))
+    return text.replace("\n\n\n", "\n\n")
 
 
 def shader_variants(op: OpSpec) -> str:
-    return _render("shader.yaml", op)
+    return _render("shader.yaml", op, tuned=tuned(op))
 
 
 def _cpp(op: OpSpec) -> str:
     shapes = op.output_shapes.values()
-    resized = _names_in(*(size for own in shapes for size in own.shape[bool(own.leading) :]))
+    resized = names_in(*(size for own in shapes for size in own.shape[bool(own.leading) :]))
     resized |= {own.leading for own in shapes if own.leading} | op.output_shapes.keys()
     references = [own.name for own in op.operands] + [own.name for own in op.numbers_of("int")]
     context = {
         "size": functools.partial(_size_code, op, "cpp"),
         "references": references,
         "in_resize": references[: len(op.operands)] if op.elementwise else resized,
-        "in_launch": _names_in(*op.threads),
+        "in_launch": names_in(*op.threads),
     }
     text = _render("op.cpp", op, helpers="", **context)
     helpers = [name for name in ("leading_sizes", "leading_size") if f"{name}(" in text]
@@ -137,19 +150,50 @@ def _schema(op: OpSpec) -> str:
     return f"{op.etvk_name}({', '.join(declared[name] for name in op.parameters)}) -> {results}"
 
 
+def _conditions(op: OpSpec) -> list[str]:
+    """Python for all that the shader needs of a call. Ranks come before what indexes a shape."""
+    size = functools.partial(_size_code, op, "python")
+    given = [*op.arguments, *op.with_role("output")]
+    found = [f"{own.name}.dtype == {own.example.dtype}" for own in given if not own.is_float]
+    if floats := [f"{own.name}.dtype" for own in given if own.is_float]:
+        found.append(f"{' == '.join(floats)} in {list(op.dtypes)}")
+    if op.elementwise:
+        return [*found, f"{op.operands[0].name}.dim() <= {MAX_RANK}"]
+    found += [f"{own.rank} <= {own.name}.dim() <= {MAX_RANK}" for own in given if own.merges]
+    found += [f"{own.name}.dim() == {own.rank}" for own in op.arguments if not own.merges]
+    if len(merging := [own.name for own in op.arguments if own.merges]) > 1:
+        found.append(" == ".join(_leading_shape(op, name) for name in merging))
+    found += [f"{size(first)} == {size(second)}" for first, second in op.equal_sizes]
+    for name, (leading, shape) in op.output_shapes.items():
+        lengths = [size(length) for length in shape]
+        lengths[: bool(leading)] = [f"*{_leading_shape(op, leading)}"] if leading else []
+        found.append(f"list({name}.shape) == [{', '.join(lengths)}]")
+    return found
+
+
+def _python_context(op: OpSpec) -> dict[str, object]:
+    defaults = {own.name: f"={own.default!r}" for own in op.numbers if own.default is not None}
+    merging = [own.rank for own in op.arguments if own.merges and not op.elementwise]
+    leading = [(3,) * count for count in range(MAX_RANK + 1 - max(merging, default=MAX_RANK))]
+    imports = {"import torch", *op.imports}
+    if op.pattern is not None:
+        imports |= {"import copy", "import functools", "import numpy"}
+        imports |= {"import itertools"} if leading[1:] else set()
+        imports |= {"import operator"} if op.with_role("output")[1:] else set()
+    shaping = names_in(*(size for own in op.output_shapes.values() for size in own.shape))
+    return {
+        "schema": _schema(op),
+        "is_annotated": re.search("annotation=|returns=", ast.dump(ast.parse(op.python))),
+        "signature": ", ".join(name + defaults.get(name, "") for name in op.parameters),
+        "imports": sorted(imports, key=lambda line: (line.startswith("from"), line)),
+        "conditions": _conditions(op),
+        "leading": leading,
+        "positions": [own.name for own in op.numbers_of("int") if own.name not in shaping],
+    }
+
+
 def _python(op: OpSpec) -> str:
-    equal = collections.defaultdict(list)
-    for operand in () if op.elementwise else op.arguments:
-        for axis, length in enumerate(operand.example.shape):
-            if length > 1 and (axis or not operand.merges):
-                equal[length].append(f"{operand.name}.shape[{axis - operand.rank}]")
-    text = _render(
-        "op.py",
-        op,
-        schema=_schema(op),
-        size=functools.partial(_size_code, op, "python"),
-        equal=[lengths for lengths in equal.values() if len(lengths) > 1],
-    )
+    text = _render("op.py", op, **_python_context(op))
     meanings = collections.defaultdict(list)
     for node in ast.parse(text).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -173,14 +217,15 @@ def files(op: OpSpec, expected: dict[str, torch.Tensor]) -> dict[str, bytes]:
     arrays |= {f"expected_{name}": tensor for name, tensor in expected.items()}
     named: dict[str, Any] = {key: tensor.numpy() for key, tensor in arrays.items()}
     np.savez_compressed(vectors, **named)
-    camel_case = "".join(word[:1].upper() + word[1:] for word in op.etvk_name.split("_"))
     texts = {
         f"{_BACKEND}/runtime/graph/ops/glsl/{op.etvk_name}.glsl": shader_template(op),
         f"{_BACKEND}/runtime/graph/ops/glsl/{op.etvk_name}.yaml": shader_variants(op),
-        f"{_BACKEND}/runtime/graph/ops/impl/{camel_case}.cpp": _cpp(op),
+        f"{_BACKEND}/runtime/graph/ops/impl/{op.camel_case}.cpp": _cpp(op),
         f"{op.name}_etvk.py": _python(op),
-        f"{_BACKEND}/test/test_{op.etvk_name}.py": _render("test.py", op, camel_case=camel_case),
+        f"{_BACKEND}/test/test_{op.etvk_name}.py": _render("test.py", op),
     }
-    texts[f"README_{op.name}.md"] = _render("README.md", op, paths=list(texts), schema=_schema(op))
+    texts[f"README_{op.name}.md"] = _render(
+        "README.md", op, paths=list(texts), **_python_context(op)
+    )
     encoded = {path: text.encode() for path, text in texts.items()}
     return encoded | {f"{_BACKEND}/test/test_{op.etvk_name}.npz": vectors.getvalue()}

@@ -1,76 +1,71 @@
 """The shapes of an op's outputs as formulas, which ET-VK's C++ needs to resize them.
 
-A formula is fitted to the function's results at many shapes. The exported features check it
-again at a model's own shapes, so a call at which it is wrong is not delegated.
+They come from `infer`, with a symbol for every axis. So do the sizes that must be equal, which
+matter because PyTorch would broadcast a 1 where the shader does not.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import sympy
 
 from ...base import sizes
 from ...base.errors import LabError
-from ...base.sizes import Size
-from .description import Definition, OutputShape, axis_symbol
+from ...base.sizes import Shape, Size
+from ...graph.inference import infer
+from ...graph.nodes import Value
+from ...ops.registry import Op, Spec, Unknown
+from .description import Definition, OutputShape, Sample, axis_symbol, names_in
+
+Equalities = list[tuple[Size, Size]]
 
 
-def _formulas(
-    symbols: Sequence[sizes.Bounded], example: Mapping[str, int], n: int
-) -> Iterator[Size]:
-    """Formulas that may give the length `n` for the example, from the likeliest."""
-    yield from symbols
-    yield n
-    for symbol in symbols:
-        own = example[symbol.name]
-        if own and n:
-            factor = max(round(own / n), 1)
-            yield from (symbol * (n // own), sizes.divide(symbol, factor))
-            yield sizes.divide_up(symbol, factor)
-        yield symbol + (n - own)
-    for first, second in itertools.permutations(symbols, 2):
-        yield from (first + second, first - second, first * second, sizes.divide(first, second))
-
-
-def output_shapes(op: Definition) -> dict[str, OutputShape]:
-    integers = [name for name, number in op.scalars.items() if type(number) is int]
-    tensors, results = op.tensors, op.samples[0].results
-    values = [
-        {name: arguments[name] for name in integers}
-        | {
-            axis_symbol(name, axis).name: length
-            for name in tensors
-            for axis, length in enumerate(arguments[name].shape)
-        }
-        for arguments, _ in op.samples
+def _inferred(op: Definition) -> tuple[dict[str, Shape], Equalities]:
+    name, arguments = op.function.__name__, dict(op.scalars)
+    outputs = [key for key in op.general.results if key not in op.tensors]
+    arguments |= {key: sizes.Bounded(key) for key, n in op.scalars.items() if type(n) is int}
+    for key, tensor in op.tensors.items():
+        shape = tuple(axis_symbol(key, axis) for axis in range(tensor.dim()))
+        arguments[key] = Value(key, shape, tensor.dtype, "input")
+    refusal = f"{name} cannot be exported to ET-VK, where its results' shapes must follow from"
+    try:
+        specs, conditions = infer(Op(name, op.function), arguments, op.general.sizes)
+    except Exception as error:  # it is the user's code
+        reason = str(error).partition("\n")[0]
+        raise LabError(f"{refusal} sizes alone. On tensors with no values: {reason}") from error
+    shapes = [spec.shape for spec in ([specs] if isinstance(specs, Spec) else specs)]
+    if any(isinstance(size, Unknown) for shape in shapes for size in shape):
+        raise LabError(f"{refusal} its arguments' sizes by integer arithmetic.")
+    equal = [own.args for own, _ in conditions if isinstance(own, sympy.Eq)]
+    return dict(zip(outputs, shapes, strict=False)), [
+        (first, sizes.simplify(second))
+        for first, second in equal
+        # PyTorch itself enforces the rest, such as that a width is even.
+        if names_in(first, second) <= op.tensors.keys()
+        and (len(names_in(first, second)) > 1 or (first.is_Symbol and second.is_Atom))
     ]
 
-    def fitted(output: str, axis: int) -> Size:
-        lengths = [found[output].shape[axis] for _, found in op.samples]
-        from_end = axis - results[output].dim()
-        # A length that never varied may still follow an input's, most likely in the same place.
-        symbols = [
-            axis_symbol(name, own)
-            for same_place in (True, False)
-            for name in tensors
-            for own in range(tensors[name].dim())
-            if (own - tensors[name].dim() == from_end) == same_place
-            and (max(lengths) > 1 or own == axis == 0)
-        ]
-        symbols += [sizes.Bounded(name) for name in integers if len(set(lengths)) > 1]
-        for formula in _formulas(symbols, values[0], lengths[0]):
-            if [sizes.evaluate(formula, numbers) for numbers in values] == lengths:
-                return formula
-        raise LabError(
-            f"ET-VK must work out dim {axis} of {output!r} from the arguments' "
-            "sizes, and it is no sum, difference, product or quotient of two of them."
-        )
 
-    return {
-        name: OutputShape(
-            op.merging[0] if name in op.merging else None,
-            tuple(fitted(name, axis) for axis in range(result.dim())),
-        )
-        for name, result in results.items()
-        if name not in tensors
-    }
+def shape_rule(op: Definition) -> tuple[dict[str, OutputShape], Equalities]:
+    shapes, equal = _inferred(op)
+
+    def holds(first: Size, second: Size) -> bool:
+        return all(sizes.evaluate(first - second, own.sizes) == 0 for own in op.samples)
+
+    # A size that passes through Python, as in math.sqrt(x.shape[-1]), comes back as a number.
+    # It becomes its symbol again, if the function's results bear that out.
+    freed = {second: first for first, second in equal[::-1] if not holds(first, second)}
+    general = {name: tuple(freed.get(n, n) for n in shape) for name, shape in shapes.items()}
+
+    def fits(sample: Sample) -> bool:
+        found = (sizes.evaluate_shape(shape, sample.sizes) for shape in general.values())
+        return all(a == b.shape for a, b in zip(found, sample.results.values(), strict=False))
+
+    if all(map(fits, op.samples)):
+        pairs = ((first, freed.get(second, second)) for first, second in equal)
+        shapes, equal = general, [(a, b) for a, b in pairs if a != b and holds(a, b)]
+    leading = {name: op.merging[0] for name in op.merging}
+    merged = {axis_symbol(name, 0) for name in op.merging}
+    return (
+        {name: OutputShape(leading.get(name), shape) for name, shape in shapes.items()},
+        [pair for pair in equal if not merged.issuperset(pair)],  # their dims are compared whole
+    )
