@@ -47,9 +47,7 @@ class _Exported(TemplateKernel):
     """The exported template, launched as its C++ would launch it, on tensors of their own ranks."""
 
     def __init__(self, kernel: Kernel, spec: OpSpec, path: Path) -> None:
-        bind = {f"t_{own.name}": own.name for own in spec.operands}
-        bind |= {f"{own.name}_sizes": own.name for own in spec.operands}
-        bind |= {number.glsl_name: number.name for number in spec.numbers}
+        bind = {number.glsl_name: number.name for number in spec.numbers}
         outputs = kernel.outputs[: kernel.reference.returned]
         super().__init__(kernel.reference, path, bind, workgroup=spec.workgroup, outputs=outputs)
         self.spec = spec
@@ -151,6 +149,8 @@ def _definition(
         [] if kernel.elementwise else _merging_tensors(kernel),
         *_launch(kernel, samples[0], constants),
         constants,
+        kernel.storages,
+        kernel.precisions,
         name,
     )
 
@@ -207,6 +207,12 @@ def etvk_files(
 ) -> dict[str, bytes]:
     """The files by their paths in ExecuTorch. The template is also verified on `arguments`."""
     reference, plain = kernel.reference, Options(device=options.device, limits=options.limits)
+    if packed := ", ".join(map(repr, kernel.prepack)):
+        raise LabError(
+            f"{reference} cannot be exported to ET-VK with prepack= for {packed}: ET-VK packs a "
+            "weight in a shader of its own. Read the plain weight, or take the packed one as the "
+            "argument and unpack it in the function."
+        )
     body.check(kernel.body)
     dispatches(kernel, constants, reference.example, plain)  # for the usual errors
     # Other packings would only test the lab's conversions.

@@ -1,6 +1,9 @@
 """`export(format="etvk")`, as far as the ExecuTorch wheel can follow it."""
 
+import ast
+import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +11,7 @@ from pathlib import Path
 import etvk_models
 import pytest
 import torch
+import yaml
 from prototypes import (  # noqa: F401
     define_above_average,
     define_add_norm,
@@ -161,6 +165,57 @@ def test_single_elements_are_stored_to_buffers(tmp_path):
 
 def doubled(x):
     return 2 * x
+
+
+ROWS = {
+    "glsl": """
+    int row = GLOBAL.y, i = 4 * GLOBAL.x;
+    if (row < x_rows && i < x_columns)
+      out_store4(row, i, B * x_load4(row, i) / sqrt(float(x_columns)) + y_load4(row, i));
+    """,
+    "threads": lambda x: ((x.columns + 3) // 4, x.rows),
+    "workgroup": (8, 8),
+    "tune": {"B": [1.0]},  # ET-VK's generator has a B of its own
+}
+
+
+def scaled(x, y):
+    return x / math.sqrt(x.shape[-1]) + y
+
+
+@pytest.mark.slow
+def test_an_export_keeps_to_what_the_op_declares(tmp_path):
+    example = torch.randn(1, 20), torch.randn(1, 20)
+    op = lab.custom_op(**ROWS, example=example, storages="buffer", precisions="fp32")(scaled)
+    op.export(tmp_path, format="etvk")
+    variants = yaml.safe_load((tmp_path / GLSL / "custom_scaled.yaml").read_text())["custom_scaled"]
+    assert variants["parameter_names_with_default_values"]["TUNED_B"] == "1.0"
+    assert variants["generate_variant_forall"] == {
+        "STORAGE": [{"VALUE": "buffer"}],
+        "DTYPE": [{"VALUE": "float"}],
+    }
+    assert "is_scalar_array=False" in (tmp_path / GLSL / "custom_scaled.glsl").read_text()
+
+    # The README's lines stand alone. Neither the example's 1 nor its width, which went through
+    # Python, binds the op, but it does not broadcast.
+    features, cases = re.findall(
+        "```python\n(.*?)```", (tmp_path / "README_scaled.md").read_text(), re.DOTALL
+    )
+    names = {"torch": torch, "update_features": lambda name: lambda function: function}
+    exec(features, names)
+    x = torch.empty(2, 5, 7)
+    assert names["scaled_supports"](x, x, x)
+    for y in (x[:, :, :1], x[:, :1], x[0], x.half()):
+        assert not names["scaled_supports"](x, x, y)
+    assert '"et_vk.custom_scaled.default"' in ast.get_source_segment(
+        cases, ast.parse(cases).body[0].decorator_list[0]
+    )
+
+
+def test_a_packed_weight_is_refused_by_name(tmp_path):
+    op = lab.custom_op(**ROWS, prepack={"y": torch.clone})(scaled)
+    with pytest.raises(lab.LabError, match="prepack= for 'y'"):
+        op.export(tmp_path, format="etvk")
 
 
 @pytest.mark.parametrize(

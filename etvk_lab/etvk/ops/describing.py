@@ -67,10 +67,10 @@ def _operands(op: Definition) -> tuple[Operand, ...]:
         # Four neighbours that may span two texels are loaded one by one, and cannot be stored.
         flat = {(use, count) for use, count in own.accessors if own.is_flat(count)}
         needed = {*own.accessors, *(("load", count) for use, count in flat if use == "load4")}
-        by_element = any(
+        in_buffer = "texture" not in op.storages or any(
             use == "store" or (use == "store4" and (use, n) in flat) for use, n in needed
         )
-        operands.append(replace(own, accessors=tuple(sorted(needed)), always_buffer=by_element))
+        operands.append(replace(own, accessors=tuple(sorted(needed)), always_buffer=in_buffer))
     if any(own.always_buffer for own in operands if own.role == "output"):  # they share a storage
         operands = [replace(o, always_buffer=True) if o.role == "output" else o for o in operands]
     return tuple(operands)
@@ -105,7 +105,7 @@ def describe(op: Definition) -> OpSpec:
         equal_sizes,
         {name: tuple(op.general.arguments[name].shape) for name in op.tensors},
         pattern_numbers(op),
-        (torch.float16, torch.float32),
+        (torch.float16, torch.float32) if "fp16" in op.precisions else (torch.float32,),
         op.threads,
         op.workgroup,
         op.constants,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from ...base import sizes
+from ...base.options import Precision, Storage
 from ...base.sizes import Shape, Size
 from ...codegen.user_glsl import Body
 
@@ -77,6 +78,8 @@ class Definition:
     """Over `axis_symbol`s, and symbols named for the int arguments."""
     workgroup: Shape
     constants: Mapping[str, float]
+    storages: Collection[Storage]
+    precisions: Collection[Precision]
     name: str | None
     """In ET-VK, if the author chose one."""
 
@@ -102,7 +105,7 @@ class Operand:
     accessors: tuple[tuple[str, int], ...]
     """Each that the body calls, such as "load4", with its number of indices."""
     always_buffer: bool = False
-    """Threads cannot share a texel, so a tensor that is stored by element is never a texture."""
+    """Threads cannot share a texel, so this holds for a tensor that is stored by element."""
 
     @property
     def is_float(self) -> bool:
