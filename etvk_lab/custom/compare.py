@@ -1,54 +1,139 @@
-"""An op's time beside that of the nodes which it replaces."""
+"""An op's time beside that of the nodes which it replaces, of another op, and of ET-VK."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
+import torch
 
 from ..base.errors import LabError
 from ..base.options import Options
-from ..measure.op_reports import BUILT_IN, CUSTOM, UNFUSED, Comparison, Constants, Verification
-from ..measure.profile import profile
+from ..etvk.ops.description import etvk_name
+from ..etvk.runtime.op_timing import time_natively
+from ..etvk.runtime.runners import Runner
+from ..graph.graph import Graph
+from ..measure.noise import in_turn
+from ..measure.op_reports import (
+    BUILT_IN,
+    CUSTOM,
+    ETVK_EXPORTED,
+    ETVK_PLAIN,
+    UNFUSED,
+    Comparison,
+    Constants,
+    Verification,
+)
+from ..measure.profile import median_and_spread, samples
+from ..runtime.executor import Executor
 from .fusing import traced
 from .kernel import Kernel
 from .reference import Arguments
 from .trials import one_node, running
 
-_COLUMNS = ["dispatches", "us", "spread_us", "bytes", "flops"]
+
+class Request(NamedTuple):
+    """One variant of an op, and the call on which to run it."""
+
+    kernel: Kernel
+    constants: Constants
+    arguments: Arguments
+    options: Options
+
+    def graph(self, name: str | None = None) -> Graph:
+        return one_node(self.kernel, self.constants, self.arguments, name)
+
+    def plain_graph(self) -> Graph:
+        return traced(self.kernel.reference, self.arguments, self.kernel.prepack)
+
+    @property
+    def inputs(self) -> list[torch.Tensor]:
+        return self.kernel.inputs(self.arguments)
+
+
+class _Row(NamedTuple):
+    dispatches: int
+    us: float
+    spread_us: float
+    bytes: float = math.nan
+    flops: float = math.nan
+
+
+def _timed(runs: dict[str, tuple[Executor, Request]]) -> dict[str, _Row]:
+    taken: dict[str, list[np.ndarray]] = {label: [] for label in runs}
+    for label in in_turn([*runs]):
+        executor, request = runs[label]
+        taken[label].append(1000 * samples(executor, request.inputs).gpu_ms)
+    rows = {}
+    for label, (executor, _) in runs.items():
+        dispatches = executor.specialization(executor.dims).dispatches
+        moved = sum(int(dispatch.bytes_moved) for dispatch in dispatches)
+        flops = sum(int(dispatch.flops) for dispatch in dispatches)
+        times = median_and_spread(np.concatenate(taken[label]))
+        rows[label] = _Row(len(dispatches), *times, moved, flops)
+    return rows
+
+
+def _in_the_lab(own: Request, other: Request | None, notes: list[str]) -> dict[str, _Row]:
+    runs: dict[str, tuple[Executor, Request]] = {}
+    with contextlib.ExitStack() as stack:
+
+        def add(label: str, graph: Graph, request: Request, fuse: bool = False) -> None:
+            executor = running(graph, replace(request.options, fuse=fuse))
+            runs[label] = stack.enter_context(executor), request
+
+        try:
+            plain = own.plain_graph()
+            add(UNFUSED, plain, own)
+            add(BUILT_IN, plain, own, fuse=True)
+        except LabError as error:
+            notes.append(f"The function's own ops have no GPU time to compare with. {error}")
+            runs.clear()
+        if other:
+            add(other.kernel.name, other.graph(), other)
+        add(CUSTOM, own.graph(), own)
+        return _timed(runs)
+
+
+def _in_etvk(own: Request, runner: Runner, exported: bool, notes: list[str]) -> dict[str, _Row]:
+    name, rows = own.kernel.name, {}
+    graphs = {ETVK_PLAIN: own.plain_graph}
+    if exported:
+        graphs[ETVK_EXPORTED] = lambda: own.graph(f"et_vk.{etvk_name(name)}.default")
+    else:
+        notes.append(f"To time the exported op too, import {name}_etvk first.")
+    for label, graph in graphs.items():
+        try:
+            rows[label] = _Row(*time_natively(graph(), own.inputs, runner, own.options))
+        except LabError as error:
+            lacks = label == ETVK_EXPORTED and "Missing operator" in str(error)
+            reason = "The runner was built without it." if lacks else " ".join(str(error).split())
+            notes.append(f'"{label}" has no time. {reason}')
+    if rows:
+        notes.append(f"ET-VK's times are sums of shaders, on {runner.device}.")
+    return rows
 
 
 def compare(
-    kernel: Kernel,
-    constants: Constants,
-    arguments: Arguments,
-    options: Options,
+    own: Request,
     verification: Verification,
+    other: Request | None,
+    runner: Runner | None,
+    exported: bool,
 ) -> Comparison:
-    inputs = kernel.inputs(arguments)
-    rows: dict[str, tuple[Any, ...]] = {}
-
-    def measure(label: str, graph: Any, fuse: bool) -> None:
-        with running(graph, replace(options, fuse=fuse)) as executor:
-            timed = profile(executor, inputs)
-        totals = timed.table[["bytes", "flops"]].sum()
-        rows[label] = (len(timed.table), 1000 * timed.gpu_ms, 1000 * timed.gpu_spread_ms, *totals)
-
-    note = ""
-    if verification.ok:
-        try:
-            plain = traced(kernel.reference, arguments, kernel.prepack)
-            measure(UNFUSED, plain, False)
-            measure(BUILT_IN, plain, True)
-        except LabError as error:
-            note = f"The function's own ops have no GPU time to compare with. {error}"
-            rows.clear()
-        measure(CUSTOM, one_node(kernel, constants, arguments), False)
-    table = pd.DataFrame.from_dict(rows, orient="index", columns=_COLUMNS)
+    """`exported` tells whether PyTorch knows the op by the name that it has in ET-VK."""
+    notes: list[str] = []
+    rows = _in_the_lab(own, other, notes) if verification.ok else {}
+    if rows and runner:
+        rows |= _in_etvk(own, runner, exported, notes)
+    table = pd.DataFrame(rows.values(), index=[*rows], columns=_Row._fields)
     # The lab cannot count a body's arithmetic, so every row is credited with the plain ops'.
     table["flops"] = table["flops"].get(UNFUSED, math.nan)
     table["gb_per_s"] = table["bytes"] / table["us"] / 1000
     table["gflop_per_s"] = table["flops"] / table["us"] / 1000
-    return Comparison(verification, table, kernel.reference.show(arguments), options, note)
+    shapes, against = own.kernel.reference.show(own.arguments), other and other.kernel.name
+    return Comparison(verification, table, shapes, own.options, " ".join(notes), against)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,17 +15,18 @@ from torch.utils._pytree import tree_map_only
 
 from ..base.display_hook import interactive_shell
 from ..base.errors import LabError, check_choice, suggest
-from ..base.files import user_path
+from ..base.files import Location, user_path
 from ..base.options import OPTION_NAMES, Options, Packing, Precision, Storage
 from ..codegen.user_glsl import Body
 from ..compiler.passes import CUSTOM_RULES, chosen_rules
 from ..etvk.ops.description import etvk_name
+from ..etvk.runtime.runners import open_runner
 from ..gpu.shaderc import ShaderError
 from ..measure.accesses import Accesses, accesses
 from ..measure.op_reports import Comparison, Constants, Tuning, Verification
 from ..ops.registry import Op, register_custom, remove_custom
 from ..runtime.messages import printing_once
-from .compare import compare
+from .compare import Request, compare
 from .export import dispatches, variant_files
 from .export_folder import write_files
 from .exported_template import etvk_files
@@ -195,11 +197,47 @@ class CustomOp:
         return verify(self._kernel, constants, trials)
 
     @printing_once()
-    def compare(self, /, *args: Any, **keywords: Any) -> Comparison:
-        """Verify the op in one layout, and if it is right, time it beside the function's ops."""
-        constants, arguments, options = self._request(args, keywords)
-        report = verify(self._kernel, constants, self._trials(arguments, options, False))
-        return compare(self._kernel, constants, arguments, options, report)
+    def compare(
+        self,
+        /,
+        *args: Any,
+        against: CustomOp | None = None,
+        runner: Location | None = None,
+        adb: bool | str | None = None,
+        **keywords: Any,
+    ) -> Comparison:
+        """Verify the op in one layout, and if it is right, time it beside the function's own ops.
+
+        against: another op for the same arguments, such as the original of an edit, to time too.
+        runner, adb: as for `lab.native`, to add ET-VK's times.
+        """
+        if not isinstance(against, CustomOp | None):
+            raise LabError(f"against= takes another custom op; got {type(against).__name__}.")
+        own, other = Request(self._kernel, *self._request(args, keywords)), None
+        if against:
+            options = {
+                key: keywords[key]
+                for key in keywords.keys() - own.arguments.keys()
+                if key in OPTION_NAMES
+            }
+            named = zip(against._reference.example, own.arguments.values(), strict=False)
+            if len(own.arguments) > len(against._reference.example):
+                raise LabError(
+                    f"{against._reference} cannot take the arguments of {self._reference}."
+                )
+            other = Request(against._kernel, *against._request((), dict(named) | options))
+            if not (report := against._verify_in_one_layout(other)):
+                raise LabError(f"The op in against= is wrong, so it has no speed: {report!r}")
+        with contextlib.ExitStack() as stack:
+            opened = open_runner(runner, adb) if runner is not None or adb else None
+            if opened:
+                stack.callback(opened.close)
+            report = self._verify_in_one_layout(own)
+            return compare(own, report, other, opened, self._exported_op() is not None)
+
+    def _verify_in_one_layout(self, request: Request) -> Verification:
+        trials = self._trials(request.arguments, request.options, every_layout=False)
+        return verify(self._kernel, request.constants, trials)
 
     @printing_once()
     def tune(self, /, *args: Any, progress: bool = True, **keywords: Any) -> Tuning:

@@ -141,11 +141,14 @@ def awkward_trials(kernel: Kernel, options: Options, every_layout: bool = True) 
     return [trial for trial in trials if trial.values]
 
 
-def one_node(kernel: Kernel, constants: Constants, arguments: Arguments) -> Graph:
-    """The graph of a single call of one variant."""
+def one_node(
+    kernel: Kernel, constants: Constants, arguments: Arguments, op_name: str | None = None
+) -> Graph:
+    """The graph of a single call of one variant, under the op's own name or another."""
     reference, graph = kernel.reference, Graph()
     specs = [Spec(tuple(result.shape), result.dtype) for result in reference.run(arguments)]
     op = kernel.op(constants, shape=lambda *ignored: specs[: reference.returned])
+    op.name = op_name or op.name
     given = arguments | {
         name: graph.constant(name, arguments[name])
         if name in kernel.prepack

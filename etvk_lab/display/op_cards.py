@@ -24,12 +24,13 @@ def verification_html(report: Verification) -> str:
 def comparison_html(report: Comparison) -> str:
     if not report.ok:
         return "<p>Not timed: a wrong op has no speed.</p>" + verification_html(report.verification)
+    gain = report.speedup_over_other or report.speedup_over_builtin
     return card_html(
         report.headline,
         f"{report.shapes} on {report.device}. {report.detail}",
         table_html(*report.cells(), numbers=range(1, 6))
         + figure_html(report.plot(), "Times and a roofline"),
-        GREEN if (report.speedup_over_builtin or 0) > 1 else ORANGE,
+        GREEN if (gain or 0) > 1 and not report.tied else ORANGE,
     )
 
 

@@ -73,14 +73,16 @@ def plot_comparison(comparison: Comparison) -> Figure:
     table = comparison.table
     counted = table["flops"].gt(0).all()
     bars, *roofline = new_axes(2.9, 2 if counted else 1)
-    _time_bars(bars, list(table.index), table, [_ROW_STYLES[label][0] for label in table.index])
+    styles = _ROW_STYLES | {comparison.against: (ORANGE, "^")}
+    styles = {label: styles.get(label, (PURPLE, "")) for label in table.index}  # or ET-VK's
+    _time_bars(bars, list(table.index), table, [colour for colour, _ in styles.values()])
     set_title(bars, comparison.device, most=40)
     for ax in roofline:
         top, intensity = comparison.roofline_peaks, table["flops"] / table["bytes"]
         across = np.geomspace(intensity.min() / 4, intensity.max() * 4, 200)
         ax.loglog(across, np.minimum(across * top.gb_per_s, top.gflop_per_s), color=INK, lw=1.2)
         for label, rate in table["gflop_per_s"].items():
-            colour, marker = _ROW_STYLES[label]
+            colour, marker = styles[label]
             ax.plot(intensity[label], rate, marker, color=colour, markersize=7, alpha=0.9)
         ax.set(xlabel="FLOPs per byte moved", ylabel="GFLOP/s")
         for axis in (ax.xaxis, ax.yaxis):

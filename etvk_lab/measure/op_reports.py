@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Constants = dict[str, Any]
 """A value for each of a custom op's tunable constants."""
 UNFUSED, BUILT_IN, CUSTOM = "unfused", "built-in rules", "custom op"
+ETVK_PLAIN, ETVK_EXPORTED = "ET-VK, plain ops", "ET-VK, exported op"
 _MEANINGS = (
     "Unfused is the function's own ops with fuse=False; built-in rules is the same with fuse=True. "
     "Times are warm medians on the GPU's clock, without staging."
@@ -98,11 +99,14 @@ class Verification:
 class Comparison:
     verification: Verification
     table: pd.DataFrame
-    """The rows "unfused", "built-in rules" and "custom op". It is empty if the op is wrong."""
+    """The rows "unfused", "built-in rules" and "custom op", and those that `against=` and
+    `runner=` add. It is empty if the op is wrong."""
     shapes: str
     options: Options
     note: str = ""
-    """Why the function's own ops have no time, if they have none."""
+    """Why a row is missing, and where ET-VK's ran."""
+    against: str | None = None
+    """The name of the other op, which is also that of its row."""
 
     @property
     def ok(self) -> bool:
@@ -116,7 +120,7 @@ class Comparison:
     def roofline_peaks(self) -> RooflinePeaks:
         return roofline_peaks(self.options.device)
 
-    def _speedup(self, baseline: str) -> float | None:
+    def _speedup(self, baseline: str | None) -> float | None:
         times = self.table["us"]
         return float(times[baseline] / times[CUSTOM]) if baseline in times else None
 
@@ -131,8 +135,25 @@ class Comparison:
         return self._speedup(BUILT_IN)
 
     @property
+    def speedup_over_other(self) -> float | None:
+        """Over the op in `against=`."""
+        return self._speedup(self.against)
+
+    @property
+    def tied(self) -> bool:
+        """Whether the op and the one in `against=` are within the noise of each other."""
+        if self.speedup_over_other is None:
+            return False
+        both = self.table.loc[[CUSTOM, self.against]]
+        return bool(within_noise(*both["us"], both["spread_us"].sum()))
+
+    @property
     def headline(self) -> str:
         taken = f"{self.verification.name} takes {show_microseconds(self.table['us'][CUSTOM])}"
+        if self.tied:
+            return f"{taken}: a tie with {self.against}, within the noise"
+        if self.against:
+            return f"{taken}: {self.speedup_over_other:.2f}× the speed of {self.against}"
         if self.speedup is None:
             return taken
         return (
@@ -144,7 +165,8 @@ class Comparison:
     def detail(self) -> str:
         noisy = (self.table["spread_us"] > _NOISY * self.table["us"]).any()
         warning = " The spread is wide: is something else using the device?" if noisy else ""
-        return (self.note or _MEANINGS) + warning
+        meanings = _MEANINGS if UNFUSED in self.table.index else ""
+        return f"{meanings} {self.note}".strip() + warning
 
     def cells(self) -> tuple[list[str], list[list[str]]]:
         rows = [
@@ -153,8 +175,8 @@ class Comparison:
                 str(row.dispatches),
                 show_microseconds(row.us),
                 show_microseconds(row.spread_us),
-                show_bytes(row.bytes),
-                show_number(row.gb_per_s),
+                "" if pd.isna(row.bytes) else show_bytes(row.bytes),
+                "" if pd.isna(row.bytes) else show_number(row.gb_per_s),
             ]
             for row in self.table.itertuples()
         ]
