@@ -39,7 +39,7 @@ def accesses_html(report: Accesses) -> str:
     body = "".join(f"<div>{escape(note)}</div>" for note in report.notes)
     for row in report.dispatches.loc[shown].itertuples():
         moved = f"{'~' * row.sampled}{show_bytes(row.bytes_moved)}, {row.idle:.0%} idle"
-        figures = "not counted" if math.isnan(row.idle) else moved
+        figures = "not counted in full" if math.isnan(row.idle) else moved
         title = f"{row.Index}. {row.node} ({row.kernel}): {figures}"
         opened = " open" * (report.costliest(1) == [row.Index])
         listing = listing_html(report, row.Index)

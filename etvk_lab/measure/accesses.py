@@ -75,7 +75,7 @@ class Accesses:
 
     @property
     def headline(self) -> str:
-        moved = f"{'About ' * self.sampled}{show_bytes(self.bytes_moved)} moved"
+        moved = f"{'At least ' if self.notes else 'About ' * self.sampled}{show_bytes(self.bytes_moved)} moved"
         dispatches = counted(len(self.dispatches), "dispatch")
         return f"{moved} in {dispatches}, and {self.idle:.0%} of the threads do nothing"
 
@@ -233,7 +233,9 @@ def accesses(
             log = recorder.record(_in_tensor, _TENSOR_EVENTS, lanes)
             require_ended(recorder, log)
             own += _rows(recorder, log, lanes, renamed)
-            idle, sampled = log.idle_threads / (log.groups * recorder.threads), log.weight > 1
+            sampled = log.weight > 1
+            if not unwatched(recorder):  # or a thread may be busy unseen
+                idle = log.idle_threads / (log.groups * recorder.threads)
             if any(site.is_shared for site in sites):
                 log = recorder.record(lambda site: site.is_shared, _SHARED_EVENTS, lanes)
                 own += _rows(recorder, log, lanes, renamed)

@@ -134,7 +134,8 @@ class _Bench(threading.local):
         row["cpu_nodes"] = int((program.support["runs_on"] == "cpu").sum())
         if job.traffic and isinstance(program, Program):
             counts = program.accesses(*inputs)
-            row |= {name: getattr(counts, name) for name in _TRAFFIC}
+            if not counts.notes:  # a part of the traffic would pass for the whole
+                row |= {name: getattr(counts, name) for name in _TRAFFIC}
 
 
 _bench = _Bench()

@@ -41,6 +41,8 @@ def test_every_case_and_a_block_on_swiftshader(request):
         f"{CHILD}a_block_prefills_and_decodes",
         f"{SMALL_DEVICES}rows_are_reduced_at_any_subgroup_size",
         f"{SMALL_DEVICES}a_block_is_right_at_any_subgroup_size",
+        "tests/measure/test_accesses.py::test_a_texture_moves_whole_texels",
+        "tests/measure/test_accesses.py::test_a_column_of_a_tile_conflicts_unless_it_is_padded",
     ]
     run(request, tests, "SwiftShader", 4, VK_DRIVER_FILES=str(SWIFTSHADER))
 

@@ -1,13 +1,20 @@
 """Counts of memory accesses, against figures that are worked out by hand."""
 
+import re
+
 import pandas as pd
 import pytest
 import torch
 from prototypes import forget_ops  # noqa: F401
-from support import DATA, assert_close, on_vulkan
+from shader_lint import DESKTOP
+from support import DATA, ROOT, assert_close, on_vulkan, product_graph
 
 import etvk_lab as lab
+from etvk_lab.base.options import Options
+from etvk_lab.compiler.lowering import lower
+from etvk_lab.compiler.partition import partition
 from etvk_lab.measure import accesses as counting
+from etvk_lab.runtime.instrumented import recording
 
 COPY = "if (GLOBAL.x < out_numel) out_store(GLOBAL.x, x_load(GLOBAL.x));"
 TRANSPOSE = """shared float tile[32][PITCH];
@@ -156,3 +163,20 @@ def test_a_sweep_gives_traffic():
     table = lab.sweep(g, S=[1, 64], traffic=True, progress=False)
     assert table["bytes_moved"].tolist() == [512, 32_768] and not table["sampled"].any()
     assert "Traffic" in lab.plot_sweep(table, y="bytes_moved").axes[0].get_ylabel()
+
+
+@pytest.mark.slow
+def test_workgroup_matrices_are_known_to_be_uncounted():
+    """No driver here runs them, so only the rewriting is tried."""
+    split = partition(product_graph(256, 256, 64), Options(precision="fp16"), DESKTOP)
+    (product,) = (d for d in lower(split, {}, {}).dispatches if "matrix" in d.body.name)
+    sites = recording(product.body, product.shader, (1, 3), 128, len(product.tensors)).sites
+    unknown = {product.shader.names[site.slot] for site in sites if site.action == "unknown"}
+    assert unknown == {"x", "w", "out"}
+
+
+def test_the_manuals_example_gives_what_it_shows(capsys):
+    page = (ROOT / "docs" / "accesses.md").read_text(encoding="utf-8")
+    code, shown = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    exec(code.partition("program = ")[0], {})
+    assert " ".join(shown.split()) in " ".join(capsys.readouterr().out.split())
