@@ -75,7 +75,8 @@ class Accesses:
 
     @property
     def headline(self) -> str:
-        moved = f"{'At least ' if self.notes else 'About ' * self.sampled}{show_bytes(self.bytes_moved)} moved"
+        how = "At least " if self.notes else "About " * self.sampled
+        moved = f"{how}{show_bytes(self.bytes_moved)} moved"
         dispatches = counted(len(self.dispatches), "dispatch")
         return f"{moved} in {dispatches}, and {self.idle:.0%} of the threads do nothing"
 

@@ -17,7 +17,7 @@ from ..runtime.events import SUBGROUP_EPOCH_BITS, Events, Log, first_divergence
 from ..runtime.instrumented import variable_name
 from ..runtime.recorder import Recorder, Unrecordable
 
-_TENSOR_EVENTS, _SHARED_EVENTS = 1 << 20, 1 << 17
+_TENSOR_EVENTS, _SHARED_EVENTS = 1 << 20, 1 << 15
 
 
 class Hazard(NamedTuple):
