@@ -2,6 +2,7 @@
 
 The runner executes a `.pte` on the CPU runtime of ExecuTorch's wheel. Importing that takes seconds,
 so the program only passes its arguments and input to a thread of the test, which does the work.
+That runtime has no Vulkan back end, but first the stand-in refuses whatever `gaps.py` lists.
 """
 
 import json
@@ -12,7 +13,9 @@ import tempfile
 import threading
 from pathlib import Path
 
+from etvk_lab.etvk.pte.gaps import gaps_in
 from etvk_lab.etvk.runtime import wheel_runner
+from etvk_lab.importers.pte import read_whole
 
 RUNNER = """
 import json, os, socket, sys, threading
@@ -103,6 +106,9 @@ class StandInRunner:
         self.models.append(model)
         copy = self._folder / f"{pid}.pte"
         copy.write_bytes(self.rewrite(model) if self.rewrite else model)
+        if b"VulkanBackend" in model and not self.rewrite:
+            for _, op, gap in gaps_in(read_whole(copy)):
+                raise RuntimeError(f"{op}: {gap.reason}")
         wheel_runner.main([*words, f"--model_path={copy}"], lines, Path(folder))
 
     def close(self):

@@ -33,8 +33,9 @@ class Graph(BaseGraph):
     def to_pte(self, path: str | os.PathLike[str], /, **options: Any) -> None:
         """Lower the graph through ExecuTorch's Vulkan partitioner, and write a `.pte` file.
 
-        `options` are `compile`'s, and `partitioner=` takes a dict of the partitioner's own. It
-        warns of whatever did not take effect.
+        The file is read back and compared with the graph before it replaces anything. `options`
+        are `compile`'s, `on_cpu=`, a list of nodes or ops to keep off Vulkan, and `partitioner=`,
+        a dict of the partitioner's own. It warns of whatever did not take effect.
         """
         # The exporter is built on graphs, so it is found by name, and only when it is needed.
         importlib.import_module("etvk_lab.etvk.pte.to_pte").to_pte(self, path, options)

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import html
 import importlib.util
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from ..etvk.pte.partitioner import (
-    Refusal,
-    Verdict,
-    ask_about_nodes,
-    ask_about_program,
-    check_partitioner_options,
-)
+from ..base.options import Options
+from ..etvk.pte.gaps import gaps_in
+from ..etvk.pte.lowering import Export
+from ..etvk.pte.partitioner import Refusal
+from ..etvk.pte.settings import Settings
+from ..etvk.pte.to_pte import LEFT_BY_FILE, Model, open_model
+from ..etvk.pte.toolchain import Fault
 from ..graph.graph import Graph
-from ..graph.nodes import Node
+from ..importers.pte import Method
 from ..measure.tables import support_table
 from ..program import graph_options
 from ..runtime.planning import partition_for_device
 
-_LEFT_BY_FILE = "the file leaves it on the CPU"
+Verdict = tuple[list[Refusal], int, dict[str, str]]
+"""The ops on the CPU, the number of delegates, and why each node that cannot run at all fails."""
 
 
 class Explanation(pd.DataFrame):
@@ -66,60 +69,61 @@ class Explanation(pd.DataFrame):
 
 
 def explain(
-    graph: Graph, partitioner: Mapping[str, Any] | None = None, **options: Any
+    graph: Model, partitioner: Mapping[str, Any] | None = None, **options: Any
 ) -> Explanation:
     """ExecuTorch's verdict on each node beside the lab's, and the graph breaks on a device.
 
-    `partitioner` holds the options of ExecuTorch's `VulkanPartitioner`, and `options` are
-    `compile`'s. A graph from a `.pte` shows what the file has, unless `partitioner` is given.
+    The options are those of `to_pte`, and the verdict is on the file that it would write. A graph
+    from a `.pte` shows what that file has, unless an option changes an export.
     """
-    check_partitioner_options(partitioner)
-    split = partition_for_device(graph, graph_options(graph, options))
-    table = support_table(split.original, split.reasons)
-    verdict, origins = _verdict(graph, partitioner)
-    reasons = _reasons(graph.nodes, origins, verdict.refusals)
-    table["executorch_runs_on"] = ["cpu" if name in reasons else "vulkan" for name in table["node"]]
-    table["executorch_reason"] = [reasons.get(name, "") for name in table["node"]]
+    given = options | {"partitioner": partitioner}
+    graph, file, settings = open_model(graph, None, "forward", given)
+    if file and partitioner is not None:
+        file, settings = None, replace(settings, on_cpu={}, verbatim=False)
+    ours = graph_options(graph, {name: options[name] for name in options.keys() - {"on_cpu"}})
+    partition = partition_for_device(graph, ours)
+    table = support_table(partition.original, partition.reasons)
+    refusals, delegates, failures = _of_file(graph, file) if file else _of_export(graph, settings)
+    reasons = _reasons(graph, refusals)
+    places = dict.fromkeys(failures, "fails") | dict.fromkeys(reasons, "cpu")
+    table["executorch_runs_on"] = [places.get(name, "vulkan") for name in table["node"]]
+    table["executorch_reason"] = [(reasons | failures).get(name, "") for name in table["node"]]
     result = Explanation(table)
-    result.delegates, result._refusals = verdict.delegates, verdict.refusals
+    result.delegates, result._refusals = delegates, refusals
     return result
 
 
-def _verdict(graph: Graph, options: Mapping[str, Any] | None) -> tuple[Verdict, dict[str, str]]:
-    """The verdict, and the name under which it knows each node."""
-    names = {node.name: node.name for node in graph.nodes}
-    if options is None and names.keys() <= graph.delegates.keys():
-        return _from_file(graph), names
-    if graph.source is not None:
-        origins = {name: name.partition(".")[0] for name in names}
-        # Nodes that were added after tracing are not in the source.
-        if set(origins.values()) <= {node.name for node in graph.source.graph.nodes}:
-            return ask_about_program(graph.source, options or {}), origins
-    return ask_about_nodes(graph.nodes, options or {}), names
+def _of_export(graph: Graph, settings: Settings, proves: bool = True) -> Verdict:
+    export = Export(graph, settings, proves)
+    try:
+        export.run()
+    except Fault as fault:
+        if not export.ops or "" in fault.reasons:  # there is no verdict on the other nodes
+            raise
+        return export.refusals, export.delegates, fault.reasons
+    return export.refusals, export.delegates, {}
 
 
-def _from_file(graph: Graph) -> Verdict:
+def _of_file(graph: Graph, file: Method) -> Verdict:
     """A file holds verdicts without reasons. ExecuTorch, if it is installed, supplies those."""
     places = {node: graph.delegates[node.name] for node in graph.nodes}
     on_cpu = [node for node, delegate in places.items() if delegate is None]
+    results = [value for node in on_cpu for value in node.outputs if value.is_tensor]
     reasons = {}
-    if on_cpu and importlib.util.find_spec("executorch"):
-        reasons = {refusal.node: refusal.reason for refusal in ask_about_nodes(on_cpu, {}).refusals}
-    refusals = [Refusal(n.name, n.op.name, reasons.get(n.name, _LEFT_BY_FILE)) for n in on_cpu]
-    return Verdict(refusals, max((d + 1 for d in places.values() if d is not None), default=0))
+    if results and importlib.util.find_spec("executorch"):
+        with contextlib.suppress(Fault):
+            afresh = _of_export(graph, Settings(Options(), {}), proves=False)
+            reasons = {refusal.node: refusal.reason for refusal in afresh[0]}
+    refusals = [Refusal(n.name, n.op.name, reasons.get(n.name, LEFT_BY_FILE)) for n in on_cpu]
+    delegates = max((place + 1 for place in places.values() if place is not None), default=0)
+    return refusals, delegates, {name: gap.reason for name, _, gap in gaps_in(file)}
 
 
-def _reasons(
-    nodes: Sequence[Node], origins: Mapping[str, str], refusals: Sequence[Refusal]
-) -> dict[str, str]:
-    """Both sides may split a call. A refused op goes to its twin among the parts, or to all."""
-    parts = defaultdict(list)
-    for node in nodes:
-        parts[origins[node.name]].append(node)
+def _reasons(graph: Graph, refusals: Sequence[Refusal]) -> dict[str, str]:
+    """A reason names its op if that is only a part into which ExecuTorch split the node."""
+    ops = {node.name: node.op.name for node in graph.nodes}
     found: defaultdict[str, dict[str, None]] = defaultdict(dict)
-    for origin, op, reason in refusals:
-        twins = [node for node in parts[origin] if node.op.name == op.replace("_copy.", ".")]
-        twins += [node for node in parts[origin] if node.op.name == op]
-        for node in twins or parts[origin]:
-            found[node.name][reason if twins else f"{op}: {reason}"] = None
+    for name, op, reason in refusals:
+        is_whole = ops.get(name) in (op, op.replace("_copy.", "."))
+        found[name][reason if is_whole else f"{op}: {reason}"] = None
     return {name: "; ".join(reasons) for name, reasons in found.items()}

@@ -23,6 +23,7 @@ import torch
 from ..base.errors import LabError, suggest
 from ..base.options import OPTION_NAMES, unused_shaders
 from ..base.progress import progress_bar
+from ..etvk.pte.settings import EXPORT_OPTIONS
 from ..etvk.runtime.native import native
 from ..etvk.runtime.runners import TIMEOUT, Runner, open_runner
 from ..gpu.device import open_device
@@ -34,8 +35,8 @@ from ..program import Program, Runnable, compile
 Point = dict[str, Any]
 Row = dict[str, Any]
 
-_NATIVE = ("runner", "adb", "timeout")
 _TRAFFIC = ("bytes_moved", "sampled")
+_NATIVE = ("runner", "adb", "timeout", *EXPORT_OPTIONS)
 _SETTINGS = (*OPTION_NAMES, *_NATIVE)
 
 
@@ -110,6 +111,7 @@ class _Bench(threading.local):
             if key not in self.runners:
                 self.runners[key] = open_runner(*key)
             runner = self.runners[key]
+        options |= {name: place[name] for name in EXPORT_OPTIONS if name in place}
         return native(job.graph(point), runner, adb, timeout=timeout, **options)
 
     def measure(self, job: _Job, group: int, point: Point, row: Row) -> None:
@@ -170,7 +172,8 @@ def _values(name: str, given: object) -> list[Any]:
     if name in (*SWEEP_RESULTS, *_TRAFFIC) and name != "device":
         raise LabError(f"{name!r} is a column of the result, so an axis needs another name.")
     one = (str, bytes, Mapping, torch.Tensor, *((set, frozenset) if name == "fuse" else ()))
-    if isinstance(given, one) or not np.iterable(given):
+    is_names = name == "on_cpu" and np.iterable(given) and all(isinstance(n, str) for n in given)
+    if isinstance(given, one) or is_names or not np.iterable(given):
         given = [given]
     values = [value.item() if isinstance(value, np.generic) else value for value in given]
     if not values:
@@ -259,7 +262,8 @@ def sweep(
     last kind is the quickest, since its points share a program. A point that fails has its reason
     in `error`, and no times. An interrupt ends the sweep, and returns the rows so far.
 
-    `runner`, `adb` and `timeout` are axes too, as for `native`. A `runner` of None is the lab's.
+    `runner`, `adb`, `timeout`, `partitioner` and `on_cpu` are axes too, as for `native`. A list of
+    names is one value of `on_cpu`. A `runner` of None is the lab's.
     `traffic` adds the columns `bytes_moved` and `sampled`, from `program.accesses`.
     """
     if not isinstance(executor, Executor | None):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from pte_exports import Module, lower
+from pte_exports import Module
 from support import ROOT
 from torch import nn
 
@@ -37,17 +37,18 @@ print(logging.root.level, logging.root.handlers, logging.root.manager.disable)
 
 def test_a_traced_model_agrees_with_its_own_file(tmp_path):
     def forward(self, x):
-        y = self.project(x).cumsum(-1)
-        return nn.functional.scaled_dot_product_attention(y, y, y)
+        y = self.project(x)
+        return nn.functional.scaled_dot_product_attention(y, y, y).cumsum(-1).tanh()
 
     graph = lab.trace(Module(forward, project=nn.Linear(8, 8)), (torch.ones(1, 2, 5, 8),))
     traced = lab.explain(graph)
-    loaded = lab.explain(lab.load(lower(tmp_path / "same.pte", graph.source)))
-    assert traced.graph_breaks == loaded.graph_breaks >= 2
+    with pytest.warns(lab.FallbackWarning):
+        graph.to_pte(tmp_path / "same.pte")
+    loaded = lab.explain(tmp_path / "same.pte")
+    assert traced.graph_breaks == loaded.graph_breaks >= 1
     assert sorted(traced.refusals.op) == sorted(loaded.refusals.op)
-    assert refused(traced).keys() == {"cumsum", "scaled_dot_product_attention"}
-    assert "aten.any.dim: no operator" in refused(traced)["scaled_dot_product_attention"]
-    assert traced.summary in repr(traced) and "graph breaks" in traced._repr_html_()
+    assert refused(traced) == refused(loaded) == {"cumsum": "no operator implementation"}
+    assert traced.summary in repr(traced) and "graph break" in traced._repr_html_()
 
 
 def test_a_hand_built_graph_with_state_and_scalars():

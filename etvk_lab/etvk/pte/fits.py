@@ -8,6 +8,7 @@ import pandas as pd
 
 from ...base.capabilities import Limits, as_limits
 from ...importers.pte import Data
+from .gaps import gaps_in
 from .tensors import Excess, excesses, gpu_tensors
 from .to_pte import Model, open_method
 
@@ -20,11 +21,16 @@ def fits(
     method: str = "forward",
     **options: Any,
 ) -> pd.DataFrame:
-    """A row for each tensor that passes a limit, with the export option that would cure it.
+    """A row for each tensor that passes a limit and each node that ET-VK cannot run, with its cure.
 
     The table is empty if the model fits. A `.pte` is judged as it was exported, and any other
     graph as `to_pte(**options)` would export it. No GPU is used.
     """
     limits = as_limits(limits)
     found, *_ = open_method(graph, data, method, options)
-    return pd.DataFrame(excesses(gpu_tensors(found), limits), columns=Excess._fields)
+    cure = "export it with Graph.to_pte, which writes another form, or with on_cpu=[{!r}]"
+    gaps = dict.fromkeys(
+        Excess(name, "runtime", 1, 0, f"{op}: {gap.reason}", cure.format(name))
+        for name, op, gap in gaps_in(found)
+    )
+    return pd.DataFrame([*gaps, *excesses(gpu_tensors(found), limits)], columns=Excess._fields)

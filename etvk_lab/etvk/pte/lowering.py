@@ -5,76 +5,138 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 
 from ...base.errors import LabError
-from ...base.options import Layout, Options
+from ...base.options import Layout
 from ...graph.graph import Graph
 from ...importers.pte import Method
-from ...importers.pte.assembly import CallId
 from ...importers.pte.files import Reader, reading
-from .partitioner import Refusal, make_partitioner, refusals_in, skip_reasons
-from .replay import export_graph, kv_caches
-from .toolchain import exporting, mark, origin_of, without_repeated_work
+from ...importers.pte.labels import CallId, encode_labels
+from ...importers.pte.translation import FOREIGN
+from .edge_forms import respell
+from .gaps import gaps_in
+from .partitioner import Partitioner, Refusal, lacks_cpu_kernel
+from .proof import prove
+from .replay import export_graph, has_plain_form, kv_caches
+from .settings import Settings, check_names
+from .toolchain import Fault, exporting, mark, op_name, origin_of, without_repeated_work
 
-# Ops of these namespaces have no kernels on ExecuTorch's CPU.
-_VULKAN_ONLY = ("et_vk.",)
+_MAX_ATTEMPTS = 12
+_NAME = Path("export.pte")
+# These read each element before they write it, and no other, so they can work in place.
+_ELEMENTWISE = ("add", "sub", "mul", "div", "minimum", "where", "clamp", "tanh", "sigmoid", "relu")
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What an export is asked for: `compile`'s options, and the partitioner's own."""
+class Export:
+    """The search for a way to write a graph. After a failure it still has the last verdict."""
 
-    options: Options
-    partitioner: Mapping[str, Any]
+    def __init__(self, graph: Graph, settings: Settings, proves: bool = True) -> None:
+        """Without `proves`, the settings should be those that an earlier search ended with."""
+        if any(node.op.name.startswith(FOREIGN) for node in graph.nodes):
+            raise LabError(
+                "This file has another back end's delegate, so it takes no export options."
+            )
+        if not graph.outputs:
+            raise LabError("The graph has no outputs. Name them with g.output(...).")
+        self._whole, self._graph, self._proves = graph, graph.pruned(), proves
+        self._nodes = {node.name: node for node in self._graph.nodes}
+        self._asked = self.settings = settings
+        self.refusals: list[Refusal] = []
+        """The ops that are left on the CPU."""
+        self.delegates = 0
+        self.ops: set[str] = set()
+        """Those that the partitioner saw."""
+        self.proved = False
+
+    def run(self) -> Method:
+        for _ in range(_MAX_ATTEMPTS):
+            try:
+                return self._attempt()
+            except Fault as fault:
+                last = fault
+                if (settings := self._another_way(fault)) == self.settings:
+                    break
+                self.settings = settings
+        raise last
 
     @property
-    def half(self) -> bool:
-        asked = self.options.precision == "fp16" and "fp16" not in self.options.limits.without
-        return self.partitioner.get("force_fp16", asked)
+    def _aliases(self) -> bool:
+        """A delegate can hold a state by aliasing it, but not beside a KV cache."""
+        graph = self._graph
+        is_cached = any(node.op.name.startswith("llama.") for node in graph.nodes)
+        return bool(graph.written & {*graph.states}) and not (
+            is_cached or self.settings.state_on_cpu
+        )
 
-    def layout(self, graph: Graph, name: str) -> Layout:
-        """The layout that is wanted for a value."""
-        options = self.options
-        if name in options.layouts:
-            return options.layouts[name]
-        if options.storage == "exported":
-            return graph.exported.get(name, Layout())
-        return Layout(options.storage, options.packing)
+    def _attempt(self) -> Method:
+        with exporting():
+            method = self._lower()
+        if not self.settings.verbatim and (gaps := list(gaps_in(method))):
+            raise Fault({name: gap.reason for name, _, gap in gaps})
+        self.proved = self._proves and prove(self._graph, method)
+        return method
 
+    def _another_way(self, fault: Fault) -> Settings:
+        """First the state goes to the CPU. Then a node is written in plain ops, or goes there."""
+        settings = self.settings
+        if self._aliases:
+            return replace(settings, state_on_cpu=True)
+        for name, reason in fault.reasons.items():
+            if name not in self._nodes or settings.reason_for_cpu(self._nodes[name]):
+                continue
+            if name not in settings.plain and has_plain_form(self._nodes[name]):
+                settings = replace(settings, plain=settings.plain | {name})
+            elif not any(r.node == name and lacks_cpu_kernel(r.op) for r in self.refusals):
+                settings = replace(settings, on_cpu={**settings.on_cpu, name: reason})
+        return settings
 
-class _NoKernel(Exception):
-    """The partitioner left ops on the CPU that have no kernel there. It holds their nodes."""
+    def _lower(self) -> Method:
+        from executorch import exir
+        from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+        from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 
+        graph, settings, names = self._graph, self.settings, list(self._nodes)
+        options = {"alias_buffer_mutations": self._aliases} | _partitioner_options(graph, settings)
+        partitioner = Partitioner(graph, settings, options)
 
-def lower(graph: Graph, settings: Settings, path: Path) -> tuple[Method, list[Refusal]]:
-    """Write the file, and read it back. The list holds the ops that are left on the CPU."""
-    if not graph.outputs:
-        raise LabError("The graph has no outputs. Name them with g.output(...).")
-    graph = graph.pruned()
-    decomposed: set[str] = set()
-    # A delegate can hold a state by aliasing it, but not beside a KV cache, nor if it returns it.
-    aliases = bool(graph.written & set(graph.states)) and not kv_caches(graph)
-    with exporting("lower this graph"):
-        while True:
-            try:
-                nodes, refusals = _lower(graph, settings, decomposed, aliases, path)
-                break
-            except _NoKernel as error:
-                decomposed |= error.args[0]
-            except Exception:
-                if not aliases:
-                    raise
-                aliases = False
-    with reading(path):
-        reader = Reader(path, ())
-        return Method(reader, "forward", reader.method("forward"), graph, nodes), refusals
+        def partition(program: torch.export.ExportedProgram) -> Any:
+            result = partitioner.partition(program, edge.exported_program())
+            self.refusals, self.delegates = partitioner.refusals, partitioner.delegates
+            self.ops = partitioner.ops
+            if self._proves and settings is self._asked:
+                check_names(self._whole, settings, partitioner.ops)
+            stranded = [refusal for refusal in self.refusals if lacks_cpu_kernel(refusal.op)]
+            if stranded:
+                raise Fault({r.node: f"its runtime has no kernel for {r.op}" for r in stranded})
+            return result
+
+        partitioner.theirs.partition = partition
+        with without_repeated_work(), _preferring_layouts(graph, settings), _serializing(names):
+            program = export_graph(graph, settings)
+            whole = list(partitioner.theirs.ops_to_not_decompose(program)[0])  # to_edge extends it
+            how = exir.EdgeCompileConfig(_check_ir_validity=False, preserve_ops=whole)
+            edge = exir.to_edge(program, compile_config=how)
+            if not settings.verbatim:
+                respell(edge.exported_program().graph_module)
+            config = exir.ExecutorchBackendConfig(
+                passes=[InitializedMutableBufferPass(["state"])],  # or state starts undefined
+                sym_shape_eval_pass=ConstraintBasedSymShapeEvalPass(),
+            )
+            lowered = edge.to_backend(partitioner.theirs).to_executorch(config)
+        nodes, file = _origins(lowered, names), bytearray()
+        lowered.write_to_file(SimpleNamespace(write=file.extend))
+        file += encode_labels(graph, nodes)
+        with reading(_NAME):
+            reader = Reader(_NAME, (), memoryview(file))
+            return Method(reader, "forward", reader.method("forward"), graph, nodes)
 
 
 def _partitioner_options(graph: Graph, settings: Settings) -> dict[str, Any]:
@@ -89,78 +151,8 @@ def _partitioner_options(graph: Graph, settings: Settings) -> dict[str, Any]:
     if not settings.options.reuse_memory:
         chosen["skip_memory_planning"] = True
     if graph.dims:
-        chosen["require_dynamic_shapes"] = True
+        chosen["require_dynamic_shapes"] = True  # older runtimes resize only if they see this
     return chosen | dict(settings.partitioner)
-
-
-def _lower(
-    graph: Graph, settings: Settings, decomposed: set[str], aliases: bool, path: Path
-) -> tuple[dict[CallId, str], list[Refusal]]:
-    from executorch import exir
-    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
-    from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
-
-    program = export_graph(graph, decomposed)
-    partitioner = make_partitioner(
-        {"alias_buffer_mutations": aliases} | _partitioner_options(graph, settings)
-    )
-    partition = partitioner.partition
-    refusals: list[Refusal] = []
-
-    def checked_partition(edge: torch.export.ExportedProgram) -> Any:
-        with skip_reasons() as reasons:
-            result = partition(edge)
-        refusals[:] = refusals_in(edge, reasons)
-        stranded = {r.node for r in refusals if r.op.startswith(_VULKAN_ONLY)} - decomposed
-        if stranded:
-            raise _NoKernel(stranded)
-        _drop_partitions_without_tensors(edge, result.partition_tags)
-        if not aliases:
-            _keep_state_on_cpu(edge)
-        return result
-
-    partitioner.partition = checked_partition
-    names = [node.name for node in graph.nodes]
-    with without_repeated_work(), _preferring_layouts(graph, settings), _tracking_origins(names):
-        edge = exir.to_edge_transform_and_lower(
-            program,
-            partitioner=[partitioner],
-            compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
-        )
-        config = exir.ExecutorchBackendConfig(
-            passes=[InitializedMutableBufferPass(["state", "cache"])],  # or state starts undefined
-            sym_shape_eval_pass=ConstraintBasedSymShapeEvalPass(),
-        )
-        lowered = edge.to_executorch(config)
-    with path.open("wb") as file:
-        lowered.write_to_file(file)
-    return _origins(lowered, names), refusals
-
-
-def _drop_partitions_without_tensors(edge: torch.export.ExportedProgram, tags: Any) -> None:
-    """The partitioner may make a delegate that returns only integers, which cannot be lowered."""
-    tagged = [node for node in edge.graph.nodes if "delegation_tag" in node.meta]
-    useful = {
-        node.meta["delegation_tag"]
-        for node in tagged
-        if node.op == "call_function"
-        and isinstance(node.meta.get("val"), torch.Tensor)
-        and any(
-            user.meta.get("delegation_tag") != node.meta["delegation_tag"] for user in node.users
-        )
-    }
-    for node in tagged:
-        if node.meta["delegation_tag"] not in useful:
-            tags.pop(node.meta.pop("delegation_tag"), None)
-
-
-def _keep_state_on_cpu(edge: torch.export.ExportedProgram) -> None:
-    """Without its tag, a buffer is an input and an output of the delegates that use it."""
-    signature = edge.graph_signature
-    written = {name for name in signature.buffers_to_mutate.values() if name.startswith("state")}
-    for node in edge.graph.nodes:
-        if signature.inputs_to_buffers.get(node.name) in written:
-            node.meta.pop("delegation_tag", None)
 
 
 @contextlib.contextmanager
@@ -185,6 +177,10 @@ def _preferring_layouts(graph: Graph, settings: Settings) -> Iterator[None]:
     too_long = {cache for cache in kv_caches(graph) if cache.shape[1] > extent}
     wanted |= {node.name: Layout("buffer") for node in graph.nodes if too_long & set(node.inputs)}
 
+    for node in graph.nodes:
+        if node.op.short_name in ("argmax", "argmin"):
+            wanted[node.name] = Layout("buffer")
+
     def wishes(layout: Layout) -> Iterator[Any]:
         every = set(VkMemoryLayout)
         if layout.storage != "auto":
@@ -196,7 +192,10 @@ def _preferring_layouts(graph: Graph, settings: Settings) -> Iterator[None]:
 
     def prefer(self: Any, choices: Any) -> None:
         node = choices.op_node
-        for wish in wishes(wanted.get(origin_of(node)) or settings.layout(graph, "")):
+        layout = wanted.get(origin_of(node)) or settings.layout(graph, "")
+        if "sdpa" in op_name(node) and _has_ragged_rows(node) and not settings.verbatim:
+            layout = Layout("texture")
+        for wish in wishes(layout):
             choices.try_constrain_with_out_repset(wish)
             for index, argument in enumerate(node.args):
                 if self.is_non_constant_tensor_node(argument):
@@ -207,15 +206,25 @@ def _preferring_layouts(graph: Graph, settings: Settings) -> Iterator[None]:
         yield
 
 
+def _has_ragged_rows(attention: torch.fx.Node) -> bool:
+    """ET-VK's attention is right in buffers only if their rows are whole texels."""
+    q, k = (operand.meta["val"] for operand in attention.args[:2])  # type: ignore[union-attr]
+    lengths = [q.shape[3]] if "cache" in op_name(attention) else [q.shape[3], k.shape[2]]
+    return any(not isinstance(length, int) or length % 4 for length in lengths)
+
+
 @contextlib.contextmanager
-def _tracking_origins(names: list[str]) -> Iterator[None]:
-    """Make each delegate's debug handles the places of the lab's nodes in `names`, plus one."""
+def _serializing(names: list[str]) -> Iterator[None]:
+    """Make each delegate's debug handles the places of the lab's nodes in `names`, plus one.
+
+    It also mends how the delegate's graph is written, where the runtime could not take that.
+    """
+    from executorch.backends.vulkan import utils
     from executorch.backends.vulkan.serialization.vulkan_graph_builder import VkGraphBuilder
 
-    replace, serialize = (
-        torch.fx.Node.replace_all_uses_with,
-        VkGraphBuilder.process_call_function_node,
-    )
+    replace_uses = torch.fx.Node.replace_all_uses_with
+    serialize = VkGraphBuilder.process_call_function_node
+    declare = VkGraphBuilder.process_placeholder_node
     handles = {name: place + 1 for place, name in enumerate(names)}
 
     def hand_on(old: torch.fx.Node, new: Any, *args: Any, **kwargs: Any) -> Any:
@@ -223,19 +232,38 @@ def _tracking_origins(names: list[str]) -> Iterator[None]:
         fused = new.args[0] if getattr(new, "target", None) is operator.getitem else new
         if getattr(fused, "op", "") == "call_function" and origin_of(old) and not origin_of(fused):
             mark(fused, origin_of(old))
-        return replace(old, new, *args, **kwargs)
+        return replace_uses(old, new, *args, **kwargs)
 
     def with_handle(self: Any, node: torch.fx.Node) -> None:
         # A prepack or a change of layout is counted to the node that needs it.
         origins = (origin_of(each) for each in (node, *node.users))
         node.meta["debug_handle"] = handles.get(next(filter(None, origins), ""), 0)
+        # 1 and 1.0 would share an entry, and the runtime aborts on a float where it wants an int.
+        self.const_scalar_to_value_ids.clear()
+        if state := getattr(self, "buffer_mutation_inputs", {}).get(node.name):
+            _check_overwrite(state, node)
         serialize(self, node)
+
+    def with_unused_inputs(self: Any, node: torch.fx.Node) -> None:
+        declare(self, node)
+        if node not in self.node_to_value_ids and not utils.is_param_node(self.program, node):
+            self.input_ids.append(self.create_node_value(node))  # before 1.6 it is left out
 
     with (
         mock.patch.object(torch.fx.Node, "replace_all_uses_with", hand_on),
         mock.patch.object(VkGraphBuilder, "process_call_function_node", with_handle),
+        mock.patch.object(VkGraphBuilder, "process_placeholder_node", with_unused_inputs),
     ):
         yield
+
+
+def _check_overwrite(state: torch.fx.Node, node: torch.fx.Node) -> None:
+    """An aliased state is written by the op that makes its new value, in the state's own layout."""
+    is_packed = "prepack" in op_name(state) and len(state.all_input_nodes[0].users) == 1
+    layouts = [getattr(each.meta["spec"], "etvk_node_repr", None) for each in (state, node)]
+    races = state in node.all_input_nodes and op_name(node).split(".")[1] not in _ELEMENTWISE
+    if not is_packed or layouts[0] != layouts[1] or races or any(u > node for u in state.users):
+        raise Fault({origin_of(node): "a delegate cannot overwrite this state in place"})
 
 
 def _origins(lowered: Any, names: list[str]) -> dict[CallId, str]:

@@ -1,27 +1,34 @@
-"""Asks ExecuTorch's own `VulkanPartitioner` which nodes it would delegate."""
+"""ExecuTorch's `VulkanPartitioner`, made to refuse what ET-VK's runtime cannot run as well."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import importlib.resources
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 
-from ...base import sizes
 from ...base.errors import LabError
-from ...graph.isolation import isolated
-from ...graph.nodes import Node, leaves, with_sizes
-from ...ops.scalars import on_host
-from .replay import empty_example, export_graph, usual_value
-from .toolchain import exporting, mark, origin_of, without_repeated_work
+from ...graph.graph import Graph
+from ...graph.nodes import leaves, map_arguments
+from ...importers.pte.files import Stored, SymInt
+from ...ops import registry
+from .gaps import Site, gap_at, short_name
+from .settings import Settings, spellings
+from .toolchain import op_name, origin_of
+from .wide_integers import ops_on_wide_integers
 
-_GOAL = "take this graph as far as its partitioner"
-_ADVICE = "lab.compile(graph).support still gives the lab's own verdict."
 # `VulkanPartitioner` takes these as arguments, and its other options in a dict.
-_ARGUMENTS = ("operator_blocklist", "operator_allowlist")
+_OP_LISTS = ("operator_blocklist", "operator_allowlist")
+_MODULE_LISTS = ("nn_module_blocklist", "nn_module_allowlist")
+# The delegate's passes fuse or drop these, so only the file shows whether one is left.
+_JUDGED_IN_THE_FILE = ("quantized_decomposed.", "torchao.")
+_WIDE = "its values may not fit the 32 bits to which ET-VK narrows them; use int32 or float32"
 
 
 class Refusal(NamedTuple):
@@ -31,117 +38,245 @@ class Refusal(NamedTuple):
     reason: str
 
 
-class Verdict(NamedTuple):
-    refusals: list[Refusal]
-    delegates: int
+class Partitioner:
+    """Wraps one `VulkanPartitioner`, and keeps what it found."""
 
+    def __init__(self, graph: Graph, settings: Settings, options: dict[str, Any]) -> None:
+        from executorch.backends.vulkan.partitioner import vulkan_partitioner
 
-class _Partitioned(Exception):
-    """Ends the lowering, of which only the partitioner's part is wanted."""
+        if unusable := options.keys() & _MODULE_LISTS:
+            raise LabError(f"A graph has no modules for {unusable.pop()} to name. Use on_cpu=.")
+        lists = [_edge_ops(key, options.pop(key, None)) for key in _OP_LISTS]
+        self.theirs = vulkan_partitioner.VulkanPartitioner(options, *lists)
+        self._partition = self.theirs.partition
+        self._settings, self._aliases = settings, options["alias_buffer_mutations"]
+        self._on_cpu = {node.name: settings.reason_for_cpu(node) for node in graph.nodes}
+        self.refusals: list[Refusal] = []
+        self.delegates = 0
+        self.ops: set[str] = set()
+        """All those of the decomposed program."""
 
-
-def check_partitioner_options(options: object) -> None:
-    if not isinstance(options, Mapping | None):
-        raise LabError(
-            "partitioner= takes VulkanPartitioner's options as a dict, such as "
-            f"{{'require_dynamic_shapes': True}}; got {options!r}."
+    def partition(self, edge: ExportedProgram, real: ExportedProgram) -> Any:
+        """`edge` is a copy of `real` without the weights."""
+        from executorch.backends.vulkan.partitioner.vulkan_partitioner import (
+            VulkanSupportedOperators,
         )
 
+        constants, settings = _constants(real), self._settings
+        wide = ops_on_wide_integers(edge.graph, constants)
+        reasons: dict[Node, str] = {}
+        host: set[Node] = set()
 
-def make_partitioner(options: Mapping[str, Any]) -> Any:
-    from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+        def refusal(node: Node, is_fused: bool) -> str | None:
+            names = spellings(op_name(node))
+            named = self._on_cpu.get(origin_of(node)), *map(settings.on_cpu.get, names)
+            if any(named) or settings.verbatim or is_fused:
+                return next(filter(None, named), None)
+            if node in wide or (_has_dtype(node, torch.float64) and not _is_quantized(node)):
+                return _WIDE
+            gap = None if _is_quantized(node) else gap_at(_site(node, constants))
+            return gap and gap.reason
 
-    others = {name: option for name, option in options.items() if name not in _ARGUMENTS}
-    return VulkanPartitioner(others, *map(options.get, _ARGUMENTS))
+        def supported(theirs: Any, submodules: object, node: Node) -> bool:
+            if node.op != "call_function" or node in host:
+                return False
+            if _is_scalar(node):
+                return _is_integer_arithmetic(node) and (
+                    node in theirs.fusable_nodes or theirs._is_node_supported(node)
+                )
+            # Its own test of this refuses ops that do resize, and nodes whose shapes are fixed.
+            theirs.require_dynamic_shapes = settings.partitioner.get("require_dynamic_shapes")
+            if not theirs._is_node_supported(node) and not _has_packed_weights(node, reasons):
+                return False
+            if any(_is_scalar(a) and not _is_integer(a) for a in node.all_input_nodes):
+                reasons[node] = "it reads a float or a bool that is computed from sizes"
+            elif reason := refusal(node, node in theirs.fusable_nodes):
+                reasons[node] = reason
+            else:
+                return True
+            return False
+
+        with mock.patch.multiple(
+            VulkanSupportedOperators,
+            is_node_supported=supported,
+            log_skip=lambda theirs, node, reason: reasons.update({node: reason}),
+        ):
+            result = self._partition(edge)
+            if host := _shared_integers(edge):
+                for node in edge.graph.nodes:
+                    node.meta.pop("delegation_tag", None)
+                result = self._partition(edge)
+        _drop_partitions_without_tensors(edge, result.partition_tags)
+        if not self._aliases:
+            _keep_state_on_cpu(edge)
+        calls = [node for node in edge.graph.nodes if node.op == "call_function"]
+        self.ops, self.delegates = {"", *map(op_name, calls)}, len(result.partition_tags)
+        self.refusals = [
+            Refusal(origin_of(node), op_name(node), reasons.get(node, "it is in no partition"))
+            for node in calls
+            if "delegation_tag" not in node.meta and node not in host and _is_work(node)
+        ]
+        return result
 
 
-@contextlib.contextmanager
-def skip_reasons() -> Iterator[dict[torch.fx.Node, str]]:
-    """Why the partitioner skips each node. It offers its reasons only to its log.
+def _edge_ops(option: str, given: Any) -> list[Any] | None:
+    """The partitioner knows only the edge dialect's ops, and silently ignores names and ATen's."""
+    from executorch.exir.dialects._ops import ops
 
-    ET-VK's quantised ops are let through. Upstream makes them only after partitioning, so its
-    dtype check does not know their integer weights.
+    if given is None:
+        return None
+    if not isinstance(given, list | tuple | set):
+        raise LabError(f"{option} takes a list of ops or of their names; got {given!r}.")
+    found = list(given)
+    for op in given:
+        if isinstance(op, str | torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            for each in registry.candidates(str(op)):
+                namespace, name, overload = each.name.split(".")
+                found.append(f"{namespace}::{name}")
+                for word in (name, f"{name}_copy"):
+                    packet = getattr(getattr(torch.ops, namespace), word, None)
+                    if hasattr(packet, overload):
+                        found.append(getattr(getattr(getattr(ops.edge, namespace), word), overload))
+    return found
+
+
+@functools.cache
+def _cpu_kernels() -> set[str]:
+    kernels = importlib.resources.files("executorch") / "kernels"
+    listed = (kernels / "portable" / "functions.yaml").read_text()
+    return set(re.findall(r"^- op: (\w+)", listed, re.MULTILINE))
+
+
+def lacks_cpu_kernel(op: str) -> bool:
+    """Of the ops that ExecuTorch defines. Users may link kernels for their own."""
+    namespace, name, *_ = *op.split("."), ""
+    if namespace == "aten":
+        return name not in {*_cpu_kernels(), "_local_scalar_dense"}
+    return namespace in ("et_vk", "llama", "torchao", "cadence", "prims")
+
+
+def _constants(edge: ExportedProgram) -> dict[str, torch.Tensor]:
+    signature, stored = edge.graph_signature, {**edge.state_dict, **edge.constants}
+    written = set(signature.buffers_to_mutate.values())
+    return {
+        spec.arg.name: stored[spec.target]
+        for spec in signature.input_specs
+        if spec.target in stored and spec.target not in written
+    }
+
+
+def _site(node: Node, constants: Mapping[str, torch.Tensor]) -> Site:
+    """The call as a delegate would store it."""
+    lengths: list[Any] = []
+
+    def stored(argument: Any, data: torch.Tensor | None = None) -> Any:
+        if isinstance(argument, Node):
+            data = constants.get(argument.name)
+            return map_arguments(lambda value: stored(value, data), argument.meta.get("val"))
+        if isinstance(argument, torch.Tensor):
+            lengths.extend(argument.shape)
+            dtype = torch.int32 if argument.dtype == torch.int64 else argument.dtype
+            return Stored(tuple(map(_largest, argument.shape)), dtype, data)
+        return SymInt() if isinstance(argument, torch.SymInt) else argument
+
+    target, args, kwargs = node.target, node.args, node.kwargs
+    if isinstance(target, torch._ops.HigherOrderOperator):  # it wraps an op that writes
+        return Site("", [], None, False)
+    declared = target._schema.arguments if hasattr(target, "_schema") else []
+    others = [kwargs.get(p.name, p.default_value) for p in declared[len(args) :]]
+    arguments, out = map_arguments(stored, [*args, *others]), next(leaves(stored(node)), None)
+    dynamic = any(isinstance(n, torch.SymInt) and not n.node.expr.is_number for n in lengths)
+    return Site(short_name(op_name(node)), arguments, out, dynamic)
+
+
+def _largest(length: Any) -> int:
+    from executorch.exir.sym_util import eval_upper_bound
+
+    bound = eval_upper_bound(length)
+    return bound if isinstance(bound, int) else 2**31 - 1
+
+
+def _has_dtype(node: Node, *dtypes: torch.dtype) -> bool:
+    values = leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    return any(getattr(value, "dtype", None) in dtypes for value in values)
+
+
+def _is_quantized(node: Node) -> bool:
+    source = node.args[0] if op_name(node) == "getitem" else node
+    return op_name(source).startswith(_JUDGED_IN_THE_FILE)  # type: ignore[arg-type]
+
+
+def _has_packed_weights(node: Node, reasons: Mapping[Node, str]) -> bool:
+    """Upstream makes ET-VK's quantised ops after partitioning, so it refuses their dtypes."""
+    is_quantized = op_name(node).startswith("et_vk.") and _has_dtype(node, torch.int8, torch.uint8)
+    return is_quantized and "dtype" in reasons.get(node, "")
+
+
+def _is_scalar(node: Node) -> bool:
+    values = list(leaves(node.meta.get("val")))
+    return not any(isinstance(value, torch.Tensor) for value in values)
+
+
+def _is_integer(node: Node) -> bool:
+    return type(node.meta.get("val")) in (int, torch.SymInt)
+
+
+def _is_integer_arithmetic(node: Node) -> bool:
+    """A delegate has no other kind of number. It drops assertions, with their comparisons."""
+    if "_assert" in op_name(node) or "constrain_range" in op_name(node):
+        return True
+    if not _is_integer(node):
+        return all("_assert" in op_name(user) for user in node.users)
+    return all(_is_integer(each) for each in node.all_input_nodes if _is_scalar(each))
+
+
+def _is_work(node: Node) -> bool:
+    """Arithmetic on sizes costs nothing, wherever it runs."""
+    name = op_name(node)
+    return name != "getitem" and (not _is_scalar(node) or "_local_scalar_dense" in name)
+
+
+def _shared_integers(edge: ExportedProgram) -> set[Node]:
+    """The integers read from tensors, such as a position, that are needed outside one delegate.
+
+    They stay on the CPU with their assertions, which must bound them before any delegate is traced.
     """
-    from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanSupportedOperators
-
-    reasons: dict[torch.fx.Node, str] = {}
-
-    def log_skip(self: Any, node: torch.fx.Node, reason: str) -> None:
-        reasons[node] = reason
-
-    def supported(self: Any, submodules: object, node: torch.fx.Node) -> bool:
-        if self._is_node_supported(node):
-            return True
-        held = {getattr(each.meta.get("val"), "dtype", None) for each in node.all_input_nodes}
-        quantised = _op_name(node).startswith("et_vk.") and held & {torch.int8, torch.uint8}
-        return bool(quantised) and "dtype" in reasons.get(node, "")
-
-    with mock.patch.multiple(
-        VulkanSupportedOperators, log_skip=log_skip, is_node_supported=supported
-    ):
-        yield reasons
+    reads, origins = set(), {}
+    for node in edge.graph.nodes:
+        sources = {read for each in node.all_input_nodes for read in origins.get(each, ())}
+        tag = node.meta.get("delegation_tag")
+        reads |= {read for read in sources if read.meta["delegation_tag"] != tag}
+        if _is_scalar(node):
+            origins[node] = {node} if tag and "_local_scalar_dense" in op_name(node) else sources
+    host = {node for node, sources in origins.items() if sources & reads}
+    for node in reversed(edge.graph.nodes):
+        if node in host:
+            is_select = node in reads and "select" in op_name(node.all_input_nodes[0])
+            host |= {each for each in node.all_input_nodes if is_select or _is_scalar(each)}
+    return host
 
 
-def _op_name(node: torch.fx.Node) -> str:
-    wrapped = isinstance(node.target, torch._ops.HigherOrderOperator) and node.args
-    if wrapped and isinstance(node.args[0], torch._ops.OpOverload):
-        return str(node.args[0])
-    return getattr(node.target, "__name__", str(node.target))
-
-
-def refusals_in(edge: ExportedProgram, reasons: Mapping[torch.fx.Node, str]) -> list[Refusal]:
-    """The ops of a partitioned program that are in no delegate."""
-    return [
-        Refusal(
-            origin_of(node), _op_name(node), reasons.get(node, "it was left out of every partition")
-        )
-        for node in edge.graph.nodes
+def _drop_partitions_without_tensors(edge: ExportedProgram, tags: Any) -> None:
+    """The partitioner may make a delegate that returns only integers, which cannot be lowered."""
+    tagged = [node for node in edge.graph.nodes if "delegation_tag" in node.meta]
+    useful = {
+        node.meta["delegation_tag"]
+        for node in tagged
         if node.op == "call_function"
-        and "delegation_tag" not in node.meta
-        and _op_name(node) != "getitem"
-    ]
+        and isinstance(node.meta.get("val"), torch.Tensor)
+        and any(
+            user.meta.get("delegation_tag") != node.meta["delegation_tag"] for user in node.users
+        )
+    }
+    for node in tagged:
+        if node.meta["delegation_tag"] not in useful:
+            tags.pop(node.meta.pop("delegation_tag"), None)
 
 
-def _partition(program: ExportedProgram, options: Mapping[str, Any]) -> Verdict:
-    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
-
-    partitioner = make_partitioner(options)
-    real = partitioner.partition
-
-    def partition(edge: ExportedProgram) -> None:
-        with skip_reasons() as reasons:
-            delegates = len(real(edge).partition_tags)
-        raise _Partitioned(Verdict(refusals_in(edge, reasons), delegates))
-
-    partitioner.partition = partition
-    config = EdgeCompileConfig(_check_ir_validity=False)
-    try:
-        with without_repeated_work():
-            to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config)
-    except _Partitioned as stop:
-        return stop.args[0]
-    raise AssertionError("the partitioner was never called")
-
-
-def ask_about_program(program: ExportedProgram, options: Mapping[str, Any]) -> Verdict:
-    with exporting(_GOAL, _ADVICE):
-        for node in program.graph.nodes:
-            mark(node, node.name)
-        return _partition(program, options)
-
-
-def ask_about_nodes(nodes: Sequence[Node], options: Mapping[str, Any]) -> Verdict:
-    """The nodes are exported at their largest sizes, with each scalar as near 0 as it may be."""
-    nodes = [node for node in nodes if node.op.lower is not on_host or node.defines_symbol]
-    if not nodes:
-        return Verdict([], 0)
-    read = {value for node in nodes for value in node.inputs}
-    arguments = [with_sizes(node.arguments) for node in nodes]
-    symbols = sizes.symbols_in(*leaves(arguments), *(n for value in read for n in value.shape))
-    numbers = {symbol.name: usual_value(symbol) for symbol in symbols}
-    tensors = {value: empty_example(value, numbers) for value in read}
-    with exporting(_GOAL, _ADVICE):
-        graph = isolated(nodes, tensors, numbers)
-        results = (value for node in nodes for value in node.outputs)
-        graph.outputs = [graph[v.name] for v in results if v not in read or not v.is_tensor]
-        return _partition(export_graph(graph), options)
+def _keep_state_on_cpu(edge: ExportedProgram) -> None:
+    """Without its tag, a buffer is an input and an output of the delegates that use it."""
+    signature = edge.graph_signature
+    written = {name for name in signature.buffers_to_mutate.values() if name.startswith("state")}
+    for node in edge.graph.nodes:
+        if signature.inputs_to_buffers.get(node.name) in written:
+            node.meta.pop("delegation_tag", None)

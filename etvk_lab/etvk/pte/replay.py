@@ -6,40 +6,54 @@ import functools
 import importlib
 import math
 import operator
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
 
-from ...base import sizes
+from ...base import dtypes, sizes
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value, map_arguments
+from ...ops.attention import CUSTOM_SDPA, SDPA_WITH_KV_CACHE, UPDATE_CACHE, CacheCall
 from ...ops.copies import COPIES
 from ...ops.registry import OP_LIBRARIES, torch_op
 from ...ops.scalars import ITEM, SELECT_AS_SYMINT, on_host
 from ...ops.views import VIEW
-from .toolchain import mark
+from . import forms
+from .settings import Settings
+from .toolchain import fault_of, mark
 
 _RELATIONS = {
     **{"==": operator.eq, "!=": operator.ne, "<": operator.lt},
     **{"<=": operator.le, ">": operator.gt, ">=": operator.ge},
 }
+aten = torch.ops.aten
+# Python's shifts export as ops that have no kernel, and that nothing decomposes.
+_WITH_KERNELS = {
+    aten.__lshift__.Scalar: aten.bitwise_left_shift.Tensor_Scalar,
+    aten.__lshift__.Tensor: aten.bitwise_left_shift.Tensor,
+    aten.__rshift__.Scalar: aten.bitwise_right_shift.Tensor_Scalar,
+    aten.__rshift__.Tensor: aten.bitwise_right_shift.Tensor,
+}
 
 
-def export_graph(graph: Graph, decomposed: Collection[str] = ()) -> ExportedProgram:
+def export_graph(graph: Graph, settings: Settings) -> ExportedProgram:
     """Dims stay dynamic, state becomes buffers, and a scalar becomes an int64 tensor of shape [1].
 
     The runtime holds an int input to the value that it was exported with, hence the tensor.
     A buffer's name starts with "constant", "state" or, for a KV cache, "cache".
-    The nodes named in `decomposed` are written in plain ATen ops.
     """
+    if not settings.verbatim:
+        graph = graph.derive([forms.spelled_out(node) for node in graph.nodes], graph.outputs)
+    if not any(_is_plain(node, settings) for node in graph.nodes if node.op is UPDATE_CACHE):
+        graph = forms.with_joined_cache_writes(graph)
     namespaces = {node.op.name.partition(".")[0] for node in graph.nodes}
     for namespace in (namespaces | {"et_vk"}) & OP_LIBRARIES.keys():  # et_vk brings quantisation
         importlib.import_module(OP_LIBRARIES[namespace])
-    numbers = _example_sizes(graph)
-    examples = tuple(empty_example(value, numbers) for value in graph.inputs)
+    numbers = example_sizes(graph)
+    examples = tuple(_empty_example(value, numbers) for value in graph.inputs)
     dynamic = tuple(
         {axis: _dim(size) for axis, size in enumerate(value.shape) if _varies(size)}
         for value in graph.inputs
@@ -47,21 +61,34 @@ def export_graph(graph: Graph, decomposed: Collection[str] = ()) -> ExportedProg
     # Otherwise PyTorch narrows a dim to exclude 1, or the length of a table that it slices.
     with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         program = torch.export.export(
-            _Replay(graph, decomposed),
+            _Replay(graph, settings),
             examples,
             dynamic_shapes=(dynamic,) if any(dynamic) else None,
             strict=False,
         )
     for node in program.graph.nodes:
+        node.target = _WITH_KERNELS.get(node.target, node.target)
         for path, _ in node.meta.get("nn_module_stack", {}).values():
             if path.startswith("steps."):
                 mark(node, graph.nodes[int(path.split(".")[1])].name)
+    program.graph_module.recompile()
     return program
 
 
 def kv_caches(graph: Graph) -> list[Value]:
     """The states that ET-VK's attention keeps to itself."""
-    return [v for node in graph.nodes if node.op.name.startswith("llama.") for v in node.mutated]
+    nodes = forms.cached_attentions(forms.with_joined_cache_writes(graph))
+    return [cache for node in nodes for cache in node.mutated]
+
+
+def _is_plain(node: Node, settings: Settings) -> bool:
+    return node.name in settings.plain or settings.reason_for_cpu(node) is not None
+
+
+def has_plain_form(node: Node) -> bool:
+    """Whether it can be written in other ops than at first."""
+    is_own = node.op.name.partition(".")[0] in (*OP_LIBRARIES, "torchao", "quantized_decomposed")
+    return is_own or forms.is_plain_attention(node) or node.op.short_name == "hardswish"
 
 
 def _varies(size: sizes.Size) -> bool:
@@ -74,14 +101,14 @@ def _dim(size: sizes.Size) -> Any:
     return torch.export.Dim.AUTO(min=low, max=high)
 
 
-def usual_value(symbol: sizes.Bounded) -> int:
+def _usual_value(symbol: sizes.Bounded) -> int:
     """A dim at its largest, or a scalar as near 0 as it may be."""
     return symbol.max if isinstance(symbol, sizes.Dim) else min(max(0, symbol.min), symbol.max)
 
 
-def _example_sizes(graph: Graph) -> dict[str, int]:
+def example_sizes(graph: Graph) -> dict[str, int]:
     """The usual values, with the dims made smaller until the graph's conditions hold."""
-    scalars = {name: usual_value(s) for name, s in graph.symbols.items()}
+    scalars = {name: _usual_value(s) for name, s in graph.symbols.items()}
     conditions = [
         condition
         for node in graph.nodes
@@ -98,7 +125,7 @@ def _example_sizes(graph: Graph) -> dict[str, int]:
     return next(valid, next(candidates()))
 
 
-def empty_example(value: Value, numbers: Mapping[str, int]) -> torch.Tensor:
+def _empty_example(value: Value, numbers: Mapping[str, int]) -> torch.Tensor:
     """Export reads no elements, so the memory is never touched."""
     shape = sizes.evaluate_shape(value.shape, numbers) if value.is_tensor else (1,)
     return torch.empty(shape, dtype=value.dtype)
@@ -138,43 +165,73 @@ def is_identity(node: Node) -> bool:
 class _Step(torch.nn.Module):
     """One node as ExecuTorch's own op. Being a module, it leaves its name on what it exports."""
 
-    def __init__(self, node: Node, decomposed: bool) -> None:
+    def __init__(self, node: Node, settings: Settings, owns_caches: bool) -> None:
         super().__init__()
-        self.node, self.decomposed = node, decomposed
+        self.node, self.verbatim, self.owns_caches = node, settings.verbatim, owns_caches
+        self.plain = _is_plain(node, settings)
+        self.half = settings.half or any(value.dtype == torch.float16 for value in node.inputs)
 
     def forward(self, arguments: dict[str, Any]) -> Any:
-        op = self.node.op
+        node, op = self.node, self.node.op
         if op in (ITEM, SELECT_AS_SYMINT):
             x, *place = arguments.values()
             return (x.select(*place[:2]) if op is SELECT_AS_SYMINT and x.dim() else x).item()
+        lowest = -dtypes.HALF_MAX if self.half else torch.finfo(torch.float32).min
+        if op is UPDATE_CACHE:
+            return forms.write_cache(**arguments)
+        if self.owns_caches and not self.verbatim:
+            return forms.etvk_cached_attention(CacheCall(**arguments))
+        if op in (CUSTOM_SDPA, SDPA_WITH_KV_CACHE) and not self.owns_caches:
+            return forms.plain_cached_attention(CacheCall(**arguments), not self.plain, lowest)
+        if not self.verbatim and forms.is_plain_attention(node):
+            return forms.sdpa(arguments, not self.plain, lowest)
+        if form := forms.form_of(node, self.plain, self.verbatim):
+            return form(*arguments.values())
+        result = self._own_op(arguments)
+        if op.short_name == "linear_q4gsw":  # its weights were padded
+            result = result[..., : node.outputs[0].shape[-1]]
+        is_one_tensor = isinstance(result, torch.Tensor) and len(node.outputs) == 1
+        differs = is_one_tensor and result.dtype != node.outputs[0].dtype
+        return result.to(node.outputs[0].dtype) if differs else result
+
+    def _own_op(self, arguments: dict[str, Any]) -> Any:
+        op = self.node.op
         try:
             overload = torch_op(op.name)
         except AttributeError:  # the lab's own op, or a custom one
-            overload = None
-        plain = op is VIEW or op.name.startswith("dim_order_ops.")
-        if overload is None or plain or self.decomposed:
             return op.call(arguments)
+        if op is VIEW or op.name.startswith("dim_order_ops.") or self.plain:
+            return op.call(arguments)
+        if op.name == "et_vk.rms_norm.default" and arguments["weight"] is None:
+            return op.call(arguments)
+        declared = overload._schema.arguments
+        # The lab's op may take more than ExecuTorch's. A dtype is applied to the result anyway.
+        for name, extra in list(op.signature.parameters.items())[len(declared) :]:
+            if name != "dtype" and arguments[name] is not extra.default:
+                return op.call(arguments)
         if arguments.get("target_dtype", 0) is None:  # a delegate stores no dtype arguments
             arguments |= {"target_dtype": torch.int8, "zero_point_dtype": torch.int8}
         if arguments.get("seq_len", 0) is None:
             arguments["seq_len"] = arguments["q"].shape[1]
-        if op.name == "et_vk.rms_norm.default" and arguments["weight"] is None:
-            return op.call(arguments)
-        declared = overload._schema.arguments
         args = [a for p, a in zip(declared, arguments.values(), strict=False) if not p.kwarg_only]
         kwargs = {
             p.name: arguments[p.name] for p in declared if p.kwarg_only and p.name in arguments
         }
+        if op.name.startswith("quantized_decomposed."):  # a scale may be a number or a tensor
+            overload = overload.overloadpacket
         return overload(*args, **kwargs)
 
 
 class _Replay(torch.nn.Module):
-    def __init__(self, graph: Graph, decomposed: Collection[str]) -> None:
+    def __init__(self, graph: Graph, settings: Settings) -> None:
         super().__init__()
         self.source, self.written = graph, graph.written
-        self.steps = torch.nn.ModuleList(_Step(n, n.name in decomposed) for n in graph.nodes)
+        cached = [node for node in graph.nodes if node.op is SDPA_WITH_KV_CACHE]
+        cached = cached if settings.verbatim else forms.cached_attentions(graph)
+        cached = [node for node in cached if not _is_plain(node, settings)]
+        caches = {cache for node in cached for cache in node.mutated}
+        self.steps = torch.nn.ModuleList(_Step(n, settings, n in cached) for n in graph.nodes)
         used = dict.fromkeys([*(v for node in graph.nodes for v in node.inputs), *graph.outputs])
-        caches = kv_caches(graph)
         self.persistent = {
             value: f"{'cache' if value in caches else value.kind}{index}"
             for index, value in enumerate(used)
@@ -204,14 +261,28 @@ class _Replay(torch.nn.Module):
             if node.op.lower is on_host and not node.defines_symbol:
                 continue
             arguments = map_arguments(concrete, node.arguments)
-            result = tensors[node.inputs[0]] if is_identity(node) else step(arguments)
+            if node.mutated:  # ExecuTorch writes all states last, so it needs the old values apart
+                old = (key for key, a in node.arguments.items() if self._is_old_state(node, a))
+                arguments |= {key: _copy(arguments[key]) for key in old}
+            try:
+                result = tensors[node.inputs[0]] if is_identity(node) else step(arguments)
+            except Exception as error:  # tracing fails in many ways
+                raise fault_of(error, node.name) from None
             listed = node.returns_list and node.outputs
             for value, made in zip(node.outputs, result if listed else [result], strict=False):
                 if node.defines_symbol:
                     _learn(value, made, symbols)
                 if value.is_tensor:
-                    tensors[value] = made.clone() if self._may_alias(node, value) else made
-        return [_typed(concrete(value), value) for value in self.source.outputs]
+                    tensors[value] = _copy(made) if self._may_alias(node, value) else made
+        shared = self.written | self.persistent.keys()
+        return [
+            _copy(tensors[value]) if value in shared else _typed(concrete(value), value)
+            for value in self.source.outputs
+        ]
+
+    def _is_old_state(self, node: Node, argument: object) -> bool:
+        is_written = isinstance(argument, Value) and argument in self.written
+        return is_written and argument not in node.mutated
 
     def _may_alias(self, node: Node, result: Value) -> bool:
         """Values of a graph share nothing, but in PyTorch a write would show through a view."""
@@ -223,10 +294,17 @@ def _typed(result: Any, value: Value) -> Any:
     return result.to(value.dtype) if value.is_tensor and result.dtype != value.dtype else result
 
 
+def _copy(x: torch.Tensor) -> torch.Tensor:
+    """The exporter drops a clone, and lets a view share its source's memory."""
+    return x & x if x.dtype == torch.bool else x * 1
+
+
 def _first_value(value: Value) -> torch.Tensor:
     if value.data is None:
         return torch.zeros(sizes.evaluate_shape(value.shape, {}), dtype=value.dtype)
-    return value.data.clone() if value.kind == "state" else value.data.contiguous()
+    data = value.data.contiguous()
+    is_part = data.untyped_storage().nbytes() != data.nbytes  # the exporter would write the whole
+    return data.clone() if value.kind == "state" or is_part else data
 
 
 def _learn(value: Value, traced: Any, symbols: dict[str, Any]) -> None:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ...base import dtypes, sizes
 from ...base.capabilities import Limits
-from ...base.options import Layout
+from ...base.options import INT8_PACKINGS, Layout
 from ...graph.nodes import Node
 from ...importers.pte import Method
 from ...importers.pte.files import Call, DelegateCall, Members, Stored
+from .gaps import short_name
 
 _AXES = ("width", "height", "depth")
 _FEATURES = {
@@ -24,7 +25,7 @@ _FEATURES = {
 _FEATURE_CURES = {
     "fp16": "export a float32 model, without precision='fp16' (ExecuTorch's force_fp16)",
     "int64": "export with partitioner={'downcast_64_bit': True}",
-    "int8": "keep its ops on the CPU, with partitioner={'operator_blocklist': [...]}",
+    "int8": "keep its ops on the CPU, with on_cpu=[...]",
 }
 
 
@@ -37,6 +38,13 @@ class GpuTensor(NamedTuple):
     staged: torch.dtype | None
     """Its dtype in a staging buffer, through which inputs, outputs and weights pass."""
     op: str
+
+    @property
+    def is_read_as_words(self) -> bool:
+        """Whether its shaders take its bytes four at a time, and so need no 8-bit types."""
+        if self.layout:
+            return self.layout.packing in INT8_PACKINGS
+        return self.dtype == torch.uint8 or (self.dtype == torch.int8 and "et_vk." in self.op)
 
     @property
     def extents(self) -> tuple[int, int, int]:
@@ -89,8 +97,8 @@ def gpu_tensors(method: Method) -> Iterator[GpuTensor]:
                         name, stored.shape, stored.dtype, layout, staged, call.name
                     )
                     yield seen[index]
-            if "sdpa_with_kv_cache" in call.name:
-                yield from _attention_tensors([seen[i] for i in call.arguments[:5]], node)
+            operands = [seen.get(index) or body.values[index] for index in call.arguments]
+            yield from _own_tensors(short_name(call.name), operands, node)
 
 
 def _name(node: Node, stored: Stored, is_result: bool) -> str:
@@ -100,18 +108,34 @@ def _name(node: Node, stored: Stored, is_result: bool) -> str:
     return node.name
 
 
-def _attention_tensors(operands: list[GpuTensor], node: Node | None) -> Iterator[GpuTensor]:
-    """The file tags neither the caches nor the scores. The runtime stores them as it does q."""
-    q, _, _, *caches = operands
-    states = [value.name for value in node.mutated] if node else []
-    for cache, name in zip(
-        caches, states if len(states) == 2 else ["k_cache", "v_cache"], strict=True
-    ):
-        yield cache._replace(name=name, layout=q.layout, staged=None)
-    if q.layout and q.layout.storage == "texture":  # a buffer of scores is made to fit
-        rows, columns = (4 * -(-length // 4) for length in (q.shape[1], caches[0].shape[1]))
-        name = f"{node.name if node else q.name} (scores)"
-        yield q._replace(name=name, shape=(1, q.shape[2], rows, columns), staged=None)
+def _own_tensors(op: str, operands: list[Any], node: Node | None) -> Iterator[GpuTensor]:
+    """Those that an op makes for itself, and the file therefore does not declare."""
+    x, out = operands[0], operands[-1]
+    if not isinstance(x, GpuTensor) or not isinstance(out, GpuTensor):
+        return
+
+    def own(role: str, shape: tuple[int, ...], **fields: Any) -> GpuTensor:
+        name = f"{node.name if node else x.name} ({role})"
+        return out._replace(name=name, shape=shape, staged=None, **fields)
+
+    if op == "sdpa_with_kv_cache":  # the caches and the scores are stored as q is
+        states = [value.name for value in node.mutated] if node else []
+        names = states if len(states) == 2 else ["k_cache", "v_cache"]
+        for cache, name in zip(operands[3:5], names, strict=True):
+            yield cache._replace(name=name, layout=x.layout, staged=None)
+        rows, columns = (sizes.round_up(each.shape[1], 4) for each in (x, operands[3]))
+        yield own("scores", (1, x.shape[2], rows, columns), layout=x.layout)
+    elif op == "sdpa":
+        yield own("scores", (*x.shape[:3], operands[1].shape[2]), dtype=torch.float32)
+    elif op in ("convolution", "conv_with_clamp") and len(x.shape) == 3:
+        if x.layout and x.layout.packing == "channels":
+            yield own("packed weight", operands[1].shape)
+    elif op == "q8ta_conv2d" and operands[13] == 1 and x.shape[1] % 4 == 0:
+        channels, (height, width) = x.shape[1], out.shape[2:]
+        if channels >= 32 or height * width <= 4096:  # Q8taConv2d.cpp's choice, except on a Mali
+            yield own(
+                "im2col", (channels * math.prod(operands[9]), height, sizes.round_up(width, 4))
+            )
 
 
 def excesses(tensors: Iterable[GpuTensor], limits: Limits) -> Iterator[Excess]:
@@ -120,8 +144,7 @@ def excesses(tensors: Iterable[GpuTensor], limits: Limits) -> Iterator[Excess]:
     for tensor in tensors:
         rows |= dict.fromkeys((*_texture_excesses(tensor, limits), *_buffer_excess(tensor, limits)))
         feature = _FEATURES.get(tensor.dtype)
-        four_bit = tensor.dtype == torch.uint8 and tensor.layout is None  # read as 32-bit words
-        if feature in limits.without and not four_bit:
+        if feature in limits.without and not tensor.is_read_as_words:
             lacking.setdefault(str(feature), []).append(tensor)
     yield from rows
     for feature, (first, *others) in lacking.items():
@@ -139,7 +162,7 @@ def _texture_excesses(tensor: GpuTensor, limits: Limits) -> Iterator[Excess]:
     if allowed is None or tensor.layout is None or tensor.layout.storage != "texture":
         return
     cure = f"export with limits= (ExecuTorch's texture_limits={(allowed,) * 3})"
-    if "sdpa_with_kv_cache" in tensor.op or tensor.name.endswith("(scores)"):
+    if "sdpa" in tensor.op:
         cure = "export with limits= or storage='buffer' (ExecuTorch's texture_limits=(1, 1, 1))"
     for axis, needed in zip(_AXES, tensor.extents, strict=True):
         if needed > allowed:
@@ -156,10 +179,12 @@ def _buffer_excess(tensor: GpuTensor, limits: Limits) -> Iterator[Excess]:
     needed = math.prod(tensor.shape) * dtype.itemsize
     # fp16 halves weights and intermediates, but inputs and outputs are staged as they are.
     halves = dtype == torch.float32 and (tensor.layout is None or not tensor.staged)
-    if halves and needed <= 2 * allowed and "fp16" not in limits.without:
+    if tensor.name.endswith("(scores)"):
+        cure = "export with storage='texture', or for a shorter prompt or context"
+    elif halves and needed <= 2 * allowed and "fp16" not in limits.without:
         cure = "export with precision='fp16' (ExecuTorch's force_fp16)"
     else:
-        cure = f"keep {tensor.op} on the CPU, with partitioner={{'operator_blocklist': [...]}}"
+        cure = f"keep {tensor.op} on the CPU, with on_cpu=[{tensor.op!r}]"
     if needed > allowed:
         what = "staging buffer" if tensor.staged else "buffer"
         yield Excess(tensor.name, "max_buffer_bytes", needed, allowed, what, cure)

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import os
-import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ...base import sizes
@@ -20,16 +17,14 @@ from ...graph.graph import Graph
 from ...importers.load import load
 from ...importers.pte import Data, Method, read_whole
 from ...importers.pte.files import Call, DelegateCall
-from ...importers.pte.translation import FOREIGN
-from ...program import graph_options
-from .lowering import Settings, lower
-from .partitioner import Refusal, check_partitioner_options
-from .replay import kv_caches
+from .lowering import Export
+from .settings import Settings, settings_for
 from .tensors import excesses, gpu_tensors
 
 Model = Graph | Location
 # Options of `compile` that concern only the lab's own kernels.
 LAB_ONLY_OPTIONS = ("weight_storage", "align", "pad", "attention", "fuse", "shaders", "device")
+LEFT_BY_FILE = "the file leaves it on the CPU"
 _MAX_LISTED = 5
 
 
@@ -41,25 +36,15 @@ def write_pte(graph: Graph, path: Location, options: Mapping[str, Any]) -> list[
     """Write the file, and tell what did not take effect."""
     settings = settings_for(graph, options)
     with writing(path, ".pte") as file:
-        method, notes = _export(graph, settings)
+        method, _, notes = _export(graph, settings)
         file.write_bytes(method.reader.files[0].bytes)
     return notes
 
 
-def settings_for(graph: Graph, options: Mapping[str, Any]) -> Settings:
-    given = dict(options)
-    partitioner = given.pop("partitioner", None)
-    check_partitioner_options(partitioner)
-    chosen = graph_options(graph, given)
-    for name in chosen.layouts:
-        graph[name]  # it says which names there are
-    return Settings(chosen, partitioner or {})
-
-
-def open_method(
+def open_model(
     model: Model, data: Data, method: str, options: Mapping[str, Any]
-) -> tuple[Method, Settings, list[Warning]]:
-    """A `.pte` as it is, or else an export. The settings are those that would make it again.
+) -> tuple[Graph, Method | None, Settings]:
+    """The graph, its `.pte` if it stands for one, and the settings that would write it.
 
     A graph counts as its `.pte` until it is changed, or is given options that change an export.
     """
@@ -79,10 +64,19 @@ def open_method(
     else:
         file, graph = None, load(model, data, method)
     settings = settings_for(graph, options)
-    if file and not _changes_an_export(settings):
-        return file, replace(settings, options=replace(settings.options, storage="exported")), []
-    found, notes = _export(graph, settings)
-    return found, settings, notes
+    if not file or _changes_an_export(settings):
+        return graph, None, settings
+    on_cpu = {name: LEFT_BY_FILE for (_, inner), name in file.nodes.items() if inner is None}
+    as_exported = replace(settings.options, storage="exported")
+    return graph, file, Settings(as_exported, {}, on_cpu, verbatim=True)
+
+
+def open_method(
+    model: Model, data: Data, method: str, options: Mapping[str, Any]
+) -> tuple[Method, Settings, list[Warning]]:
+    """A `.pte` as it is, or else an export. The settings are those that would make it again."""
+    graph, file, settings = open_model(model, data, method, options)
+    return (file, settings, []) if file else _export(graph, settings)
 
 
 def open_runnable(
@@ -90,34 +84,26 @@ def open_runnable(
 ) -> tuple[Method, Settings, list[Warning]]:
     """A runner takes whole methods, so one delegate of a file is exported with its layouts."""
     found, settings, notes = open_method(model, data, method, options)
-    if not found.whole:
-        found, notes = _export(found.graph, settings)
-    return found, settings, notes
+    return (found, settings, notes) if found.whole else _export(found.graph, settings)
 
 
 def _changes_an_export(settings: Settings) -> bool:
     options, defaults = settings.options, Options()
     names = ("packing", "precision", "limits", "layouts", "reuse_memory")
     changed = any(getattr(options, name) != getattr(defaults, name) for name in names)
-    return changed or bool(settings.partitioner) or options.storage not in ("auto", "exported")
+    changed |= bool(settings.partitioner or settings.on_cpu)
+    return changed or options.storage not in ("auto", "exported")
 
 
 def export_quietly(graph: Graph, settings: Settings) -> Method:
-    return _lowered(graph, settings)[0]
+    """A part of a graph, with the settings that wrote the whole. It is not proved again."""
+    return Export(graph, settings, proves=False).run()
 
 
-def _lowered(graph: Graph, settings: Settings) -> tuple[Method, list[Refusal]]:
-    if any(node.op.name.startswith(FOREIGN) for node in graph.nodes):
-        raise LabError("This file has another back end's delegate, so it takes no export options.")
-    folder = tempfile.mkdtemp(prefix="etvk_lab-")
-    try:
-        return lower(graph, settings, Path(folder, "export.pte"))
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)  # what was read from it stays valid
-
-
-def _export(graph: Graph, settings: Settings) -> tuple[Method, list[Warning]]:
-    method, refusals = _lowered(graph, settings)
+def _export(graph: Graph, settings: Settings) -> tuple[Method, Settings, list[Warning]]:
+    export = Export(graph, settings)
+    method = export.run()
+    refusals = [each for each in export.refusals if each.reason not in settings.on_cpu.values()]
     notes: list[Warning] = []
     if refusals:
         lines = [f"\n  {r.node or r.op}: {r.op}: {r.reason}" for r in refusals[:_MAX_LISTED]]
@@ -129,7 +115,10 @@ def _export(graph: Graph, settings: Settings) -> tuple[Method, list[Warning]]:
         notes.append(
             UserWarning("\n  ".join(["Not all of this took effect in the .pte:", *misses]))
         )
-    return method, notes
+    if not export.proved:
+        text = "The .pte was not compared with the graph, for want of inputs that PyTorch takes."
+        notes.append(UserWarning(f"{text} Give each input an example, as its .data."))
+    return method, export.settings, notes
 
 
 def warn_of(notes: list[Warning], stacklevel: int) -> None:
@@ -184,6 +173,3 @@ def _missed_features(method: Method) -> Iterator[str]:
     )
     if copies and graph.states and any(isinstance(call, DelegateCall) for call in body.calls):
         yield "some state stays on the CPU, and is copied to the GPU and back at every call"
-    caches = kv_caches(graph)
-    if filled := [cache.name for cache in caches if cache.data is not None and cache.data.any()]:
-        yield f"the first values of {_listed(filled)}: ET-VK starts a KV cache empty"

@@ -7,7 +7,9 @@ import functools
 import importlib
 import io
 import logging
+import re
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
 from unittest import mock
@@ -21,11 +23,20 @@ _LOCK = threading.RLock()  # the exporter keeps global state, and the lab patche
 _once_for_all = functools.cache(functools.cache)
 
 
+class Fault(LabError):
+    """Why an export is no good, by the name of each node that is to blame, or "" if none is."""
+
+    def __init__(self, reasons: dict[str, str]) -> None:
+        name, reason = next(iter(reasons.items()))
+        super().__init__(f"ExecuTorch cannot take {name or 'this graph'}: {reason}")
+        self.reasons = reasons
+
+
 @contextlib.contextmanager
-def exporting(goal: str, advice: str = "") -> Iterator[None]:
+def exporting(goal: str = "") -> Iterator[None]:
     """Importing ExecuTorch's Vulkan modules reconfigures the root logger, and they log freely.
 
-    A failure becomes "ExecuTorch cannot `goal`", with its cause and `advice`.
+    A failure becomes a `Fault`, or with a `goal`, "ExecuTorch cannot `goal`".
     """
     with _LOCK:
         root = logging.getLogger()
@@ -40,7 +51,9 @@ def exporting(goal: str, advice: str = "") -> Iterator[None]:
         except LabError:
             raise
         except Exception as error:  # export and lowering fail in many ways
-            raise LabError(f"ExecuTorch cannot {goal}: {_cause(error)} {advice}".strip()) from error
+            fault = fault_of(error)
+            said = LabError(f"ExecuTorch cannot {goal}: {', '.join(fault.reasons.values())}")
+            raise (said if goal else fault) from error
         finally:
             root.setLevel(level)
             root.handlers[:] = handlers
@@ -68,11 +81,27 @@ def without_repeated_work() -> Iterator[None]:
         yield
 
 
-def _cause(error: BaseException) -> str:
-    """A pass that fails is wrapped in an error that only names the pass."""
+def fault_of(error: BaseException, node: str = "") -> Fault:
+    """A pass that fails is wrapped in an error that only names the pass.
+
+    The node that it was working on is among the variables of its innermost calls.
+    """
     while error.__cause__ is not None:
         error = error.__cause__
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    held = (frame.f_locals.get(name) for frame in reversed(frames) for name in ("node", "n"))
+    origins = (origin_of(each) for each in held if isinstance(each, torch.fx.Node))
+    said = re.sub(r" (object )?at 0x\w+", "", str(error).strip().partition("\n")[0])
+    return Fault({node or next(filter(None, origins), ""): said or type(error).__name__})
+
+
+def op_name(node: torch.fx.Node) -> str:
+    wrapped = isinstance(node.target, torch._ops.HigherOrderOperator) and node.args
+    if wrapped and isinstance(node.args[0], torch._ops.OpOverload):
+        return str(node.args[0])
+    if isinstance(node.target, torch._ops.OpOverload):
+        return str(node.target)
+    return getattr(node.target, "__name__", str(node.target))
 
 
 def mark(node: torch.fx.Node, origin: str) -> None:

@@ -18,10 +18,11 @@ from ...graph.arguments import Input
 from ...graph.graph import Graph
 from ...graph.nodes import Value
 from ...importers.pte import Data, Method
+from ...importers.pte.files import DelegateCall
 from ...measure.inputs import draw_inputs
 from ...measure.tables import support_table
 from ...runtime.calls import Call, Signature
-from ..pte.lowering import Settings
+from ..pte.settings import Settings
 from ..pte.to_pte import Model, open_runnable, warn_of
 from .diagnosis import NativeCheck, diagnose
 from .etdump import DumpProfile, profile_of, read_runs
@@ -29,6 +30,7 @@ from .runners import TIMEOUT, Runner, open_runner
 from .session import Session
 
 _PROFILED_RUNS = 11  # the first is the warm-up
+_FREE = ("executorch_prim.", "aten.sym_")  # views, and arithmetic on sizes
 LEFT_ON_CPU = "ExecuTorch leaves it there; see lab.explain"
 
 
@@ -56,10 +58,11 @@ class NativeProgram:
 
     @property
     def support(self) -> pd.DataFrame:
-        """Where each node runs."""
-        calls = self._session.method.nodes.items()
-        delegated = {name for (_, inner), name in calls if inner is not None}
-        reasons = {name: LEFT_ON_CPU for _, name in calls if name not in delegated}
+        """Where each node runs. One is on the CPU if any of its work is."""
+        method = self._session.method
+        calls = (call for call in method.body.calls if not isinstance(call, DelegateCall))
+        working = (call for call in calls if not getattr(call, "name", "").startswith(_FREE))
+        reasons = {method.nodes.get((call.id, None), ""): LEFT_ON_CPU for call in working}
         return support_table(self.graph, reasons)
 
     @property

@@ -14,9 +14,9 @@ from ...base.files import Location, user_path
 from ...base.text import counted
 from ...graph.graph import Graph
 from ...graph.nodes import Value
-from .assembly import CallId
 from .dims import DynamicDims, Revised
 from .files import Body, DelegateCall, ForeignCall, Reader, Stored, reading
+from .labels import CallId
 from .translation import translate
 
 _HOW_TO_EXPORT = (
@@ -43,6 +43,12 @@ class Method:
     stamps: Mapping[Value, object] = field(default_factory=dict)
     """Of each weight, when it was read."""
 
+    @property
+    def origins(self) -> dict[str, str]:
+        """In a file that the lab wrote, the exported graph's node that each node came from."""
+        named = self.reader.labels.nodes if self.reader.labels else {}
+        return {self.nodes[call]: name for call, name in named.items() if call in self.nodes}
+
     def describes(self, graph: Graph) -> bool:
         """Whether the graph is still what was read, with the same nodes, outputs and weights."""
         ours = self.graph
@@ -63,11 +69,11 @@ def load_pte(
             _check_all_vulkan(reader, body)
         else:
             body = _one_delegate(path, body, delegate)
-        found = _translated(reader, method, body)
+        found = translated(reader, method, body, whole=delegate is None)
     graph = found.graph
     # The record keeps a copy, by which it can tell later whether the graph has been changed.
     stamps = {value: value.stamp for value in graph.values.values() if value.kind != "input"}
-    graph.file = replace(found, graph=_copy(graph), whole=delegate is None, stamps=stamps)
+    graph.file = replace(found, graph=_copy(graph), stamps=stamps)
     return graph
 
 
@@ -76,7 +82,7 @@ def read_whole(path: Location, data: Data = None, method: str = "forward") -> Me
     path = user_path(path)
     with reading(path):
         reader = Reader(path, _data_paths(data))
-        return _translated(reader, method, reader.method(method))
+        return translated(reader, method, reader.method(method))
 
 
 def _copy(graph: Graph) -> Graph:
@@ -92,14 +98,14 @@ def _data_paths(data: Data) -> list[Path]:
     return [user_path(other) for other in others]
 
 
-def _translated(reader: Reader, name: str, body: Body) -> Method:
-    dims = DynamicDims(body)
+def translated(reader: Reader, name: str, body: Body, whole: bool = True) -> Method:
+    dims = DynamicDims(body, reader.labels.inputs if reader.labels and whole else {})
     if any(isinstance(call, ForeignCall) for call in body.calls):
         dims.fix()  # nothing tells how sizes pass through another back end
     mapped = [file for file in reader.files if file.mapped]
     while True:  # each revision removes a Dim
         try:
-            return Method(reader, name, body, *translate(body, dims, mapped))
+            return Method(reader, name, body, *translate(body, dims, mapped), whole)
         except Revised:
             continue
         except LabError as error:

@@ -15,15 +15,14 @@ from ...base.sizes import Size
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value, leaves, map_arguments
 from ...graph.scalars import input_element
-from ...ops.registry import REGISTRY, Op
+from ...ops.registry import REGISTRY, Op, from_torch
 from ...ops.scalars import ITEM, SELECT_AS_SYMINT, on_host
 from ...ops.views import SELECT
+from ..export.numbers import Numbers
 from .dims import DynamicDims, Revision
 from .files import Stored
+from .labels import CallId
 from .mapping import File, MappedConstant
-
-CallId = tuple[int, int | None]
-"""An instruction of a method and, if that is a Vulkan delegate, the `node_id` of a call in it."""
 
 
 def _alike_in_example(op: Op, args: Sequence[Any]) -> list[list[Size]]:
@@ -47,14 +46,16 @@ class Assembly:
         self.graph, self.dims, self._files = Graph(), dims, files
         self.delegate: int | None = None
         """The delegate to which new nodes belong."""
-        self.instruction = 0
+        self.call: CallId = (0, None)
+        """The one that is being translated."""
         self.nodes: dict[CallId, str] = {}
+        self.numbers = Numbers(lambda op, *args, **kwargs: self.add(from_torch(op), args, kwargs))
         self._shared: dict[Hashable, Value] = {}
         self._producers: dict[Value, Node] = {}
 
-    def name_call(self, node_id: int | None) -> None:
-        """Note that the newest node is this call of the current instruction."""
-        self.nodes[self.instruction, node_id] = self.graph.nodes[-1].name
+    def name_call(self) -> None:
+        """Note that the newest node is the current call."""
+        self.nodes[self.call] = self.graph.nodes[-1].name
 
     def constant(self, stored: Stored, name: str) -> Value:
         """Tied weights are stored once, and stay one value."""

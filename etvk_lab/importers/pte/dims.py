@@ -25,8 +25,14 @@ class Revised(Exception):
     """The graph must be built again with the inputs' new shapes."""
 
 
+def _has_bounds(shape: Shape, stored: Stored) -> bool:
+    varies = any(low < high for low, high in map(sizes.bounds, shape))
+    return tuple(map(sizes.largest, shape)) == stored.shape and (stored.dynamic or not varies)
+
+
 class DynamicDims:
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, labelled: Mapping[str, Shape]) -> None:
+        """`labelled` has the inputs by name, if the lab wrote the file. Then nothing is guessed."""
         inputs = {index: body.values[index] for index in body.inputs}
         self.dims: list[Dim] = []
         self.shapes: dict[int, Shape] = {
@@ -37,6 +43,13 @@ class DynamicDims:
             for index, stored in inputs.items()
             if isinstance(stored, Stored)
         }
+        self.names = [f"input_{place}" for place in range(len(body.inputs))]
+        self._guessed = True
+        if len(labelled) == len(self.shapes) == len(body.inputs):
+            self.names = list(labelled)
+            shapes = dict(zip(body.inputs, labelled.values(), strict=True))
+            if all(_has_bounds(shapes[index], stored) for index, stored in inputs.items()):
+                self.shapes, self._guessed = shapes, False
         self._rename()
 
     def fix(self) -> None:
@@ -46,11 +59,15 @@ class DynamicDims:
 
     def _substitute(self, revision: Revision) -> None:
         self.shapes = {
-            index: tuple(revision.get(size, size) for size in shape)
+            index: tuple(sizes.substitute(size, revision) for size in shape)
             for index, shape in self.shapes.items()
         }
 
     def _rename(self) -> None:
+        if not self._guessed:
+            used = sizes.symbols_in(*itertools.chain(*self.shapes.values()))
+            self.dims = sorted(used, key=str)  # type: ignore[arg-type]
+            return
         places: dict[Dim, tuple[int, int]] = {}
         for shape in self.shapes.values():
             for axis, size in enumerate(shape):
@@ -61,7 +78,7 @@ class DynamicDims:
         named = {}
         for dim, place in places.items():
             name = usual.pop(place, None) if len(places) > 1 else None
-            if name is None or name in named:
+            while name is None or name in named or name in self.names:
                 name = next(spare)
             named[name] = dim
         self.dims = [Dim(name, dim.max) for name, dim in named.items()]

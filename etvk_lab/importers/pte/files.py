@@ -32,6 +32,7 @@ from .flat import (
     Table,
     part,
 )
+from .labels import read_labels
 from .mapping import File
 
 SCALAR_TYPES = {
@@ -221,13 +222,16 @@ def program_root(file: memoryview) -> tuple[Table, int]:
 class Reader:
     """A `.pte` file, with the `.ptd` files that hold its weights."""
 
-    def __init__(self, path: Path, data: Sequence[Path]) -> None:
+    def __init__(
+        self, path: Path, data: Sequence[Path], contents: memoryview | None = None
+    ) -> None:
         self.path, self.data = path, data
-        self.files = [File(each) for each in (path, *data)]
+        self.files = [File(path, contents), *map(File, data)]
         file = self.files[0].bytes
         _check_mark(path, file, b"ET12", "an ExecuTorch program")
         self.root, start = program_root(file)
         self.plans = {plan.text(0): plan for plan in self.root.tables(1)}
+        self.labels = read_labels(file)
         self.segments = _segments(file, start, self.root.tables(4))
         self.named = _by_key(self.segments, self.root.tables(7))
         for other, opened in zip(data, self.files[1:], strict=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,18 +18,23 @@ COPIED_BYTES = 16 << 20
 
 
 class File:
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
+    def __init__(self, path: Path, contents: memoryview | None = None) -> None:
+        """With `contents`, it is a file that has not been written, and `path` is only its name."""
+        self.path, self.mapped = path.absolute(), False
+        if contents is not None:
+            self.bytes = contents
+            return
         try:
             with path.open("rb") as file:
                 self._opened = os.fstat(file.fileno())
-                self.mapped = self._opened.st_size > COPIED_BYTES
-                # Private pages: PyTorch needs writable memory, and no write may reach the file.
-                self.bytes = memoryview(
-                    mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-                    if self.mapped
-                    else bytearray(file.read(COPIED_BYTES))
-                )
+                # Windows can neither delete nor replace a file while it is mapped.
+                self.mapped = self._opened.st_size > COPIED_BYTES and sys.platform != "win32"
+                if self.mapped:
+                    # Private pages: PyTorch needs writable memory, and no write may reach the file.
+                    self.bytes = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+                else:
+                    whole = memoryview(bytearray(self._opened.st_size))
+                    self.bytes = whole[: file.readinto(whole)]
         except OSError as error:
             raise LabError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -37,6 +43,8 @@ class File:
 
         Deleting the file, or moving another into its place, does no harm.
         """
+        if not self.mapped:
+            return
         try:
             now, then = self.path.stat(), self._opened
         except OSError:

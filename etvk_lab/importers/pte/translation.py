@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,18 +15,20 @@ import torch
 from ...base import sizes
 from ...base.errors import LabError
 from ...graph.graph import Graph
-from ...graph.nodes import Value, leaves
-from ...ops.registry import REGISTRY, Op, Spec
+from ...graph.nodes import Value, leaves, with_sizes
+from ...ops.registry import REGISTRY, Op, Spec, torch_op
 from . import calls
-from .assembly import Assembly, CallId
+from .assembly import Assembly
 from .calls import Target
 from .dims import DynamicDims
 from .files import Body, Call, DelegateCall, ForeignCall, Members, Stored, SymInt
 from .flat import Damaged
+from .labels import CallId
 from .mapping import File
 
 FOREIGN = "delegate."
 """How the name of an op begins that stands for another back end's delegate."""
+_ROUNDINGS = ("ceil", "round", "sym_int", "trunc")
 _MAX_CHOICES = 10_000
 _REPEATED_OUTPUT = (
     "The exporter writes this when a tensor and its clone both leave a delegate, because it drops "
@@ -43,7 +46,11 @@ def translate(
 ) -> tuple[Graph, dict[CallId, str]]:
     """The graph, and the node that each call of the file became."""
     assembly = Assembly(dims, files)
-    return _Method(body, assembly).translate(), assembly.nodes
+    try:
+        return _Method(body, assembly).translate(), assembly.nodes
+    except LabError as error:
+        error.call = assembly.call  # type: ignore[attr-defined]
+        raise
 
 
 class _Scope:
@@ -74,10 +81,16 @@ class _Scope:
         declared = self.declared[index]
         return declared.ids if isinstance(declared, Members) else [index]
 
+    def is_varying_float(self, index: int) -> bool:
+        """Such a float is computed from sizes, and the graph holds it as a 0-d tensor."""
+        is_number = isinstance(self.declared[index], int | float)
+        return is_number and getattr(self.known.get(index), "is_tensor", False)
+
     def call(
         self, target: Target, given: Sequence[int], result: int, node_id: int | None = None
     ) -> None:
         op, declared = target.op, self.declared[result]
+        self.assembly.call = (self.assembly.call[0], node_id)
         ids = {p.name: index for p, index in zip(target.parameters, given, strict=False)}
         trimmed = calls.without_padding(op, {n: self.declared[i] for n, i in ids.items()}, declared)
         name = self.graph.unique_name(op.short_name.strip("_"))
@@ -90,9 +103,12 @@ class _Scope:
         dtype = declared.dtype if isinstance(declared, Stored) else None
         count = len(self.graph.nodes)
         args, kwargs = calls.restored(target, arguments, dtype)
-        made = self.assembly.add(op, args, kwargs, self.graph.unique_name(name))
+        if dtype and any(self.is_varying_float(index) for index in given):
+            made = self.assembly.numbers.pass_floats(torch_op(op.name), args, kwargs, dtype)
+        else:
+            made = self.assembly.add(op, args, kwargs, self.graph.unique_name(name))
         if len(self.graph.nodes) > count:
-            self.assembly.name_call(node_id)
+            self.assembly.name_call()
             if not self.graph.nodes[-1].outputs:
                 return  # a write or an assertion, whose result in the file is a dummy
         if dtype and isinstance(made, Value) and made.is_tensor:
@@ -151,7 +167,10 @@ class _Delegate(_Scope):
             raise Damaged("a tensor is used before it is made")
         if index in self.written:
             role = name.rpartition(".")[2]
-            self.known[index] = self.assembly.state(stored, role if "cache" in role else "state")
+            if "cache" in role:  # the runtime makes its own, and ignores the file's contents
+                self.known[index] = self.assembly.state(replace(stored, data=None), role)
+            else:
+                self.known[index] = self.assembly.state(stored, "state")
         else:
             self.known[index] = self.assembly.constant(stored, name)
         return self.known[index]
@@ -171,7 +190,7 @@ class _Method(_Scope):
         graph, body = self.graph, self.body
         self.occupants: dict[Any, Value] = {}
         for position, index in enumerate(body.inputs):
-            stored, name = self.declared[index], f"input_{position}"
+            stored, name = self.declared[index], self.assembly.dims.names[position]
             if isinstance(stored, Stored):
                 self.define(
                     index, graph.input(name, self.assembly.dims.shapes[index], stored.dtype)
@@ -179,7 +198,7 @@ class _Method(_Scope):
             elif type(stored) is int:
                 self.known[index] = graph.scalar(name)
         for call in body.calls:
-            self.assembly.instruction = call.id
+            self.assembly.call = (call.id, None)
             if isinstance(call, DelegateCall):
                 self.assembly.delegate = call.number
                 self._delegate_call(call)
@@ -272,12 +291,14 @@ class _Method(_Scope):
 
         op = Op(f"{FOREIGN}{call.backend}.default", reference, shape=lambda need, inputs: specs)
         results = self.assembly.add(op, [given])
-        self.assembly.name_call(None)
+        self.assembly.name_call()
         for index, value in zip(outputs, leaves(results), strict=False):
             self.define(index, value)
 
     def _cpu_call(self, call: Call) -> None:
         *given, result = call.arguments
+        if call.name.startswith("executorch_prim.") and self._float_arithmetic(call):
+            return
         if calls.is_out_variant(call.name):
             outputs = set(self.members(result))
             while given and outputs & set(self.members(given[-1])):
@@ -289,6 +310,18 @@ class _Method(_Scope):
             self._in_place(call.name, given, result)
         else:
             self.call(calls.target(call.name), given, result)
+
+    def _float_arithmetic(self, call: Call) -> bool:
+        """Translate the call if it makes or reads a float. The file declares each as an int."""
+        name, (*given, result) = call.name.split(".")[1], call.arguments
+        floats = (self.is_varying_float(i) or type(self.declared[i]) is float for i in given)
+        if name not in ("sym_float", "truediv", *_ROUNDINGS) and not any(floats):
+            return False
+        numbers = with_sizes([self.get(index, "number") for index in given])
+        example = 0 if name in _ROUNDINGS else 0.0
+        function = SimpleNamespace(__name__=name)
+        self.known[result] = self.assembly.numbers.call(function, numbers, example)
+        return True
 
     def _in_memory_order(self, index: int) -> int:
         """A new value with the tensor's dims as they lie in memory, which strides count."""
