@@ -1,4 +1,4 @@
-"""Sets each kernel's counted traffic beside its time, for the table in docs/performance.md.
+"""Sets each kernel's counted traffic beside its time, to see where one predicts the other.
 
     python scripts/traffic_and_time.py [SIDE]
 
