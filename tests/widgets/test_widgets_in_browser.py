@@ -96,6 +96,7 @@ def test_grouped_bars_have_names_and_lead_to_the_slowest_node(open_workbench):
     bench = open_workbench(f"lab.load({str(LLAMA)!r}), storage='exported', fuse=False")
     bench.measured()
     labels = bench.label("Latency").locator("td:first-child").all_text_contents()
+    assert not any("* fused" in label for label in labels)
     assert any("×" in label for label in labels) and all(label[0].isalpha() for label in labels)
     # Only the start of a name may be cut, and what is left tells it from the others.
     ends = bench.label("Latency").locator("td:first-child span span:last-child")
@@ -151,6 +152,7 @@ def test_a_sweep_draws_each_pin_and_all_fits_a_narrow_page(open_workbench, jupyt
     side = bench.root.locator(".wb-side").bounding_box()
     assert last["x"] + last["width"] <= side["x"] + side["width"]
     tools, frame = (bench.root.locator(part).bounding_box() for part in (".wb-tools", ".wb-frame"))
+    assert bench.root.locator(".wb-toolbar").bounding_box()["height"] < 45
     assert tools["y"] + tools["height"] <= frame["y"]
     jupyterlab.command("application:toggle-left-area")
 

@@ -96,21 +96,12 @@ def _own_arguments(op: Op, shape: Shape, spatial: int) -> dict[str, Any]:
     if name.startswith("conv") and rank > spatial:
         channels = shape[-spatial - 1]
         count = max(_CHANNELS, sizes.largest(channels))
-        is_transposed = "transpose" in name
-        kernel = (
-            (channels, count, *[2] * spatial)
-            if is_transposed
-            else (count, channels, *[3] * spatial)
-        )
-        return {
-            "weight": weight(*kernel),
-            "bias": weight(count),
-            "stride": [2 if is_transposed else 1] * spatial,
-            "padding": [0 if is_transposed else 1] * spatial,
-            "dilation": [1] * spatial,
-            "output_padding": [0] * spatial,
-            "groups": 1,
-        }
+        kernel, stride, padding = weight(count, channels, *[3] * spatial), 1, 1
+        if "transpose" in name:
+            kernel, stride, padding = weight(channels, count, *[2] * spatial), 2, 0
+        steps = {"stride": stride, "padding": padding, "dilation": 1, "output_padding": 0}
+        listed = {parameter: [step] * spatial for parameter, step in steps.items()}
+        return {"weight": kernel, "bias": weight(count), "groups": 1, **listed}
     if re.search("(batch|group)_norm", name) and rank > 1:
         tensors = dict.fromkeys(("weight", "bias", "running_mean", "running_var"), weight(shape[1]))
         counts = {"N": shape[0], "C": shape[1], "HxW": sizes.product(shape[2:])}

@@ -14,6 +14,7 @@ from ...graph.graph import Graph
 from ...graph.nodes import Node, leaves, map_arguments
 from ...graph.serialize import encoding
 from ...graph.serialize.description import find_op
+from ...graph.serialize.encoding import decode_argument
 from ...ops.registry import REGISTRY
 from .draft import Arguments, Declaration, Draft, references
 from .notation import declared_dims, parse_shape, show_argument
@@ -124,11 +125,8 @@ def insert_node(
     result = node.outputs[0]
     rewired = map_arguments(lambda a: result if a is source else a, reader.arguments)
     place, count = added.nodes.index(reader), len(graph.nodes)
-    added.nodes[place:] = [
-        *added.nodes[count:],
-        replace(reader, arguments=rewired),
-        *added.nodes[place + 1 : count],
-    ]
+    added.nodes[place] = replace(reader, arguments=rewired)
+    added.nodes[place:] = added.nodes[count:] + added.nodes[place:count]
     added.outputs = [added[value.name] for value in graph.outputs]
     draft = Draft(added)
     if len(result.shape) == len(source.shape):
@@ -143,13 +141,9 @@ def set_arguments(graph: Graph, name: str, arguments: Arguments) -> Graph:
     draft.nodes[graph.nodes.index(node)]["arguments"] |= parsed
     if any(references([*parsed.values()])):
         return _built_or_resized(draft, None)
-    decoded = {
-        n: encoding.decode_argument(a, graph.values, graph.symbols) for n, a in parsed.items()
-    }
-    stale, edited = (
-        with_options(graph, graph.options),
-        replace(node, arguments=node.arguments | decoded),
-    )
+    decoded = {n: decode_argument(a, graph.values, graph.symbols) for n, a in parsed.items()}
+    edited = replace(node, arguments=node.arguments | decoded)
+    stale = with_options(graph, graph.options)
     stale.nodes[graph.nodes.index(node)] = edited
     resizing = Resizing(stale, edited)
     if node.op.view:  # a view's new length, such as a head size, also goes back to what makes it

@@ -45,7 +45,7 @@ def form(
     given |= dict(zip(inputs, sources, strict=False))
     arguments, fits = _guess(graph, op, given, chosen)
     note = ""
-    if sources and inputs and not (fits and suits(op, sources[0])):
+    if sources and inputs and not (fits and (op.example or suits(op, sources[0]))):
         arguments, fits = _guess(graph, op, {}, dict.fromkeys(inputs, ""))
         if isinstance(first := arguments[inputs[0]], Example):
             needed = f"{dtypes.name(first.dtype)} {sizes.show_shape(first.shape)}"
@@ -125,7 +125,7 @@ def _guess(
         examples.insert(0, usual_arguments(op, case, first, shape))
     guesses = []
     for each in examples:
-        for guess in _shaped(graph, op, each, _arguments(graph, op, each, given, chosen)):
+        for guess in _shaped(graph, each, _arguments(graph, op, each, given, chosen)):
             if _accepts(graph, op, guess):
                 return guess, True
             guesses.append(guess)
@@ -172,12 +172,9 @@ def _accepts(graph: Graph, op: Op, arguments: Mapping[str, Any]) -> bool:
         trial.add_node(op, *op.split({**arguments, **new}))
     except LabError:
         return False
-    node = trial.nodes[0]
-    if node.conditions and unmet_condition(trial)(
-        settled_sizes(trial, settled_sizes(graph, {}, {}), {})
-    ):
-        return False
-    return not any(0 in value.shape for value in (*node.inputs, *node.outputs[:1]))
+    node, usual = trial.nodes[0], settled_sizes(trial, settled_sizes(graph, {}, {}), {})
+    is_empty = any(0 in value.shape for value in (*node.inputs, *node.outputs[:1]))
+    return not is_empty and not unmet_condition(trial)(usual)
 
 
 def _field(op: Op, name: str, argument: object) -> Field:
@@ -197,16 +194,8 @@ def _field(op: Op, name: str, argument: object) -> Field:
     return found
 
 
-def _position_axis(op: Op, parameter: str, operand: Example) -> int | None:
-    """The axis that a position indexes, counted from the last."""
-    if operand.kind == "state":
-        return 2
-    has_position = any(name in op.signature.parameters for name in POSITIONS)
-    return 1 if has_position and parameter in TABLES else None
-
-
 def _shaped(
-    graph: Graph, op: Op, example: Mapping[str, Any], arguments: Mapping[str, Any]
+    graph: Graph, example: Mapping[str, Any], arguments: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """Ways to change the new tensors' shapes as the real tensors differ from the example."""
     seen: dict[tuple[int, int], Any] = {}
@@ -219,13 +208,12 @@ def _shaped(
     missing = {name: a for name, a in arguments.items() if isinstance(a, Example)}
     guesses: dict[tuple[int, int], list[Any]] = {}
     context = max([CONTEXT, *(dim.max for dim in graph.dims.values())])
-    for name, operand in missing.items():
+    for operand in missing.values():
         for axis, was in enumerate(operand.shape[::-1]):
             options = [
                 *([seen[axis, was]] if (axis, was) in seen else []),
-                *([context] if axis == _position_axis(op, name, operand) else []),
+                *([context] if operand.kind == "state" and axis == 2 else []),  # a cache's rows
                 *(size for (_, other), size in seen.items() if other == was),
-                *(sizes.divide(size, 2) for (_, other), size in seen.items() if other == 2 * was),
                 was,
                 *(size for (other, _), size in seen.items() if other == axis),
             ]
