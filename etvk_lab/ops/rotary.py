@@ -300,5 +300,6 @@ register(
     apply_rotary_emb_interleaved,
     features=FLOAT_ROWS,
     lower=_lower_single,
+    requires=lambda need, x, _: need(len(x.shape) == 3, "x must be [B, S, D]"),
     cases=[Case(tensor(2, 5, 6), tensor(1, 5, 3, 2)), Case(tensor(1, 3, 8), weight(3, 8))],
 )
