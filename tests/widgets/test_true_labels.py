@@ -131,3 +131,16 @@ def test_saved_shaders_wait_until_they_are_named(bench, tmp_path):
     bench.undo()
     ask(bench, "option", name="shaders", value="edited_shaders")
     assert not bench.check.ok and not bench._controls["saved"]
+
+
+@pytest.mark.slow
+def test_a_saved_pte_reopens_with_its_names_and_sliders(bench):
+    pytest.importorskip("executorch")
+    bench.automatic = False
+    ask(bench, "preset", name="RoPE and attention")
+    inputs = {value.name: value.type for value in bench.graph.inputs}
+    assert "error" not in ask(bench, "save", path="attention.pte")
+    assert "error" not in ask(bench, "open", path="attention.pte")
+    assert list(bench.sizes) == ["S", "pos"]
+    in_file = inputs | {"pos": "int64 [1]"}  # ExecuTorch takes a position as a tensor
+    assert {value.name: value.type for value in bench.graph.inputs} == in_file
