@@ -13,7 +13,6 @@ from ...base.errors import FallbackWarning, LabError
 from ...base.options import Options
 from ...graph.graph import Graph
 from ...measure.profile import median_and_spread
-from ..ops.description import etvk_name
 from .native import native
 from .runners import Runner
 
@@ -24,7 +23,11 @@ def _without_exported_patterns() -> Iterator[None]:
     patterns = getattr(
         sys.modules.get("executorch.backends.vulkan.patterns"), "fusable_patterns", {}
     )
-    hidden = {name: patterns.pop(name) for name in [*patterns] if name.startswith(etvk_name(""))}
+    hidden = {
+        name: patterns.pop(name)
+        for name, entry in [*patterns.items()]
+        if not entry.create_replacement_fn.__module__.startswith("executorch.")
+    }
     try:
         yield
     finally:
@@ -43,8 +46,10 @@ def time_natively(
         program = native(graph, runner, **chosen)
     with program:
         profile = program.profile(*inputs)
-        if on_cpu := [*profile.table["kernel"][profile.table["kind"] == "cpu"]]:
-            raise LabError(f"ExecuTorch leaves {on_cpu[0]} on the CPU.")
+        # The copy back into an input that is written in place is a kind of staging.
+        on_cpu = {*profile.table["kernel"][profile.table["kind"] == "cpu"]} - {"native_call_copy_"}
+        if on_cpu:
+            raise LabError(f"ExecuTorch leaves {', '.join(sorted(on_cpu))} on the CPU.")
         if not (report := program.check(*inputs)).ok:
             raise LabError(f"Its result is wrong: {report.problem}")
     events = profile.events[~profile.events["warm_up"] & profile.events["node"].notna()]
