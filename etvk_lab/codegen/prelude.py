@@ -37,7 +37,8 @@ def link(code: str, replacements: Replacements = ()) -> str:
     """The definitions that `code` calls and does not have itself, and those that they call."""
     needed: list[str] = []
     for name, text in reversed(_library(dict(replacements).get(_FILE)).items()):
-        if re.search(rf"\b{name}\s*\(", code) and not re.search(rf"^\w+ {name}\s*\(", code, re.M):
+        called = name in code and re.search(rf"\b{name}\s*\(", code)  # the first is far quicker
+        if called and not re.search(rf"^\w+ {name}\s*\(", code, re.M):
             if re.search(rf"\bvec4\s+{name}\s*\(", code):
                 text = re.sub(rf"^vec4 {name}\(.*}}$", "", text, flags=re.M)
             needed.insert(0, text)

@@ -72,9 +72,7 @@ class Executor:
         self.dims = {name: dim.max for name, dim in self.graph.dims.items()}
         """Those of the last call; before any, the largest."""
         specialization = self.specialization(self.dims)
-        if (
-            not self.dims
-        ):  # otherwise a specialization's shaders wait for the first call that needs them
+        if not self.dims:  # otherwise shaders wait for the first call that needs them
             for dispatch in specialization.dispatches:
                 specialization.pipeline(dispatch)
 
@@ -105,6 +103,8 @@ class Executor:
         added = Storage(self.device, newcomers, lambda tensor: (0, 0))
         grows = not specialization.storage.fits(self._arena)
         check_room(self.device, added.bytes + specialization.storage.bytes * grows)
+        if not self.graph.dims:
+            specialization.start_pipelines()  # they compile while the weights are uploaded
         self.persistent.admit(added)
         # Only one specialization runs at a time, so they share one arena. If a new one needs a
         # larger arena, the others are bound again when they are next used.

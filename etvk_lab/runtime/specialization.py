@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -77,7 +79,7 @@ class Specialization:
         self.schedule = schedule = Schedule(plan)
         self.dispatches = plan.dispatches
         self._tags = {dispatch: index + 1 for index, dispatch in enumerate(self.dispatches)}
-        self._pipelines: dict[Shader, Pipeline] = {}
+        self._pipelines: dict[Shader, Future[Pipeline]] = {}
         self._numbers = dict.fromkeys(symbols, 0)
         # One buffer holds each distinct uniform block.
         shaders = dict.fromkeys(dispatch.shader for dispatch in self.dispatches)
@@ -125,15 +127,30 @@ class Specialization:
     def parts(self, tensor: Tensor) -> list[Resource]:
         return [allocation.resource for allocation in self.allocations(tensor)]
 
+    def start_pipelines(self, *others: Shader) -> None:
+        """Compile the shaders on all cores. Neither shaderc nor the driver holds Python's lock."""
+        pool = ThreadPoolExecutor(os.cpu_count())
+        for shader in (*others, *(dispatch.shader for dispatch in self.dispatches)):
+            if shader not in self._pipelines:
+                self._pipelines[shader] = pool.submit(ordinary_pipeline, self.device, shader)
+        pool.shutdown(wait=False)
+
     def pipeline(self, dispatch: Dispatch, shader: Shader | None = None) -> Pipeline:
         shader = shader or dispatch.shader
         if shader not in self._pipelines:
-            try:
-                self._pipelines[shader] = ordinary_pipeline(self.device, shader)
-            except LabError as error:
+            self.start_pipelines(shader)
+        try:
+            return self._pipelines[shader].result()
+        except BaseException as error:
+            self._forget_pipelines()
+            if isinstance(error, LabError):
                 error.args = (f"{dispatch.node} ({dispatch.kernel}): {error}",)
-                raise
-        return self._pipelines[shader]
+            raise
+
+    def _forget_pipelines(self) -> None:
+        """Drop the work that has not begun. What is finished stays in the device's cache."""
+        while self._pipelines:
+            self._pipelines.popitem()[1].cancel()
 
     def raise_fault(self) -> None:
         (guard, tag), self.fault[0] = divmod(int(self.fault[0]), 1 << TAG_BITS), 0
@@ -258,6 +275,7 @@ class Specialization:
         return commands.finish()
 
     def close(self) -> None:
+        self._forget_pipelines()
         self.storage.close()
         if hasattr(self, "fault"):
             for owner in (
