@@ -142,6 +142,8 @@ class Capabilities:
     """Whether a shader can then require a size."""
     device_scope: bool = False
     """Whether the device promises that one workgroup can pass data to another of its dispatch."""
+    cores: int = 132
+    """Its multiprocessors, or compute units, among which tiles are shared. By default an H100's."""
     max_texture_extent_2d: int = 4096
 
     @property

@@ -44,10 +44,16 @@ _WANTED: dict[str, tuple[Any, str]] = {
     "PipelineExecutablePropertiesFeaturesKHR": (_EXECUTABLES, "pipelineExecutableInfo"),
 }
 
-# The `vulkan` package predates cooperative matrix 2.
+# The `vulkan` package predates some structs. Each is a header, and then up to seven words.
 _extra = cffi.FFI()
-_extra.cdef("typedef struct { int sType; void* pNext; uint32_t features[7]; } Matrix2Features;")
+_extra.cdef("typedef struct { int sType; void* pNext; uint32_t words[7]; } Words;")
 _MATRIX2_FEATURES_TYPE = 1000593000
+# The extensions that count a GPU's cores: their struct's type, and the count's word in it.
+_CORE_COUNTS = {
+    "VK_NV_shader_sm_builtins": (1000154001, 0),
+    "VK_AMD_shader_core_properties2": (1000227000, 1),
+    "VK_ARM_shader_core_builtins": (1000497001, 2),
+}
 
 
 class Adapter:
@@ -76,8 +82,10 @@ class Adapter:
             _EXECUTABLES,
             "VK_KHR_portability_subset",
         }
-        self.extensions = wanted & {text(entry.extensionName) for entry in offered}
+        names = {text(entry.extensionName) for entry in offered}
+        self.extensions = wanted & names
         if self.version >= (1, 2):
+            self.cores = self._query_cores(names)
             self._query_features()
             self._query_properties()
 
@@ -95,6 +103,16 @@ class Adapter:
     def varies_subgroups(self) -> bool:
         return bool(self.capabilities.subgroup_sizes) and "subgroupSizeControl" in self.features
 
+    def _query_cores(self, extensions: set[str]) -> int | None:
+        for name in extensions & _CORE_COUNTS.keys():
+            kind, word = _CORE_COUNTS[name]
+            counts = _extra.new("Words*", {"sType": kind})
+            properties = struct("VkPhysicalDeviceProperties2", pNext=ffi.cast("void*", counts))
+            lib.vkGetPhysicalDeviceProperties2(self.handle, properties)
+            return counts.words[word] or None
+        # A CPU driver is there to run the kernels that a GPU would.
+        return Capabilities.cores if self.kind == "CPU" else None
+
     def _query_features(self) -> None:
         """Fill `features` with the names to turn on, and `feature_chain` with the same."""
         parts = {
@@ -104,7 +122,7 @@ class Adapter:
         }
         found = [struct(name) for name in parts]
         root = chain(struct("VkPhysicalDeviceFeatures2"), *found)
-        self._matrix2 = _extra.new("Matrix2Features*", {"sType": _MATRIX2_FEATURES_TYPE})
+        self._matrix2 = _extra.new("Words*", {"sType": _MATRIX2_FEATURES_TYPE})
         matrix2 = ffi.cast("void*", self._matrix2) if _MATRIX2 in self.extensions else NULL
         found[-1].pNext = matrix2
         lib.vkGetPhysicalDeviceFeatures2(self.handle, root)
@@ -182,11 +200,12 @@ class Adapter:
             subgroups=subgroups,
             cooperative_matrix=self._matrix_size() if matrices else None,
             device_scope="vulkanMemoryModelDeviceScope" in self.features,
-            cooperative_matrix2=matrices and all(self._matrix2.features),
+            cooperative_matrix2=matrices and all(self._matrix2.words),
             keeps_nan=bool(second.shaderSignedZeroInfNanPreserveFloat32),
             integer_dot_product="shaderIntegerDotProduct" in self.features,
             subgroup_sizes=subgroup_sizes,
             pins_subgroups=pins_subgroups,
+            cores=self.cores or Capabilities.cores,
         )
 
     def free_bytes(self, heap: int) -> int:

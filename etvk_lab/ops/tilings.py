@@ -2,7 +2,7 @@
 
 Large tiles do the most work in a given time, but a small product has too few of them to occupy a
 GPU. Splitting K makes more, for the price of a dispatch that adds them. Each choice is priced
-with times measured on an H100, and the cheapest is taken.
+for the device's number of cores, with times measured on an H100's, and the cheapest is taken.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from ..base.capabilities import Capabilities
 from ..base.sizes import Shape, Size
 from ..codegen.builder import Builder
 
-_CORES = 132
 _START_US, _STORED_PER_US = 0.2, 4000  # a tile's first load, and the elements that it stores
 _DISPATCH_US, _ADDED_PER_US = 2.8, 1.5e6  # the dispatch that adds partitions, and its elements
 _CPU_PARTITION = 512
@@ -94,8 +93,8 @@ def _most_rows(build: Builder, rows: Size) -> int:
     return min(most, next((bound for bound in _ROW_BOUNDS if build.when(rows <= bound)), most))
 
 
-def _microseconds(tile: Tile, splits: int, shape: Shape, depth: int) -> float:
-    waves = sizes.divide_up(splits * sizes.product(tile.counts(shape)), _CORES)
+def _microseconds(tile: Tile, splits: int, shape: Shape, depth: int, cores: int) -> float:
+    waves = sizes.divide_up(splits * sizes.product(tile.counts(shape)), cores)
     summing = sizes.round_up(depth // splits, tile.depth) / 64 * tile.microseconds
     ends = _START_US + tile.rows * tile.columns / _STORED_PER_US
     adding = _DISPATCH_US + splits * sizes.product(shape) / _ADDED_PER_US
@@ -117,6 +116,6 @@ def choose_tiling(
         for splits in (1, 2, 3, 4, 6, 8)
         if splits == 1 or (splits <= most_splits and sizes.divisible(depth, splits * tile.depth))
     ]
-    longest = sizes.largest(depth)
-    prices = {(tile, n): _microseconds(tile, n, largest, longest) for tile, n in choices}
+    longest, cores = sizes.largest(depth), build.device.cores
+    prices = {(tile, n): _microseconds(tile, n, largest, longest, cores) for tile, n in choices}
     return Tiling(*min(prices, key=prices.__getitem__), rows)

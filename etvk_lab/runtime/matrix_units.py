@@ -1,4 +1,4 @@
-"""Tells matrix hardware from a driver's emulation of it, which Vulkan reports alike."""
+"""Times a product, for what Vulkan does not tell: whether matrices are emulated, and the cores."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import time
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from ..gpu.cache import cache_folder
 from ..gpu.commands import Commands
 from ..gpu.device import Device
 from ..graph.graph import Graph
+from ..ops.tilings import PLAIN_TILES
 from .persistent import PersistentTensors
 from .specialization import Specialization
 
@@ -51,6 +53,17 @@ def emulates_matrices(device: Device, capabilities: Capabilities) -> bool:
     return times.matrices > times.tiles
 
 
+def with_cores(device: Device, capabilities: Capabilities) -> Capabilities:
+    """Where the driver gives no count, as many of an H100's cores as would be about as fast."""
+    if device.adapter.cores:
+        return capabilities
+    tile = PLAIN_TILES[0]
+    one_core = tile.microseconds * 1e-6 * _SIDE**3 / (tile.rows * tile.columns * 64)
+    # A power of two, so that noise seldom changes which kernels are chosen.
+    doublings = round(math.log2(one_core / product_times(device).tiles))
+    return replace(capabilities, cores=2 ** min(max(doublings, 0), 8))
+
+
 @functools.cache
 def product_times(device: Device) -> ProductTimes:
     """Measured once for a driver and these kernels, and kept on disk."""
@@ -64,10 +77,11 @@ def product_times(device: Device) -> ProductTimes:
     path = cache_folder() / f"matrices-{digest}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
         return ProductTimes(*map(float, json.loads(path.read_bytes())))
-    recordings = [_recording(device, plan) for plan in plans]
+    recordings = [*(_recording(device, plan) for plan in plans), Commands(device).finish()]
     # They take turns, so that rising clocks favour neither.
     rounds = [[_seconds(commands) for commands in recordings] for _ in range(_ROUNDS)]
-    times = ProductTimes(*map(min, zip(*rounds, strict=True)))
+    *seconds, empty = map(min, zip(*rounds, strict=True))
+    times = ProductTimes(*(max(each - empty, each / 10) for each in seconds))
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:

@@ -16,7 +16,7 @@ from ..compiler.lowering import Plan, lower
 from ..compiler.partition import Partition, partition
 from ..gpu.device import open_device
 from ..graph.graph import Graph
-from .matrix_units import emulates_matrices, without_matrices
+from .matrix_units import emulates_matrices, with_cores, without_matrices
 from .replacements import read_replacements
 
 _MAX_REASONS = 5
@@ -28,7 +28,7 @@ def partition_for_device(graph: Graph, options: Options) -> Partition:
         warnings.warn(notice, stacklevel=4)
         options = replace(options, shaders=None)
     device = open_device(options.device)
-    capabilities = device.adapter.capabilities
+    capabilities = with_cores(device, device.adapter.capabilities)
     values = graph.values.values() if isinstance(graph, Graph) else ()  # `partition` refuses it
     uses_halves = options.precision or any(value.dtype == torch.float16 for value in values)
     if uses_halves and emulates_matrices(device, capabilities.within(options.limits)):

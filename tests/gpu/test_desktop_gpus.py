@@ -217,3 +217,14 @@ def test_matrices_are_used_if_they_are_faster(monkeypatch, tmp_path, gpu_with_ma
     stored.write_bytes(b"\xff[")
     matrix_units.product_times.cache_clear()
     assert uses_matrices() != emulated and timings
+
+
+@pytest.mark.parametrize(("seconds", "cores", "splits"), [(3e-3, 2, False), (5e-5, 128, True)])
+def test_a_gpu_that_does_not_count_its_cores_is_timed(monkeypatch, seconds, cores, splits):
+    device, times = open_device(), matrix_units.ProductTimes(seconds, seconds)
+    monkeypatch.setattr(device.adapter, "cores", None)
+    monkeypatch.setattr(matrix_units, "product_times", lambda device: times)
+    program = on_vulkan(product_graph(70, 200, 2048))
+    assert program._executor.partition.device.cores == cores
+    assert any("K is split" in note for note in program.dispatches.note) == splits
+    assert_right(program)
