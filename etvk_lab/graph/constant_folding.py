@@ -18,6 +18,11 @@ from .nodes import Node, Value, leaves, map_arguments, with_sizes
 
 _MAX_GROWTH = 1 << 20  # bytes that a folded result may take beyond the constants that it replaces
 _MAX_TRANSIENT = 1 << 28  # the same for a result that is dropped again while folding
+_TAKE_ONLY_A_TYPE = {
+    f"aten.{form.format(filler)}.default"
+    for form in ("new_{}", "{}_like")
+    for filler in ("zeros", "ones", "full", "empty")
+}
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -67,7 +72,7 @@ def _int8_weights(graph: Graph) -> set[Node]:
         if all(value.dtype in dtypes.ALL for value in node.inputs)
     }
     products = (node.inputs[:2] for node in graph.nodes if node.op.takes_epilogue)
-    operands = (pair for pair in products if all(value in producers for value in pair))
+    operands = (pair for pair in products if sum(value in producers for value in pair) == 2)
     return {producers[w] for x, w in operands if producers[x].inputs[0].kind != "constant"}
 
 
@@ -84,6 +89,11 @@ def four_bit_weights(node: Node) -> Affine | None:
     low, high = torch.aminmax(call.x.data)
     symmetric = call.zero is None or not call.zero.data.any()
     return call if symmetric and low >= -8 and high <= 7 else None
+
+
+def _read(node: Node) -> list[Value]:
+    """The tensors whose elements it reads. A mask that starts as `x.new_zeros` is a constant."""
+    return [] if node.op.name in _TAKE_ONLY_A_TYPE else [v for v in node.inputs if v.is_tensor]
 
 
 def _bytes(values: Iterable[Value]) -> int:
@@ -111,14 +121,14 @@ def _is_pure(node: Node) -> bool:
 
 def _allowances(graph: Graph) -> dict[Node, float]:
     """The nodes that could be folded, each with its share of the constants' bytes behind it."""
-    readers = Counter(value for node in graph.nodes for value in set(node.inputs))
+    readers = Counter(value for node in graph.nodes for value in set(_read(node)))
     written = graph.written
     shares: dict[Value, float] = {
         value: _bytes([value]) for value in readers if value.kind == "constant"
     }
     allowances = {}
     for node in graph.nodes:
-        tensors = {value for value in node.inputs if value.is_tensor}
+        tensors = set(_read(node))
         if not tensors <= shares.keys() or not _is_pure(node) or written & {*node.outputs}:
             continue
         allowance = sum(shares[value] / readers[value] for value in tensors)
@@ -135,12 +145,15 @@ def _evaluate(nodes: list[Node], wanted: set[Value]) -> dict[Value, torch.Tensor
     for node in reversed(nodes):
         if any(value in wanted or value in last_reader for value in node.outputs):
             chosen.append(node)
-            for value in node.inputs:
+            for value in _read(node):
                 last_reader.setdefault(value, node)
     tensors: dict[Value, torch.Tensor] = {}
     for node in reversed(chosen):
-        tensors |= run_node(node, tensors, {})
-        for value in node.inputs:
+        given = tensors
+        if node.op.name in _TAKE_ONLY_A_TYPE:
+            given = {x: torch.empty(node.outputs[0].shape, dtype=x.dtype) for x in node.inputs}
+        tensors |= run_node(node, given, {})
+        for value in _read(node):
             if last_reader[value] is node and value not in wanted:
                 tensors.pop(value, None)
     return {value: tensors[value] for value in wanted}
