@@ -15,6 +15,9 @@
 {% if cosine %}
 {% set turned = ["q", "k"] %}
 {% include "include/rotation.glsl" %}
+{% for name, epsilon in epsilons %}
+#define {{ name | upper }}_EPSILON {{ "%.9e" % epsilon }}
+{% endfor %}
 {% endif %}
 
 #define CLUSTERS (THREADS / CLUSTER_SIZE)
@@ -30,38 +33,52 @@ mat2x4 queries[TILE_ROWS], sums[TILE_ROWS];
 float peaks[TILE_ROWS], totals[TILE_ROWS];
 
 // Halves stay packed until they are used. That saves registers, and nothing waits for them sooner.
-{% set held, load, unpack = ("uvec4", "load_halves", "unpack_eight") if halves else ("mat2x4", "load2x4", "") %}
-{{ held }} own_keys[4], own_values[4];
-{% for name in (["q", "k"] if k else ["q"]) %}
-
-mat2x4 new_{{ name }}(int b, int head) {
-  mat2x4 plain = WITHIN(D) ? {{ name }}_load2x4(b, 0, head, OWN) : mat2x4(0.0);
-{% if cosine %}
-  mat2x4 result = mat2x4(0.0);
-  if (WITHIN(D)) result[0] = turned_{{ name }}(b, 0, head, OWN, 0);
-  if (WITHIN(D) && (D % 8 == 0 || OWN + 4 < D)) result[1] = turned_{{ name }}(b, 0, head, OWN + 4, 0);
-{% for normed, epsilon in epsilons if normed == name %}
-  result *= inversesqrt(cluster_sum(vec4(dot8(plain, plain))).x / float(D) + {{ "%.9e" % epsilon }});
-{% endfor %}
-  return result;
+{% if halves %}
+#define Held uvec4
+#define HELD_KEY keys_load_halves
+#define HELD_VALUE values_load_halves
+#define UNPACKED(held) unpack_eight(held)
 {% else %}
-  return plain;
+#define Held mat2x4
+#define HELD_KEY keys_load2x4
+#define HELD_VALUE values_load2x4
+#define UNPACKED(held) held
 {% endif %}
+Held own_keys[4], own_values[4];
+
+// A thread's eight elements of a head, rotated by the function `turned`.
+#define TURNED(turned, b, head) mat2x4( \
+    WITHIN(D) ? turned(b, 0, head, OWN, 0) : vec4(0.0), \
+    WITHIN(D) && (D % 8 == 0 || OWN + 4 < D) ? turned(b, 0, head, OWN + 4, 0) : vec4(0.0))
+
+// The rotation has applied an RMS norm's weight, and this is the rest of that norm.
+float norm_factor(mat2x4 plain, float epsilon) {
+  return inversesqrt(cluster_sum(vec4(dot8(plain, plain))).x / float(D) + epsilon);
 }
-{% endfor %}
+
+mat2x4 new_q(int b, int head) {
+  mat2x4 plain = WITHIN(D) ? q_load2x4(b, 0, head, OWN) : mat2x4(0.0), result = plain;
+#if HAS_COSINE
+  result = TURNED(turned_q, b, head);
+#endif
+#ifdef Q_EPSILON
+  result *= norm_factor(plain, Q_EPSILON);
+#endif
+  return result;
+}
 
 // A cluster takes four keys in each pass. Those past the end get no weight and no value.
 void fetch(int b, int key_head, int start) {
   {{ gpu_unroll }} for (int i = 0; i < 4; i++) {
     int wanted = start + i * CLUSTERS + CLUSTER_ID, key = min(wanted, CACHED_KEYS - 1);
-    own_keys[i] = WITHIN(D) ? keys_{{ load }}(b, key, key_head, OWN) : {{ held }}(0);
-    own_values[i] = WITHIN(DV) && key == wanted ? values_{{ load }}(b, key, key_head, OWN) : {{ held }}(0);
+    own_keys[i] = WITHIN(D) ? HELD_KEY(b, key, key_head, OWN) : Held(0);
+    own_values[i] = WITHIN(DV) && key == wanted ? HELD_VALUE(b, key, key_head, OWN) : Held(0);
   }
 }
 
 void add_keys(int b, int head, int row, int start) {
   vec4 scores;
-  [[unroll]] for (int i = 0; i < 4; i++) scores[i] = dot8(queries[row], {{ unpack }}(own_keys[i]));
+  [[unroll]] for (int i = 0; i < 4; i++) scores[i] = dot8(queries[row], UNPACKED(own_keys[i]));
   scores = cluster_sum(scores);
   [[unroll]] for (int i = 0; i < 4; i++) {
     int key = start + i * CLUSTERS + CLUSTER_ID;
@@ -72,16 +89,30 @@ void add_keys(int b, int head, int row, int start) {
   peaks[row] = peak;
   totals[row] = totals[row] * shrink + sum4(weights);
   sums[row] *= shrink;
-  [[unroll]] for (int i = 0; i < 4; i++) sums[row] += weights[i] * {{ unpack }}(own_values[i]);
+  [[unroll]] for (int i = 0; i < 4; i++) sums[row] += weights[i] * UNPACKED(own_values[i]);
 }
 {% if k %}
+
+// The new key and value are rounded as their caches will hold them.
+#define AS_KEY(four) {{ roundings[0] }}(four)
+#define AS_VALUE(four) {{ roundings[1] }}(four)
+
+mat2x4 new_k(int b, int head) {
+  mat2x4 plain = WITHIN(D) ? k_load2x4(b, 0, head, OWN) : mat2x4(0.0), result = plain;
+#if HAS_COSINE
+  result = TURNED(turned_k, b, head);
+#endif
+#ifdef K_EPSILON
+  result *= norm_factor(plain, K_EPSILON);
+#endif
+  return result;
+}
 
 void add_new_key(int b, int first_head) {
   int key_head = first_head / SHARING;
   mat2x4 key = new_k(b, key_head), value = WITHIN(DV) ? v_load2x4(b, 0, key_head, OWN) : mat2x4(0.0);
-{% for name, rounding in [("key", roundings[0]), ("value", roundings[1])] if rounding %}
-  {{ name }} = mat2x4({{ rounding }}({{ name }}[0]), {{ rounding }}({{ name }}[1]));  // as its cache holds it
-{% endfor %}
+  key = mat2x4(AS_KEY(key[0]), AS_KEY(key[1]));
+  value = mat2x4(AS_VALUE(value[0]), AS_VALUE(value[1]));
   [[unroll]] for (int row = 0; row < TILE_ROWS; row++) {
     float own_score = SCALE * cluster_sum(vec4(dot8(queries[row], key))).x;
     // No `continue` here or below: threads that take one need not rejoin the next cluster_sum.

@@ -3,27 +3,10 @@
 // x: [N, *space, C]; w: [*kernel, C]; out: [N * output space, C], where a place is (n, p...). Each
 // filter sees one channel, so there is no matrix to speak of: a thread sums the windows of four
 // channels, RUN taps at a time. An int8 x has a ZERO_POINT, and its sums are integers.
-{% set axes = range(stride | length) %}
+{% set axes = range(space | length) %}
 {% macro each(name) %}{% for a in axes %}{{ name }}{{ a }}, {% endfor %}{% endmacro %}
-{% include "include/own_texel.glsl" %}
 
-{{ out.type }} finish(int place, int c, {{ x.type }} product0) {
-{% for binding in bindings if binding.name in operands %}
-  {{ binding.type }} {{ binding.name }} = {{ binding.name }}_load(place, c);
-{% endfor %}
-  {{ out.type }} result;
-  {{ epilogue | indent(2) }}
-  return result;
-}
-
-void main() {
-  int place = own_texel().x, c = own_texel().y, n = place;
-  if (place >= OUT_ROWS) return;
-{% for a in axes | reverse %}
-  int p{{ a }} = n - divide(n, {{ space[a] }}) * {{ space[a] }};
-  n = divide(n, {{ space[a] }});
-{% endfor %}
-
+{{ x.type4 }} sum_at(int n, {{ each("int p") }}int c) {
   {{ x.type4 }} sums = {{ x.type4 }}(0);
 {% for a in axes %}
   [[dont_unroll]] for (int k{{ a }} = 0; k{{ a }} < {{ w.shape[a] }}; k{{ a }} += {{ "RUN" if loop.last else 1 }})
@@ -44,8 +27,7 @@ void main() {
     load_fence();
     [[unroll]] for (int i = 0; i < RUN; i++) sums += mix({{ x.type4 }}(0), values[i] - ZERO_POINT, bvec4(inside[i])) * weights[i];
   }
-
-  {{ out.type4 }} results;
-  [[unroll]] for (int i = 0; i < 4; i++) results[i] = finish(place, min(c + i, OUT_COLUMNS - 1), sums[i]);
-  out_store4(place, c, results);
+  return sums;
 }
+
+{% include "include/places.glsl" %}

@@ -11,8 +11,18 @@
 {% include "include/cluster.glsl" %}
 {% include "include/epilogue.glsl" %}
 
+#define Result4 {{ out.type4 }}
 #define PRODUCTS (PARTS * COLUMNS)
 #define SUM(i) sums[(i) / 4][(i) % 4]
+
+// The i'th four elements of the chunk of x that starts at k, and of the norm's weight.
+{% if CHUNK == 4 %}
+#define INPUT4(batch, m, k, i) input4(batch, m, k)
+#define NORM_WEIGHT4(k, i) norm_weight_load4(k)
+{% else %}
+#define INPUT4(batch, m, k, i) x_load2x4(batch, m, k + i / 2 * 8)[i % 2]
+#define NORM_WEIGHT4(k, i) norm_weight_load2x4(k + i / 2 * 8)[i % 2]
+{% endif %}
 
 // A chunk of weights stays packed, in one register for each 32 bits, until it is used.
 {% if CHUNK == 4 %}
@@ -44,12 +54,15 @@ float chunk_product(Chunk chunk, vec4 inputs[2]) { return dot8(mat2x4(inputs[0],
 
 void main() {
   int first = (GROUP.x * (THREADS / CLUSTER_SIZE) + CLUSTER_ID) * COLUMNS, m = GROUP.y, batch = GROUP.z;
-  if (m >= M || batch >= {{ out.shape[0] }}) return;
+  if (m >= M || batch >= B) return;
 
   Number4 sums[PRODUCTS / 4 + 1];  // after the products comes the sum of x's squares
   [[unroll]] for (int i = 0; i <= PRODUCTS / 4; i++) sums[i] = Number4(0);
 
-  {{ gpu_unroll ~ " " if K is integer and K <= 8 * CHUNK * CLUSTER_SIZE else "" }}for (int start = 0; start < K; start += CHUNK * CLUSTER_SIZE) {
+#if FEW_PASSES
+  {{ gpu_unroll }}
+#endif
+  for (int start = 0; start < K; start += CHUNK * CLUSTER_SIZE) {
     // With no branch among them, all the loads can start at once. So a thread past the end reads
     // the first chunk again, and takes zeros instead. Clusters past the last column repeat it.
     int k = start + CHUNK * THREAD_IN_CLUSTER;
@@ -62,12 +75,12 @@ void main() {
     }
     Number4 inputs[CHUNK / 4];
     [[unroll]] for (int i = 0; i < CHUNK / 4; i++) {
-      inputs[i] = mix(Number4(0), {{ "input4(batch, m, k)" if CHUNK == 4 else "x_load2x4(batch, m, k + i / 2 * 8)[i % 2]" }}, bvec4(inside));
+      inputs[i] = mix(Number4(0), INPUT4(batch, m, k, i), bvec4(inside));
 #ifdef EPSILON
       SUM(PRODUCTS) += dot(inputs[i], inputs[i]);
 #endif
 #if HAS_NORM_WEIGHT
-      inputs[i] *= {{ "norm_weight_load4(k)" if CHUNK == 4 else "norm_weight_load2x4(k + i / 2 * 8)[i % 2]" }};
+      inputs[i] *= NORM_WEIGHT4(k, i);
 #endif
     }
 {% if scales %}
@@ -85,10 +98,11 @@ void main() {
 #endif
   if (THREAD_IN_CLUSTER != 0 || first >= N) return;
 
-  {{ out.type4 }} results = {{ out.type4 }}(0);
+  Result4 results = Result4(0);
   [[unroll]] for (int i = 0; i < COLUMNS; i++) {
     int n = min(first + i, N - 1);
-    results[i % 4] = finish(batch, m, n{% for part in range(PARTS) %}, scale * SUM({{ part }} * COLUMNS + i){% endfor %});
+#define PRODUCT(part) scale * SUM(part * COLUMNS + i)
+    results[i % 4] = finish(batch, m, n, EACH_PART(PRODUCT));
 {% if COLUMNS < 4 %}
     if (first + i < N) out_store(batch, m, n, results[i]);
 {% else %}

@@ -13,11 +13,11 @@
 #define ACROSS (TILE_N / 2 / FRAGMENT_N)
 #define WORDS (TILE_K / 8)  // of eight halves
 #define PITCH (WORDS + 1)   // the spare one spreads rows over the memory banks
-#define LOADS ((TILE_M * WORDS + THREADS - 1) / THREADS)  // for each operand: the tile is square
+#define LOADS(rows) ((rows * WORDS + THREADS - 1) / THREADS)
 
 shared uvec4 x_tile[TILE_M * PITCH], w_tile[TILE_N * PITCH];
 shared vec4 results[4 * FRAGMENT_M * FRAGMENT_N / 4];
-uvec4 next_x[LOADS], next_w[LOADS];
+uvec4 next_x[LOADS(TILE_M)], next_w[LOADS(TILE_N)];
 
 int row_of(int load) { return (THREAD + load * THREADS) / WORDS; }
 
@@ -25,8 +25,10 @@ int row_of(int load) { return (THREAD + load * THREADS) / WORDS; }
 void fetch(int start) {
   int k = start + 8 * (THREAD % WORDS);
   bool inside = K % TILE_K == 0 || k < K;
-  {{ gpu_unroll }} for (int i = 0; i < LOADS; i++) {
+  {{ gpu_unroll }} for (int i = 0; i < LOADS(TILE_M); i++) {
     next_x[i] = inside ? x_load_halves(GROUP.z, min(GROUP.x * TILE_M + row_of(i), M - 1), k) : uvec4(0);
+  }
+  {{ gpu_unroll }} for (int i = 0; i < LOADS(TILE_N); i++) {
     next_w[i] = inside ? fetch_weights(GROUP.z, min(GROUP.y * TILE_N + row_of(i), N - 1), k) : uvec4(0);
   }
 }
@@ -41,10 +43,11 @@ void main() {
 
   if (K > 0) fetch(0);
   for (int start = 0; start < K; start += TILE_K) {
-    {{ gpu_unroll }} for (int i = 0; i < LOADS; i++) {
-      if (TILE_M * WORDS % THREADS != 0 && row_of(i) >= TILE_M) break;
-      x_tile[row_of(i) * PITCH + THREAD % WORDS] = next_x[i];
-      w_tile[row_of(i) * PITCH + THREAD % WORDS] = as_halves(next_w[i]);
+    {{ gpu_unroll }} for (int i = 0; i < LOADS(TILE_M); i++) {
+      if (TILE_M * WORDS % THREADS == 0 || row_of(i) < TILE_M) x_tile[row_of(i) * PITCH + THREAD % WORDS] = next_x[i];
+    }
+    {{ gpu_unroll }} for (int i = 0; i < LOADS(TILE_N); i++) {
+      if (TILE_N * WORDS % THREADS == 0 || row_of(i) < TILE_N) w_tile[row_of(i) * PITCH + THREAD % WORDS] = as_halves(next_w[i]);
     }
     barrier();
     if (start + TILE_K < K) fetch(start + TILE_K);  // it arrives while this tile is summed

@@ -1,34 +1,48 @@
-// out[row, i] = (x[row, i] - mean) / sqrt(variance + EPSILON) * weight[row, i] + bias[row, i]
+// out[0, row, i] = finish((x[row, i] - mean) / sqrt(variance + EPSILON))
 //
-// x, weight, bias, out: [ROWS, LENGTH]; mean, scale: [ROWS]. The statistics are the row's own. A
-// row is a token in a layer norm and a group of channels in a group norm; weight and bias arrive
-// broadcast to suit. A cluster of threads shares a row.
-{% include "include/cluster.glsl" %}
+// x: [ROWS, LENGTH]; out: [1, ROWS, LENGTH]; mean, scale: [ROWS]. The statistics are the row's own.
+// A row is a token in a layer norm and a group of channels in a group norm. `finish` applies the
+// weight, the bias and any ops that were merged in.
+#define M ROWS
+#define N LENGTH
+{% set PARTS, store_four = 1, true %}
+{% include "include/moments.glsl" %}
+{% include "include/epilogue.glsl" %}
+#if HAS_PARTIAL
+
+// The whole row's, from those that moments.glsl found for its partitions.
+Moments joined_moments() {
+  int row = OWN_ROW, end = row < ROWS ? PARTITIONS : 0;
+  float total = 0.0, squares = 0.0;
+  for (int i = THREAD_IN_CLUSTER; i < end; i += CLUSTER_SIZE) {
+    vec4 part = partial_load4(row, i, 0);
+    total += part.x * part.y;
+  }
+  float mean = cluster_sum(total) / float(LENGTH);
+  for (int i = THREAD_IN_CLUSTER; i < end; i += CLUSTER_SIZE) {
+    vec4 part = partial_load4(row, i, 0);
+    if (part.x > 0.0) squares += part.z + part.x * (part.y - mean) * (part.y - mean);
+  }
+  return Moments(float(LENGTH), mean, cluster_sum(squares));
+}
+#endif
 
 void main() {
-  int row = GROUP.x * (THREADS / CLUSTER_SIZE) + CLUSTER_ID;
-  int end = row < ROWS ? LENGTH : 0;
-
-  float total = 0.0;
-  for (int i = 4 * THREAD_IN_CLUSTER; i < end; i += 4 * CLUSTER_SIZE) total += sum4(x_load4(row, i));
-  float mean = cluster_sum(total) / float(max(LENGTH, 1));
-
-  // A second pass keeps the digits that mean(x^2) - mean(x)^2 loses when the mean is large.
-  float squares = 0.0;
-  for (int i = 4 * THREAD_IN_CLUSTER; i < end; i += 4 * CLUSTER_SIZE) {
-    vec4 distances = mix(vec4(0.0), x_load4(row, i) - mean, lessThan(i + ivec4(0, 1, 2, 3), ivec4(end)));
-    squares += dot(distances, distances);
+#if HAS_PARTIAL
+  Moments whole = joined_moments();
+#else
+  Moments whole = own_moments();
+#endif
+  int row = OWN_ROW, end = OWN_END;
+  float scale = inversesqrt(whole.squares / whole.count + EPSILON);
+  for (int i = OWN_BEGIN + 4 * THREAD_IN_CLUSTER; i < end; i += 4 * CLUSTER_SIZE) {
+    finish4(0, row, i, (x_load4(row, i) - whole.mean) * scale);
   }
-  float scale = inversesqrt(cluster_sum(squares) / float(LENGTH) + EPSILON);
-
-  for (int i = 4 * THREAD_IN_CLUSTER; i < end; i += 4 * CLUSTER_SIZE) {
-    vec4 normed = (x_load4(row, i) - mean) * scale;
-    out_store4(row, i, normed{{ " * weight_load4(row, i)" if weight else "" }}{{ " + bias_load4(row, i)" if bias else "" }});
-  }
+  if (THREAD_IN_CLUSTER != 0 || row >= ROWS || OWN_BEGIN > 0) return;
 #if HAS_MEAN
-  if (THREAD_IN_CLUSTER == 0 && row < ROWS) mean_store(row, mean);
+  mean_store(row, whole.mean);
 #endif
 #if HAS_SCALE
-  if (THREAD_IN_CLUSTER == 0 && row < ROWS) scale_store(row, scale);
+  scale_store(row, scale);
 #endif
 }

@@ -27,7 +27,7 @@ from ..base.sizes import Shape
 from . import glsl
 from .formats import Format
 from .glsl import literal
-from .views import Lanes, View, lanes, lies_in_runs
+from .views import Inside, Lanes, View, lanes, lies_in_runs
 
 Descriptor = Literal["buffer", "image", "sampler", "uniform"]
 LOADS = frozenset({"load", "load4", "load2x4", "load_halves"})
@@ -49,11 +49,14 @@ class Binding:
     """Whether a texture is read through a sampler, as in ET-VK. That is a little faster."""
     checked: bool = False
     """Whether its accessors guard every index."""
+    inside: Inside = ()
 
     @classmethod
     def of(cls, name: str, view: View, written: bool, sampled: bool = False) -> Binding:
         sampled = sampled and view.format.is_texture and not written
-        return cls(name, view.format, view.shape, view.address, written, sampled)
+        return cls(
+            name, view.format, view.shape, view.address, written, sampled, inside=view.inside
+        )
 
     @property
     def type(self) -> str:
@@ -127,6 +130,10 @@ class _Accessors:
                 outside += f" || ({self.index[-1]} & 3) != 0"
             escape = "{ fault(); return; }" if value else f"return {result}(0);"
             lines = [f"if ({outside}) {escape}", *lines]
+        if self.binding.inside and suffix.startswith("load"):
+            limits = (map(literal, pair) for pair in self.binding.inside)
+            outside = " || ".join(f"uint({at}) >= uint({length})" for at, length in limits)
+            lines = [f"if ({outside}) return {result}(0);", *lines]
         code = "".join(f"  {line}\n" for line in lines)
         return f"{result} {self.name}_{suffix}({parameters}) {{\n{code}}}\n"
 

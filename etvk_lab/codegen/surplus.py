@@ -65,4 +65,4 @@ def folded(view: View, extent: int) -> View:
 def unfolded(view: View, copy: View) -> View:
     """A view of a buffer, over a copy of what `folded` gave."""
     index = split_index(view.address[0], copy.shape)
-    return View(view.shape, copy.at(*index), copy.tensor)
+    return View(view.shape, copy.at(*index), copy.tensor, inside=view.inside)

@@ -83,7 +83,7 @@ def each_broadcast(
     each_texel(build, body, reads, arrange(out), report, threads, patch)
 
 
-def _packed_axis(view: View) -> int | None:
+def packed_axis(view: View) -> int | None:
     """The view's axis along which neighbours share a texel, or are adjacent in a buffer."""
     if view.format.is_texture:
         packed = sizes.symbols_in(view.address[view.format.packed_axis])
@@ -97,12 +97,12 @@ def _packed_axis(view: View) -> int | None:
 
 def _transposed_axis(out: View, operands: Iterable[View]) -> int | None:
     """The packed axis of an operand that is read across its packing, if there is one."""
-    along = _packed_axis(out)
+    along = packed_axis(out)
     if along is None:
         return None
     column = sizes.symbols_in(indices(out.shape)[along])
     varying = (view for view in operands if column & sizes.symbols_in(*view.address))
-    return next((axis for axis in map(_packed_axis, varying) if axis not in (None, along)), None)
+    return next((axis for axis in map(packed_axis, varying) if axis not in (None, along)), None)
 
 
 def _texel_order(out: View, down: int | None = None) -> Callable[[Any], Any]:
@@ -110,7 +110,7 @@ def _texel_order(out: View, down: int | None = None) -> Callable[[Any], Any]:
 
     Successive rows step along the axis `down`.
     """
-    along = _packed_axis(out)
+    along = packed_axis(out)
     if along is None and (out.format.is_texture or not out.rank):
         return lambda view: view.reshape(out.numel, 1)
     last = [axis for axis in (down, out.rank - 1 if along is None else along) if axis is not None]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import sympy
@@ -21,6 +21,8 @@ from .formats import Format
 
 Role = Literal["weight", "state", "input", "activation", "scratch"]
 Lanes = Literal["texel", "shared", "same", "apart"]
+Inside = tuple[tuple[Size, Size], ...]
+"""Positions, each with a length. An element is zero, and is not read, unless each is within it."""
 
 
 class Index(sizes.Bounded):
@@ -78,6 +80,7 @@ def _reshaped_index(old: Shape, new: Shape) -> Shape:
 class IndexMap:
     shape: Shape
     address: Shape
+    inside: Inside = field(default=(), kw_only=True)
 
     @property
     def rank(self) -> int:
@@ -93,7 +96,11 @@ class IndexMap:
     def remap(self, shape: Sequence[Size], source: Callable[..., Sequence[Size]]) -> Self:
         """A view of `shape` whose element [i, j, ...] is this one's `source(i, j, ...)`."""
         shape = tuple(map(sizes.simplify, shape))
-        return replace(self, shape=shape, address=self.at(*source(*indices(shape))))
+        index = tuple(source(*indices(shape)))
+        if shape == self.shape and index == indices(shape):
+            return self
+        inside = tuple((_compose(self.shape, (at,), index)[0], end) for at, end in self.inside)
+        return replace(self, shape=shape, address=self.at(*index), inside=inside)
 
     def reshape(self, *shape: Size) -> Self:
         new = tuple(map(sizes.simplify, shape))
@@ -126,6 +133,14 @@ class IndexMap:
             (*self.shape[:axis], length, *self.shape[axis + 1 :]),
             lambda *index: (*index[:axis], start + step * index[axis], *index[axis + 1 :]),
         )
+
+    def with_border(self, axis: int, before: int, length: Size) -> Self:
+        """With zeros round an axis, to be read only. A vector must never straddle their edge."""
+        view = self.narrow(axis, -before, length)
+        if before <= 0 and sizes.decided(length - before <= self.shape[axis]):
+            return view
+        position = indices(view.shape)[axis] - before
+        return replace(view, inside=(*view.inside, (position, self.shape[axis])))
 
     def rows(self) -> Self:
         """As a matrix: every axis but the last becomes one."""
@@ -174,12 +189,13 @@ class View(IndexMap):
     @property
     def strided(self) -> tuple[Size, Shape] | None:
         """The offset and strides of a view of a buffer, if it has any."""
-        return None if self.format.is_texture else linear_terms(self.address[0], self.shape)
+        plain = not (self.format.is_texture or self.inside)
+        return linear_terms(self.address[0], self.shape) if plain else None
 
     def moved_to(self, twin: Tensor) -> View:
         """This view of a texture, over another tensor of the texture's shape."""
         index = self.address[4 - len(twin.format.shape) :]
-        return View(self.shape, _address(twin.format, index), twin)
+        return replace(self, address=_address(twin.format, index), tensor=twin)
 
     def in_buffer(self) -> View:
         """The view as it would be if its texture were a plain buffer, as on the host."""
@@ -201,6 +217,19 @@ def linear_terms(address: Size, shape: Shape) -> tuple[Size, Shape] | None:
     return sizes.substitute(address, dict.fromkeys(index, 0)), strides
 
 
+def _steps(shape: Shape, address: Shape, length: int) -> tuple[Shape, list[list[Size]]]:
+    """The address of any run of neighbours on the last axis, and how far the others lie from it."""
+    outer = indices(shape)[:-1]
+    run = Index("run", max(sizes.largest(shape[-1]) - 1, 0) // length, 0)
+    first = _compose(shape, address, (*outer, length * run))
+    terms = [linear_terms(part, shape) for part in address]
+    strides = [part[1][-1] for part in terms if part]
+    if len(strides) == len(address):  # most views, for which this is far quicker
+        return first, [[lane * stride for stride in strides] for lane in range(1, length)]
+    others = (_compose(shape, address, (*outer, length * run + lane)) for lane in range(1, length))
+    return first, [[sizes.expand(a - b) for a, b in zip(at, first, strict=True)] for at in others]
+
+
 @functools.lru_cache(maxsize=8192)
 def lanes(form: Format, shape: Shape, address: Shape) -> Lanes:
     """Where four neighbours on a view's last axis lie, starting from a multiple of 4.
@@ -210,12 +239,9 @@ def lanes(form: Format, shape: Shape, address: Shape) -> Lanes:
     """
     if not shape:
         return "apart"
-    *outer, last = indices(shape)
     packed = form.packed_axis if form.is_texture else 0
-    quad = Index("quad", max(sizes.largest(shape[-1]) - 1, 0) // 4, 0)
-    first, *others = (_compose(shape, address, (*outer, 4 * quad + lane)) for lane in range(4))
-    if last != 0:
-        steps = [[sizes.expand(a - b) for a, b in zip(at, first, strict=True)] for at in others]
+    first, steps = _steps(shape, address, 4)
+    if indices(shape)[-1] != 0:
         if not any(step != 0 for row in steps for step in row):
             return "same"
         for lane, row in enumerate(steps, 1):
@@ -233,7 +259,5 @@ def lies_in_runs(form: Format, shape: Shape, address: Shape, length: int) -> boo
     """Whether each `length` neighbours on the last axis are adjacent and aligned, in one buffer."""
     if form.is_texture or form.page_elements or not sizes.divisible(shape[-1], length):
         return False
-    runs = IndexMap(shape, address).reshape(*shape[:-1], sizes.divide(shape[-1], length), length)
-    *outer, within = indices(runs.shape)
-    (start,) = runs.at(*outer, 0)
-    return sizes.expand(runs.address[0] - start - within) == 0 and sizes.divisible(start, length)
+    start, steps = _steps(shape, address, length)
+    return steps == [[lane] for lane in range(1, length)] and sizes.divisible(start[0], length)

@@ -20,6 +20,7 @@ from ..graph.nodes import Node, Value, map_arguments, with_sizes
 from ..ops.scalars import on_host
 from .images import images
 from .partition import Partition, pinned
+from .rules.concatenation import concatenated_parts
 from .rules.static_int8 import int8_images
 
 
@@ -74,6 +75,8 @@ class _Lowering:
         self.build.replacements = partition.replacements
         self.pinned = pinned(self.graph, self.options)
         self.images, self.int8_images = images(self.graph.nodes), int8_images(self.graph.nodes)
+        self.parts = concatenated_parts(self.graph)
+        self.places: dict[Value, View] = {}
         self.segments = [Segment()]
         self.views: dict[Value, View] = {}
         self.results: dict[tuple[str, Value], tuple[View, Dispatch | None]] = {}
@@ -128,7 +131,7 @@ class _Lowering:
             packing = "channels"  # then a word holds four of the bytes that a convolution sums
         stays_on_device = storage == "texture" or value not in self.graph.outputs
         if packing == "auto" and value in self.images and stays_on_device and not own:
-            packing = "channels"  # then a convolution reads and writes rows of channels
+            packing = self.images[value]  # then a convolution reads and writes rows of channels
         packing = INT8_PACKINGS.get(packing, packing)
         # Buffers are the faster on desktop GPUs, and have the fewest limits.
         return Layout(
@@ -156,6 +159,24 @@ class _Lowering:
         if tensor.persistent and value.data is not None:
             tensor.data = lambda: value.data  # type: ignore[return-value,assignment]
         return tensor
+
+    def _place(self, value: Value) -> View:
+        """Where a node's result is to be written."""
+        if value not in self.places:
+            within = self._in_concatenation(value) if value in self.parts else None
+            self.places[value] = within or self._tensor(value, "activation").view()
+        return self.places[value]
+
+    def _in_concatenation(self, value: Value) -> View | None:
+        """The slice of a later result that the value is to become, if that can serve as it is."""
+        whole, dim, start = self.parts[value]
+        layout, wide = self._layout(value), self.partition.wide
+        alike = layout == self._layout(whole) and (value in wide) == (whole in wide)
+        free = self._has_no_set_layout(value) and self._has_no_set_layout(whole)
+        if not (alike and free) or layout.pad or layout.storage != "buffer":
+            return None
+        view = self._place(whole).narrow(dim, start, value.shape[dim])
+        return view if _has_whole_vectors(view) else None
 
     def _view(self, value: Value) -> View:
         if value not in self.views:
@@ -209,7 +230,7 @@ class _Lowering:
             if position in node.op.optional_outputs and value not in self.read:
                 targets.append(None)
                 continue
-            final = finals[value] = self._tensor(value, "activation").view()
+            final = finals[value] = self._place(value)
             layout = _needed(
                 final, features.output_storage, features.output_packing, self.options.pad
             )
@@ -268,6 +289,11 @@ class _Lowering:
             if not whole or final.format.is_texture or result.format.is_texture:
                 return False
         return bool(result.in_buffer().strided)
+
+
+def _has_whole_vectors(view: View) -> bool:
+    rows = view.move_last(max(view.format.packed_axis, -view.rank))
+    return has_aligned_rows(rows, 8) and sizes.divisible(rows.shape[-1], 8)
 
 
 def _nearest(

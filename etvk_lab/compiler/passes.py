@@ -15,6 +15,7 @@ from .rules import (
     batch_norm,
     chains,
     cleanup,
+    concatenation,
     decomposed,
     epilogues,
     exported,
@@ -111,6 +112,12 @@ def all_rules() -> list[Rule]:
         _builtin(linears.sibling_linears),
         # linear(rms_norm(x), w) -> [linear(rms_norm(x), w)]
         _builtin(linears.norm_into_linear),
+        #
+        # 5. Spare copies.
+        # cat(a, b), cat(a, b, c) -> cat(cat(a, b), c)
+        _builtin(concatenation.extend_concatenations),
+        # cat(f(x), g(x)) -> f and g write into slices of the result
+        _builtin(concatenation.concatenate_in_place),
     ]
 
 

@@ -13,7 +13,7 @@ from ..base.options import Layout
 from ..base.sizes import Size
 from ..codegen import mirrors
 from ..codegen.builder import Builder, has_aligned_rows
-from ..codegen.views import View, lanes
+from ..codegen.views import Tensor, View, lanes
 
 _DRIVER_SHARED_BYTES = 8192  # what a driver keeps for itself, in a shader with workgroup matrices
 
@@ -26,12 +26,22 @@ def aligned(build: Builder, view: View, multiple: int) -> View:
     return mirrored or build.converted(view, Layout("buffer", "width", {-1: multiple}))
 
 
+def is_gathered(view: View) -> bool:
+    """Whether its rows, along axis 1, overlap or are not evenly spaced, as an image's patches."""
+    strided = view.strided
+    return not strided or not (view.shape[1] == 1 or sizes.decided(strided[1][1] >= view.shape[-1]))
+
+
 def as_matrices(build: Builder, view: View) -> View:
-    """`aligned` for workgroup matrices, whose rows, along axis 1, must also not overlap."""
+    """`aligned` for workgroup matrices, whose rows must also not overlap."""
     rows = aligned(build, view, 8)
-    assert rows.strided
-    apart = rows.shape[1] == 1 or sizes.decided(rows.strided[1][1] >= view.shape[-1])
-    return rows if apart else build.converted(view, Layout("buffer", "width", {-1: 8}))
+    return build.converted(view, Layout("buffer", "width", {-1: 8})) if is_gathered(rows) else rows
+
+
+def from_mirror(build: Builder, view: View) -> View:
+    """The view over its texture's mirror, if that has one already."""
+    mirror = build.mirrors.get(view.tensor)
+    return view.moved_to(mirror) if mirror else view
 
 
 def fits_matrices(build: Builder, *shapes: Sequence[Size]) -> bool:
@@ -51,18 +61,23 @@ def in_rows(build: Builder, constant: View) -> View:
     return build.converted(constant, Layout("texture", "width"))
 
 
+def _new_mirror(build: Builder, texture: Tensor, multiple: int) -> Tensor:
+    form = texture.format
+    layout = Layout("buffer", form.packing, {form.packed_axis: multiple})
+    name, exact = f"{texture.name}.mirror", form.stored == torch.float32
+    return build.tensor(name, form.shape, form.dtype, "scratch", layout, exact, mirrors.NOTE)
+
+
 def _mirrored(build: Builder, view: View, multiple: int) -> View | None:
     """A view of a texture, over its mirror, if it can have one with aligned rows."""
-    texture, form = view.tensor, view.format
+    texture = view.tensor
     mirror = build.mirrors.get(texture)
     if mirror is None:
         # What the host wrote, or an earlier call, would be missing from a mirror.
         writers = build.writers.get(texture, [])
         if len(writers) != 1 or texture.persistent or texture in build.overwritten:
             return None
-        layout = Layout("buffer", form.packing, {form.packed_axis: multiple})
-        name, exact = f"{texture.name}.mirror", form.stored == torch.float32
-        mirror = build.tensor(name, form.shape, form.dtype, "scratch", layout, exact, mirrors.NOTE)
+        mirror = _new_mirror(build, texture, multiple)
     moved = view.moved_to(mirror)
     if not has_aligned_rows(moved, multiple):
         return None
@@ -78,6 +93,14 @@ def aligned_output(build: Builder, view: View, multiple: int) -> Iterator[View]:
     if has_aligned_rows(view, multiple):
         yield view
         return
+    if view.format.is_texture and view.numel == sizes.product(view.format.shape):
+        # What is converted from stays as the mirror, so the next product need not wait for that.
+        mirror = _new_mirror(build, view.tensor, multiple)
+        if has_aligned_rows(target := view.moved_to(mirror), multiple):
+            yield target
+            build.convert(view.tensor.view(), mirror.view())
+            build.mirrors[view.tensor] = mirror
+            return
     layout = Layout("buffer", "width", {-1: multiple})
     exact = view.format.stored == torch.float32
     target = build.scratch("result", view.shape, view.dtype, layout=layout, exact=exact)

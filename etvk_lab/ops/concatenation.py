@@ -48,18 +48,22 @@ def assemble(build: Builder, out: View, pieces: Sequence[Piece], fill: Any = 0) 
 
 
 def _cat(build: Builder, out: View, tensors: Sequence[View], dim: int) -> None:
-    parts = [part for part in tensors if part.numel != 0]
-    done, most = 0, min(_MAX_PIECES, build.device.bindings - 1)
-    for first in range(0, len(parts), most):
-        pieces, length = [], 0
-        for part in parts[first : first + most]:
-            pieces.append(Piece(part, {dim: length}))
-            length += part.shape[dim]
-        assemble(build, out.narrow(dim, done, length), pieces)
-        done += length
+    most, done = min(_MAX_PIECES, build.device.bindings - 1), 0
+    runs: list[list[tuple[View, Size]]] = [[]]  # neighbouring parts, which one dispatch copies
+    for part in (part for part in tensors if part.numel != 0):
+        in_place = part == out.narrow(dim, done, part.shape[dim])
+        if in_place or len(runs[-1]) == most:
+            runs.append([])
+        if not in_place:
+            runs[-1].append((part, done))
+        done += part.shape[dim]
+    for run in filter(None, runs):
+        first, length = run[0][1], sum(part.shape[dim] for part, _ in run)
+        pieces = [Piece(part, {dim: start - first}) for part, start in run]
+        assemble(build, out.narrow(dim, first, length), pieces)
 
 
-register(
+CAT = register(
     "aten.cat",
     features=ANY_TENSOR,
     aliases=["aten.concat", "aten.concatenate"],

@@ -11,12 +11,12 @@ from ..base import sizes
 from ..base.options import Layout
 from ..base.sizes import Shape, Size
 from ..codegen import glsl
-from ..codegen.bodies import shader_file
+from ..codegen.bodies import ShaderFile, shader_file
 from ..codegen.builder import Builder, is_constant
 from ..codegen.dispatch import Report
 from ..codegen.thread_order import each_element, each_texel
 from ..codegen.views import View, lanes
-from .aligned_operands import in_rows
+from .aligned_operands import aligned, in_rows
 from .cases import Case, tensor, weight
 from .epilogues import NO_EPILOGUE, Epilogue
 from .matmul import contract, row_sums
@@ -82,82 +82,123 @@ def _transposed_space(need: Need, call: Convolution) -> Shape:
     return tuple(space)
 
 
-def _filters(build: Builder, call: Convolution) -> View:
-    """[groups, filters of a group, kernel * channels of a group]."""
-    w, groups = call.weight, call.groups
-    w = w.reshape(groups, sizes.divide(w.shape[0], groups), *w.shape[1:])
-    w = w.move_last(1 if call.transposed else 2)
-    shape = (*w.shape[:2], sizes.product(w.shape[2:]))
+def _filters(build: Builder, w: View, row_axes: int) -> View:
+    """[groups, ...] as a matrix for each group, whose rows are the first `row_axes` of the rest."""
+    shape = (w.shape[0], *map(sizes.product, (w.shape[1:][:row_axes], w.shape[1:][row_axes:])))
     if not is_constant(w):
         return w.reshape(*shape)
     layout = Layout(pad={-1: 16 if w.dtype == torch.int8 else 8})
-    how = {"layout": layout, "exact": w.format.stored == torch.float32}
-    return build.prepack("filters", [w], shape, w.dtype, lambda data: data.flatten(2), **how)
+    exact = w.format.stored == torch.float32
+    return build.prepack("filters", [w], shape, w.dtype, lambda w: w.reshape(shape), layout, exact)
+
+
+def _channels_last(build: Builder, x: View) -> View:
+    """[batch, *space, channels], over a copy unless eight channels can be read as vectors."""
+    x = x.move_last(1)
+    if x.format.is_texture and not build.device.cooperative_matrix and _in_texels(x):
+        return x
+    return aligned(build, x, 8)
+
+
+def _in_texels(view: View) -> bool:
+    return lanes(view.format, view.shape, view.address) == "texel"
 
 
 def _patches(build: Builder, x: View, call: Convolution, space: Shape) -> View:
     """[batch * groups, places, kernel * channels of a group], over at most one copy of `x`."""
     window, groups = call.window, call.groups
     rank, (batches, channels) = len(space), x.shape[:2]
-    stride, spacing, border = window.stride, (1,) * rank, window.padding
-    if call.transposed:
-        stride, spacing = spacing, stride
+    border, depth = window.padding, sizes.divide(channels, groups)
+    if (
+        call.transposed
+    ):  # with a stride of 1, that is an ordinary convolution with its taps reversed
         border = tuple(span - 1 - p for span, p in zip(window.spans, border, strict=True))
-    source = x.move_last(1)
+    ends = zip(space, window.stride, window.spans, strict=True)
+    lengths = [sizes.maximum((n - 1) * s + span, 0) for n, s, span in ends]
+    single_tap = not (call.transposed or any(border) or sizes.product(window.size) != 1)
+    in_eights = sizes.divisible(depth, 8) and x.dtype != torch.int8
     # A 1 x 1 convolution reads each element once, so a copy with channels last would gain nothing.
-    if call.transposed or any(border) or sizes.product(window.size) != 1:
-        ends = zip(space, stride, window.spans, strict=True)
-        shape = (batches, *(sizes.maximum((n - 1) * s + span, 0) for n, s, span in ends), channels)
+    if single_tap and not (in_eights and max(window.stride) > 1 and _in_texels(x.move_last(1))):
+        source = x.move_last(1)
+    elif in_eights:
+        source = _channels_last(build, x)
+        for axis, (before, length) in enumerate(zip(border, lengths, strict=True), 1):
+            source = source.with_border(axis, before, length)
+    else:
+        shape = (batches, *lengths, channels)
         source = build.scratch("padded", shape, x.dtype, exact=x.format.stored == torch.float32)
-        body = shader_file(
-            "convolution_input", before=border, spacing=spacing, ZERO_POINT=call.zero_point
-        )
+        body = shader_file("convolution_input", before=border, ZERO_POINT=call.zero_point)
         each_element(build, body, {"x": x}, source)
-    depth = sizes.divide(channels, groups)
 
     def element(n: Size, group: Size, *rest: Size) -> list[Size]:
         places, taps = rest[:rank], rest[rank:-1]
         if call.transposed:
             taps = tuple(size - 1 - k for size, k in zip(window.size, taps, strict=True))
-        steps = zip(places, stride, taps, window.dilation, strict=True)
+        steps = zip(places, window.stride, taps, window.dilation, strict=True)
         return [n, *(p * s + k * d for p, s, k, d in steps), group * depth + rest[-1]]
 
     patches = source.remap((batches, groups, *space, *window.size, depth), element)
     return patches.reshape(batches * groups, *map(sizes.product, (space, (*window.size, depth))))
 
 
-def _depthwise(build: Builder, out: View, x: View, call: Convolution, epilogue: Epilogue) -> None:
-    channels, space = out.shape[1], out.shape[2:]
-    multiplier, x = sizes.divide(channels, call.groups), x.move_last(1)
-    x = x.remap((*x.shape[:-1], channels), lambda *at: [*at[:-1], sizes.divide(at[-1], multiplier)])
-    w = call.weight.reshape(channels, *call.window.size).move_last(0)
-    operands = {
-        name: view.broadcast(*out.shape).move_last(1).rows()
-        for name, view in epilogue.operands.items()
-    }
-    target, width = out.move_last(1).rows(), call.window.size[-1]
-    # Where channels lie apart, neighbouring threads take neighbouring places instead.
-    apart = lanes(target.format, target.shape, target.address) == "apart"
-    body = shader_file(
-        "convolution_depthwise",
-        ZERO_POINT=call.zero_point,
-        RUN=width if isinstance(width, int) and width <= 8 else 1,
-        space=space,
-        stride=call.window.stride,
-        padding=call.window.padding,
-        dilation=call.window.dilation,
+def _each_place(
+    build: Builder,
+    body: ShaderFile,
+    reads: dict[str, View],
+    out: View,
+    call: Convolution,
+    epilogue: Epilogue,
+    flops: Size,
+) -> None:
+    """Run a kernel with a thread for each four channels of each place: see include/places.glsl."""
+    views = {**epilogue.operands, "out": out}
+    views = {name: view.broadcast(*out.shape).move_last(1).rows() for name, view in views.items()}
+    target, window = views.pop("out"), call.window
+    body = body.with_constants(
+        space=out.shape[2:],
+        stride=window.stride,
+        padding=window.padding,
+        dilation=window.dilation,
         **epilogue.constants,
     )
-    report = Report(flops=2 * out.numel * sizes.product(call.window.size))
-    each_texel(
-        build,
-        body,
-        {"x": x, "w": in_rows(build, w) if is_constant(w) else w, **operands},
-        target,
-        report,
-        threads=128,
-        patch=32 if apart else 1,
-    )
+    # Where channels lie apart, neighbouring threads take neighbouring places instead.
+    patch = 32 if lanes(target.format, target.shape, target.address) == "apart" else 1
+    each_texel(build, body, reads | views, target, Report(flops=flops), threads=128, patch=patch)
+
+
+def _depthwise(build: Builder, out: View, x: View, call: Convolution, epilogue: Epilogue) -> None:
+    channels, width = out.shape[1], call.window.size[-1]
+    multiplier, x = sizes.divide(channels, call.groups), x.move_last(1)
+    if _in_texels(out.move_last(1)) and not _in_texels(x):  # or each tap would take four loads
+        x = build.converted(x, Layout(x.format.storage, "width", {-1: 4}))
+    x = x.remap((*x.shape[:-1], channels), lambda *at: [*at[:-1], sizes.divide(at[-1], multiplier)])
+    w = call.weight.reshape(channels, *call.window.size).move_last(0)
+    run = width if isinstance(width, int) and width <= 8 else 1
+    body = shader_file("convolution_depthwise", ZERO_POINT=call.zero_point, RUN=run)
+    reads = {"x": x, "w": in_rows(build, w) if is_constant(w) else w}
+    flops = 2 * out.numel * sizes.product(call.window.size)
+    _each_place(build, body, reads, out, call, epilogue, flops)
+
+
+def _upsampling(build: Builder, out: View, x: View, call: Convolution, epilogue: Epilogue) -> None:
+    """A transposed convolution with a stride: each place times each tap, and then their sums."""
+    batches, _, *space = x.shape
+    groups, kernel, channels = call.groups, call.window.size, call.weight.shape[1]
+    w = call.weight.reshape(groups, sizes.divide(x.shape[1], groups), *call.weight.shape[1:])
+    filters = _filters(build, w.move_last(2).move_last(1), len(kernel) + 1)
+    places, (columns, depth) = sizes.product((batches, *space)), filters.shape[1:]
+    dtype = torch.int32 if x.dtype == torch.int8 else torch.float32
+    terms = build.scratch("terms", (groups, places, columns), dtype, exact=True)
+    unshifted = NO_EPILOGUE
+    if call.zero_point:
+        sums = row_sums(build, filters).reshape(groups, 1, columns)
+        unshifted = unshifted.after(f"product0 -= {call.zero_point} * weight_sum;", weight_sum=sums)
+    rows = x.move_last(1).reshape(places, groups, depth).permute(1, 0, 2)
+    contract(build, terms, rows, filters, unshifted)
+    taps = sizes.product(kernel)
+    terms = terms.reshape(groups, places, taps, channels).permute(1, 2, 0, 3)
+    reads = {"x": terms.reshape(batches, *space, *kernel, out.shape[1])}
+    _each_place(build, shader_file("convolution_overlap"), reads, out, call, epilogue, terms.numel)
 
 
 def lower_convolution(
@@ -178,12 +219,16 @@ def lower_convolution(
     if w.shape[1] == 1 and call.groups > 1 and not call.transposed:
         _depthwise(build, out, x, call, epilogue)
         return
-    filters = _filters(build, call)
+    if call.transposed and max(call.window.stride) > 1:
+        _upsampling(build, out, x, call, epilogue)
+        return
+    w = w.reshape(call.groups, sizes.divide(w.shape[0], call.groups), *w.shape[1:])
+    filters = _filters(build, w.move_last(1 if call.transposed else 2), 1)
     if call.zero_point:
         sums = row_sums(build, filters).reshape(channels, *[1] * len(space))
         epilogue = epilogue.after(f"product0 -= {call.zero_point} * weight_sum;", weight_sum=sums)
     patches = _patches(build, x, call, tuple(space))
-    if call.groups == 1 and out.format.packing == "channels":
+    if call.groups == 1 and out.format.packed_axis == 1 - out.rank:
         # The images of a batch are then simply more rows, which fill their tiles better.
         operands = {n: v.broadcast(*out.shape).move_last(1) for n, v in epilogue.operands.items()}
         rows = patches.reshape(1, *patches.rows().shape)

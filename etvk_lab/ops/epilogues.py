@@ -1,4 +1,4 @@
-"""Epilogues: pointwise code that a matrix product or a convolution runs before it stores."""
+"""Epilogues: pointwise code that a product, a convolution or a norm runs before it stores."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _reference(
     op: Op, arguments: dict[str, Any], steps: Sequence[Step], operands: Sequence[torch.Tensor]
 ) -> torch.Tensor:
     result = op.call(arguments)
-    products = numbered(result if isinstance(result, list) else [result], "product")
+    products = numbered(result if isinstance(result, list | tuple) else [result], "product")
     return chain_reference(steps, products | numbered(operands))
 
 

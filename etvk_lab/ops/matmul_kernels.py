@@ -17,7 +17,14 @@ from ..codegen.bodies import ShaderFile, shader_file
 from ..codegen.builder import Builder
 from ..codegen.dispatch import Report, Views
 from ..codegen.views import View, lies_in_runs
-from .aligned_operands import aligned_output, as_matrices, fits_matrices, matrix_output
+from .aligned_operands import (
+    aligned_output,
+    as_matrices,
+    fits_matrices,
+    from_mirror,
+    is_gathered,
+    matrix_output,
+)
 from .epilogues import NO_EPILOGUE, Epilogue
 from .row_kernels import power_of_two
 from .tilings import (
@@ -166,6 +173,8 @@ def matvec(
         CLUSTER_SIZE=cluster_size,
         COLUMNS=each,
         CHUNK=chunk,
+        FEW_PASSES=isinstance(depth, int) and depth <= 8 * chunk * cluster_size,
+        B=batches,
     )
     groups = [sizes.divide_up(columns, threads // cluster_size * each), rows, batches]
     launch = _Launch(body, groups, threads, {"norm_weight": norm and norm[0]})
@@ -247,6 +256,10 @@ def _suits_workgroup_matrices(build: Builder, out: View, x: View, w: Weights) ->
     if out.dtype == torch.bfloat16 or _parts(out, w) > 2:  # they store halves or floats
         return False
     # A gathered operand, such as a convolution's patches, would have to be written out whole.
+    # Subgroup matrices read it where it lies, which pays if they can take 16 bytes at a time.
+    in_words = lies_in_runs(x.format, x.shape, x.address, 8)
+    if is_gathered(x) and in_words and subgroup_matrix_tiles(build.device):
+        return False
     if any(not view.strided and sizes.largest(view.numel) > 2**26 for view in (x, w.values)):
         return False
     return w.scales is None or build.when(x.shape[1] > _EXPANDED_ROWS)
@@ -262,6 +275,9 @@ def _workgroup_matrices(build: Builder, out: View, x: View, w: Weights, epilogue
         build.dispatch(body, w.reads, {"out": values}, [groups], [256])
     x, values = as_matrices(build, x), as_matrices(build, values)
     w = Weights(values)
+    # These matrices read a residual one element at a time, which is slow from a texture.
+    operands = {name: from_mirror(build, view) for name, view in epilogue.operands.items()}
+    epilogue = replace(epilogue, operands=operands)
     # A tile reaches a texture through shared memory. A large one would take that from the driver's
     # own loads and halve their speed, so it goes to a buffer, which is then converted.
     most = _TEXTURE_TILE_SUMS // _parts(out, w)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,57 +12,59 @@ import torch
 from ..base import sizes
 from ..codegen import glsl
 from ..codegen.bodies import shader_file
-from ..codegen.builder import Builder
+from ..codegen.builder import Builder, has_aligned_rows
 from ..codegen.dispatch import Report
+from ..codegen.thread_order import packed_axis
 from ..codegen.views import View
 from .cases import Case, tensor, weight
-from .reduction_kernels import as_rows, average, count_partitions, spread
+from .epilogues import NO_EPILOGUE, Epilogue
+from .reduction_kernels import as_rows
 from .registry import FLOAT_ROWS, OpFeatures, register
-from .row_kernels import each_row
+from .row_kernels import each_row, power_of_two
 
 _ANY_LAYOUT = OpFeatures(supports_highdim=True, supports_prepacking=True)
+_FEW_ROWS, _PARTITION_LENGTH, _MAX_PARTITIONS = 256, 1024, 256
+_LONG_ROW, _LONG_SCATTERED_ROW = 16384, 2048  # shorter ones do not repay a second dispatch
 
 
-def _affine(build: Builder, out: View, scale: str, **operands: View | None) -> None:
-    """out = (x - mean) * scale * weight + bias, where the last two are optional."""
-    given = {name: view for name, view in operands.items() if view is not None}
-    terms = {"weight": " * weight", "bias": " + bias"}
-    affine = "".join(term for name, term in terms.items() if name in given)
-    build.pointwise(
-        out, f"result = (x - mean) * {scale}{affine};", given, Report(flops=4 * out.numel)
-    )
+def _affine(epilogue: Epilogue, weight: View | None, bias: View | None) -> Epilogue:
+    epilogue = epilogue.after("product0 += bias;", bias=bias)
+    return epilogue.after("product0 *= weight;", weight=weight)
 
 
 def _normalize(
     build: Builder,
     out: View | Sequence[View | None],
     x: View,
-    weight: View | None,
-    bias: View | None,
+    epilogue: Epilogue,
     eps: float,
     arrange: Callable[[View], View],
 ) -> None:
     """By the statistics of each row of `arrange(x)`. `out` may include their means and scales."""
     result, *statistics = (out, None, None) if isinstance(out, View) else out
-    assert result is not None
-    weight, bias = (view and arrange(view.broadcast(*x.shape)) for view in (weight, bias))
-    result, x = arrange(result), arrange(x)
-    rows = x.shape[0]
+    views = {"out": result, **epilogue.operands}
+    matrices = {name: arrange(view.broadcast(*x.shape)) for name, view in views.items() if view}
+    reads = {name: view.reshape(1, *view.shape) for name, view in matrices.items()}
+    x = arrange(x)
+    rows, length = x.shape
     mean, scale = (view and view.reshape(rows) for view in statistics)
-    if count_partitions(build, x) == 1:
-        reads = {"x": x, "weight": weight, "bias": bias}
-        writes = {"out": result, "mean": mean, "scale": scale}
-        body = shader_file("normalize", EPSILON=float(eps))
-        each_row(build, body, reads, writes, x.shape, Report(flops=7 * x.numel))
-        return
-    # Few, long rows: their statistics come from reductions, which spread a row over the GPU.
-    scales = build.scratch("scale", (rows,), torch.float32, exact=True)
-    means = spread(build, scales, x, f"inversesqrt({average(x)} + {glsl.literal(float(eps))})")
-    columns = {"mean": means.reshape(rows, 1), "factor": scales.reshape(rows, 1)}
-    _affine(build, result, "factor", x=x, weight=weight, bias=bias, **columns)
-    for target, source in ((mean, means), (scale, scales)):
-        if target is not None:
-            build.copy(target, source)
+    scattered = x.format.packing != "width" if x.format.is_texture else not has_aligned_rows(x, 1)
+    long = _LONG_SCATTERED_ROW if scattered else _LONG_ROW
+    partitions, partial = 1, None
+    if build.when(length > long) and build.when(rows <= _FEW_ROWS):
+        partitions = power_of_two(sizes.divide_up(length, _PARTITION_LENGTH), 2, _MAX_PARTITIONS)
+    launch = functools.partial(
+        each_row, build, shape=x.shape, partitions=partitions, by_turns=scattered
+    )
+    if partitions > 1:
+        shape = (sizes.minimum(rows, _FEW_ROWS), partitions, 4)
+        partial = build.scratch("moments", shape, torch.float32, exact=True)
+        report = Report(flops=4 * x.numel, note=f"each row is cut into {partitions} partitions")
+        body = shader_file("moments", PARTITIONS=partitions)
+        launch(body, {"x": x}, {"partial": partial}, report=report)
+    body = shader_file("normalize", EPSILON=float(eps), PARTITIONS=partitions, **epilogue.constants)
+    writes = {"out": reads.pop("out"), "mean": mean, "scale": scale}
+    launch(body, {"x": x, "partial": partial, **reads}, writes, report=Report(flops=7 * x.numel))
 
 
 def _by_channel(x: View, *views: View | None) -> list[View | None]:
@@ -77,9 +80,11 @@ def _layer_norm(
     bias: View | None,
     eps: float,
     *_: object,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
     axes = range(x.rank - len(shape), x.rank)
-    _normalize(build, out, x, weight, bias, eps, lambda view: as_rows(view, axes))
+    epilogue = _affine(epilogue, weight, bias)
+    _normalize(build, out, x, epilogue, eps, lambda view: as_rows(view, axes))
 
 
 def _group_norm(
@@ -91,18 +96,29 @@ def _group_norm(
     bias: View | None,
     eps: float,
     *_: object,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
     batches, channels, *space = x.shape
-    matrix = (batches * groups, sizes.product((sizes.divide(channels, groups), *space)))
-    weight, bias = _by_channel(x, weight, bias)
-    _normalize(build, out, x, weight, bias, eps, lambda view: view.reshape(*matrix))
+    shape = (batches * groups, sizes.divide(channels, groups), sizes.product(space))
+    order = (0, 2, 1) if packed_axis(x) == 1 else (0, 1, 2)  # a row follows the order in memory
+
+    def arrange(view: View) -> View:
+        return as_rows(view.reshape(*shape).permute(*order), (1, 2))
+
+    _normalize(build, out, x, _affine(epilogue, *_by_channel(x, weight, bias)), eps, arrange)
 
 
 def _native_group_norm(
-    build: Builder, out: Any, x: View, weight: View | None, bias: View | None, *rest: Any
+    build: Builder,
+    out: Any,
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    *rest: Any,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
     *_, groups, eps = rest
-    _group_norm(build, out, x, groups, weight, bias, eps)
+    _group_norm(build, out, x, groups, weight, bias, eps, epilogue=epilogue)
 
 
 def _check_batch_norm(given: dict[str, Any]) -> str | None:
@@ -112,17 +128,22 @@ def _check_batch_norm(given: dict[str, Any]) -> str | None:
     return "in training mode it updates its running statistics" if updates else None
 
 
-def _batch_norm(build: Builder, out: Any, given: dict[str, Any]) -> None:
+def _batch_norm(
+    build: Builder, out: Any, given: dict[str, Any], epilogue: Epilogue = NO_EPILOGUE
+) -> None:
     x = given["input"]
     names = ("weight", "bias", "running_mean", "running_var")
     weight, bias, mean, variance = _by_channel(x, *map(given.get, names))
-    if mean is None:
+    epilogue = _affine(epilogue, weight, bias)
+    if mean is None or variance is None:
         axes = [0, *range(2, x.rank)]
-        _normalize(build, out, x, weight, bias, given["eps"], lambda view: as_rows(view, axes))
+        _normalize(build, out, x, epilogue, given["eps"], lambda view: as_rows(view, axes))
         return
     scale = f"inversesqrt(variance + {glsl.literal(float(given['eps']))})"
     result = out if isinstance(out, View) else out[0]  # the others are empty
-    _affine(build, result, scale, x=x, mean=mean, variance=variance, weight=weight, bias=bias)
+    statement = f"float product0 = (x - mean) * {scale};\n{epilogue.statement}"
+    operands = {"x": x, "mean": mean, "variance": variance, **epilogue.operands}
+    build.pointwise(result, statement, operands, Report(flops=4 * x.numel))
 
 
 _X = tensor(2, 6, 5, 7)
@@ -133,6 +154,7 @@ register(
     "aten.native_layer_norm",
     features=FLOAT_ROWS,
     lower=_layer_norm,
+    takes_epilogue=True,
     optional_outputs=(1, 2),
     cases=[
         Case(_X, [5, 7], weight(5, 7), weight(5, 7), 1e-5),
@@ -143,22 +165,31 @@ register(
     "aten.layer_norm",
     features=FLOAT_ROWS,
     lower=_layer_norm,
+    takes_epilogue=True,
     cases=[Case(tensor(3, 771, low=290, high=310), [771], weight(771))],
 )
 register(
     "aten.native_group_norm",
     features=_ANY_LAYOUT,
     lower=_native_group_norm,
+    takes_epilogue=True,
     optional_outputs=(1, 2),
     cases=[Case(_X, *_AFFINE, 2, 6, 35, 3, 1e-5)],
 )
-register("aten.group_norm", features=_ANY_LAYOUT, lower=_group_norm, cases=[Case(_X, 2)])
+register(
+    "aten.group_norm",
+    features=_ANY_LAYOUT,
+    lower=_group_norm,
+    takes_epilogue=True,
+    cases=[Case(_X, 2)],
+)
 BATCH_NORMS = [
     register(
         f"aten.{name}",
         features=replace(_ANY_LAYOUT, check=_check_batch_norm),
         parse=dict,
         lower=_batch_norm,
+        takes_epilogue=True,
         optional_outputs=(1, 2),
         cases=[case],
     )

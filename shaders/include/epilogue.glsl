@@ -22,6 +22,9 @@ void finish4(int batch, int m, int n, {{ "ivec4" if number == "int" else "vec4" 
 }
 {% else %}
 
+// f(0), f(1) and so on: a product for each of the matrices that are stacked in w.
+#define EACH_PART(f) {% for part in range(PARTS) %}{{ ", " if part else "" }}f({{ part }}){% endfor +%}
+
 {{ out.type }} finish(int batch, int m, int n, {{ products(number ~ " ") }}) {
   return finish_values({{ products() }}{% for x in given %}, {{ x.name }}_load(batch, m, n){% endfor %});
 }

@@ -107,7 +107,7 @@ def network_case(
     return trace(copy.deepcopy(model).half(), (x.half(),)), x.half(), model(x)
 
 
-def _measure(
+def measure_network(
     build: Callable[[], nn.Module],
     shape: tuple[int, ...],
     int8: bool,
@@ -150,8 +150,8 @@ def networks(small: bool) -> dict[str, tuple[Callable[[], nn.Module], tuple[int,
 
 def network_rows(small: bool) -> Iterator[Row]:
     for name, case in networks(small).items():
-        measure = functools.partial(_measure, *case, False)
+        measure = functools.partial(measure_network, *case, False)
         yield Row(name, measure)
     # The last is ResNet-50.
     yield Row(f"{name} (no matrices)", measure, options=NO_MATRICES)
-    yield Row(f"{name} (int8)", functools.partial(_measure, *case, True))
+    yield Row(f"{name} (int8)", functools.partial(measure_network, *case, True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...graph.nodes import Node
 from ...graph.scalars import input_element
+from ...ops.concatenation import CAT
 from ...ops.scalars import ITEM, SELECT_AS_SYMINT
 from ...ops.views import SELECT
 from ..patterns.expressing import is_copy
@@ -15,7 +16,8 @@ _PADS = ("aten.pad.default", "aten.constant_pad_nd.default")
 def remove_copies(graph: Rewriter, node: Node) -> bool:
     """A copy that changes neither dtype nor shape is dropped, as is a border of no width."""
     adds_nothing = node.op.name in _PADS and all(width == 0 for width in node.arguments["pad"])
-    if not (is_copy(node) or adds_nothing) or not graph.can_move(node):
+    joins_nothing = node.op is CAT and len(node.inputs) == 1
+    if not (is_copy(node) or adds_nothing or joins_nothing) or not graph.can_move(node):
         return False
     source, copy = node.inputs[0], node.outputs[0]
     if (source.shape, source.dtype) != (copy.shape, copy.dtype) or copy.name in graph.keep:

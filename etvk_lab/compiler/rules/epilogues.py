@@ -22,6 +22,7 @@ def _products(graph: Rewriter, node: Node, linears: bool) -> list[Node]:
         return []
     whole = (value for value in dict.fromkeys(node.inputs) if value.shape == node.outputs[0].shape)
     producers = [p for value in whole if (p := graph.absorbable(value, node))]
+    producers = [p for p in producers if not any(graph.users[other] for other in p.outputs[1:])]
     if not node.outputs[0].dtype.is_floating_point:  # kernels for floats store only floats
         producers = [p for p in producers if p.op in INT8_PRODUCTS]
     if linears:
@@ -66,6 +67,6 @@ def linear_epilogue(graph: Rewriter, node: Node) -> Node | None:
 
 
 def product_epilogue(graph: Rewriter, node: Node) -> Node | None:
-    """An activation, scale or residual after a convolution or matmul runs before its store."""
+    """An activation, scale or residual after a convolution, matmul or norm runs in its shader."""
     products = _products(graph, node, linears=False)
     return _fuse(graph, products[-1:], node) if products else None
