@@ -24,7 +24,8 @@ from .measure.accesses import Accesses, accesses
 from .measure.check import Check, check
 from .measure.inputs import seeded_inputs
 from .measure.memory import MemoryReport, memory_report
-from .measure.profile import Profile, profile
+from .measure.noise import Samples
+from .measure.profile import Profile, profile, samples
 from .measure.read import read
 from .runtime.executor import Executor
 from .runtime.planning import list_cpu_nodes, partition_for_device
@@ -43,6 +44,7 @@ class Runnable(Protocol):
     def memory(self) -> MemoryReport | None: ...
     def example_inputs(self, /, **sizes: int) -> list[Input]: ...
     def profile(self, *inputs: Input) -> Profile: ...
+    def samples(self, *inputs: Input) -> Samples: ...
     def check(self, *inputs: Input) -> Check: ...
     def close(self) -> None: ...
 
@@ -130,6 +132,10 @@ class Program:
     def profile(self, *inputs: Input) -> Profile:
         """Time a call, as a whole and dispatch by dispatch. State is left as it was."""
         return profile(self._executor, inputs or self.example_inputs())
+
+    def samples(self, *inputs: Input) -> Samples:
+        """A short turn of timing, as one of several rounds."""
+        return samples(self._executor, inputs or self.example_inputs())
 
     def accesses(self, *inputs: Input, lanes: int = 32) -> Accesses:
         """Count a call's memory requests, line by line. State is left as it was.

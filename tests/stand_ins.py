@@ -50,6 +50,7 @@ if words[0] != "-s" or words[1] + "\\tdevice" not in open(HOME + "/devices").rea
 command, *rest = (word.replace("/data/local/tmp", HOME + "/phone") for word in words[2:])
 if command == "shell":  # as adb does, it joins its arguments without quoting them
     tools = 'getprop() { echo Model 9; }; logcat() { cat "$LOGCAT/$4"; }; '
+    tools += 'cmd() { cat "$LOGCAT/$1-$2"; }; '
     os.environ["LOGCAT"] = HOME
     os.execvp("sh", ["sh", "-c", tools + " ".join(rest)])
 shutil.copyfile(*rest)

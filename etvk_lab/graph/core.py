@@ -41,6 +41,8 @@ class BaseGraph:
         """Where a Workbench's sliders stood when it saved the graph."""
         self.source: Any = None
         """The `ExportedProgram` that a traced graph came from. It is never saved."""
+        self.export_options: dict[str, Any] = {}
+        """Defaults for the keywords of `to_pte` that `compile` lacks. They are not saved."""
         self.file: Any = None
         """The `.pte` method that a loaded graph came from. It is never saved."""
         self.origins: list[Origin] = []
@@ -293,7 +295,7 @@ class BaseGraph:
         graph.symbols, graph.exported = dict(self.symbols), dict(self.exported)
         graph.delegates, graph.saved_sizes = dict(self.delegates), dict(self.saved_sizes)
         graph.options, graph.source, graph.file = dict(self.options), self.source, self.file
-        graph.origins = list(self.origins)
+        graph.origins, graph.export_options = list(self.origins), dict(self.export_options)
         used = (value for node in nodes for value in (*node.inputs, *node.outputs))
         graph.values = {v.name: v for v in (*self.inputs, *self.states, *used, *outputs)}
         graph._node_names = {node.name for node in nodes}

@@ -14,17 +14,24 @@ from .nodes import Node, Value, map_arguments, with_sizes
 
 
 def isolated(
-    nodes: Sequence[Node], tensors: Mapping[Value, torch.Tensor], numbers: Mapping[str, int]
+    nodes: Sequence[Node],
+    tensors: Mapping[Value, torch.Tensor],
+    numbers: Mapping[str, int],
+    dynamic: bool = False,
 ) -> Graph:
-    """These nodes at fixed sizes, returning the last one's results.
+    """These nodes, returning the last one's results. Sizes are fixed, but for `dynamic` dims.
 
     What they read from other nodes becomes an input, whose example is its tensor in `tensors`.
     """
     graph = Graph()
 
+    def fixed(size: sizes.Size) -> sizes.Size:
+        keeps = dynamic and all(isinstance(each, sizes.Dim) for each in sizes.symbols_in(size))
+        return size if keeps else sizes.evaluate(size, numbers)
+
     def declare(argument: object) -> Any:
         if isinstance(argument, sympy.Basic):
-            return sizes.evaluate(argument, numbers)
+            return fixed(argument)
         if not isinstance(argument, Value):
             return argument
         name = argument.name
@@ -35,7 +42,8 @@ def isolated(
         real = tensors[argument].to(argument.dtype)
         if argument.kind == "state":
             return graph.state(name, real.shape, real.dtype, real)
-        graph.input(name, real.shape, real.dtype).data = real
+        shape = tuple(map(fixed, argument.shape)) if dynamic else real.shape
+        graph.input(name, shape, real.dtype).data = real
         return graph[name]
 
     for node in nodes:

@@ -24,7 +24,7 @@ from ..graph.arguments import Input
 from ..runtime.calls import Call
 from ..runtime.executor import Executor
 from ..runtime.specialization import Specialization
-from .noise import Samples
+from .noise import Samples, median_and_spread
 from .sources import with_sources
 
 if TYPE_CHECKING:
@@ -116,11 +116,6 @@ def sample(measure: Callable[[], Any], fewest: int = _MIN_SAMPLES) -> np.ndarray
     while len(samples) < fewest or (len(samples) < _MAX_SAMPLES and time.perf_counter() < deadline):
         samples.append(measure())
     return np.array(samples)
-
-
-def median_and_spread(samples: np.ndarray) -> tuple[float, float]:
-    low, median, high = np.percentile(samples, [25, 50, 75])
-    return float(median), float(high - low)
 
 
 def _intervals(commands: Commands, rewind: Rewind) -> list[float]:

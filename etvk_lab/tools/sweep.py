@@ -27,8 +27,10 @@ from ..etvk.pte.settings import EXPORT_OPTIONS
 from ..etvk.runtime.native import native
 from ..etvk.runtime.runners import TIMEOUT, Runner, open_runner
 from ..gpu.device import open_device
+from ..graph.arguments import Input
 from ..graph.graph import Graph
 from ..graph.scalars import scalar_inputs
+from ..measure.noise import ROUNDS, in_turn, pooled
 from ..measure.tables import SWEEP_RESULTS, SWEEP_TIMES
 from ..program import Program, Runnable, compile
 
@@ -37,6 +39,7 @@ Row = dict[str, Any]
 
 _TRAFFIC = ("bytes_moved", "sampled")
 _NATIVE = ("runner", "adb", "timeout", *EXPORT_OPTIONS)
+_KEPT_BYTES = 1 << 30  # of programs that wait for their next turn
 _SETTINGS = (*OPTION_NAMES, *_NATIVE)
 
 
@@ -86,17 +89,18 @@ class _Pickled:
 
 
 class _Bench(threading.local):
-    """Keeps a thread's last program, for the next point that differs only in its sizes."""
+    """Keeps a thread's programs for the next round, and for points that differ only in sizes."""
 
-    key: Any = None
-    program: Runnable | None = None
-    runners: dict[tuple[Any, ...], Runner] | None = None
-    """While a sweep runs in this thread, its programs share these, so a phone gets each once."""
+    def __init__(self) -> None:
+        self.programs: dict[tuple[str, int], tuple[Runnable, int]] = {}
+        """Each with the device memory that it holds here. The last was used last."""
+        self.runners: dict[tuple[Any, ...], Runner] | None = None
+        """While a sweep runs here, its programs share these, so that a phone gets each once."""
 
-    def clear(self) -> None:
-        program, self.key, self.program = self.program, None, None
-        if program:
-            program.close()
+    def clear(self, room: int = -1) -> None:
+        """Close the oldest programs, until the others hold at most `room` bytes."""
+        while self.programs and sum(size for _, size in self.programs.values()) > room:
+            self.programs.pop(next(iter(self.programs)))[0].close()
 
     def _open(self, job: _Job, point: Point, row: Row) -> Runnable:
         options = {name: value for name, value in point.items() if name in OPTION_NAMES}
@@ -115,22 +119,30 @@ class _Bench(threading.local):
         return native(job.graph(point), runner, adb, timeout=timeout, **options)
 
     def measure(self, job: _Job, group: int, point: Point, row: Row) -> None:
-        if self.program is None or self.key != (job.token, group):
-            self.clear()
-            self.program, self.key = self._open(job, point, row), (job.token, group)
-        program = self.program
+        """Add a round of timing to the row. The first round also checks the point."""
+        key = job.token, group
+        if key not in self.programs:
+            self.clear(_KEPT_BYTES if self.runners is not None else -1)
+            program = self._open(job, point, row)
+            memory = program.memory if point.get("runner") is None else None
+            self.programs[key] = program, memory.peak_bytes if memory else 0
+        program, _ = self.programs[key] = self.programs.pop(key)
         row["device"] = program.device
         row["notices"] = [] if "shaders" in point else unused_shaders(program.graph.options)
         _check_sizes(job.sizes, program.graph)
         largest = {name: dim.max for name, dim in program.graph.dims.items()}
         inputs = program.example_inputs(**(largest | {name: point[name] for name in job.sizes}))
+        if "rounds" not in row:
+            self._describe(job, program, inputs, row)
+        row.setdefault("rounds", []).append(program.samples(*inputs))
+        row |= pooled(row["rounds"]) | {"dispatches": row["rounds"][0].dispatches}
+
+    @staticmethod
+    def _describe(job: _Job, program: Runnable, inputs: list[Input], row: Row) -> None:
         check = program.check(*inputs)
         row["relative_error"] = check.table["own_error"].max()
         if not check.ok:
             raise LabError(repr(check))
-        profile = program.profile(*inputs)
-        row |= {name: getattr(profile, name) for name in SWEEP_TIMES}
-        row["dispatches"] = profile.dispatch_count
         if memory := program.memory:
             row["peak_bytes"] = memory.peak_bytes
         row["cpu_nodes"] = int((program.support["runs_on"] == "cpu").sum())
@@ -143,12 +155,24 @@ class _Bench(threading.local):
 _bench = _Bench()
 
 
-def _measure(parcel: _Parcel | _Pickled, group: int, point: Point, keep: bool) -> Row:
-    row: Row = {}
+def _measure(parcel: _Parcel | _Pickled, group: int, point: Point, row: Row) -> Row:
+    """The row after one more round. A point that fails keeps no times."""
+    row = dict(row)
     try:
-        _bench.measure(parcel.job, group, point, row)
+        if "error" not in row:
+            _bench.measure(parcel.job, group, point, row)
     except Exception as error:  # a builder may raise anything
-        row["error"], keep = _reason(error), False
+        row = {name: row[name] for name in row if name not in SWEEP_TIMES}
+        row["error"] = _reason(error)
+        _bench.clear()  # the failure may have been for want of memory, or have lost the device
+    return row
+
+
+def _measure_alone(parcel: _Parcel | _Pickled, group: int, point: Point, keep: bool) -> Row:
+    """A worker's task: all the rounds of one point."""
+    row: Row = {}
+    for _ in range(ROUNDS):
+        row = _measure(parcel, group, point, row)
     if not keep:
         _bench.clear()
     return row
@@ -172,7 +196,9 @@ def _values(name: str, given: object) -> list[Any]:
     if name in (*SWEEP_RESULTS, *_TRAFFIC) and name != "device":
         raise LabError(f"{name!r} is a column of the result, so an axis needs another name.")
     one = (str, bytes, Mapping, torch.Tensor, *((set, frozenset) if name == "fuse" else ()))
-    is_names = name == "on_cpu" and np.iterable(given) and all(isinstance(n, str) for n in given)
+    is_names = (
+        name in EXPORT_OPTIONS and np.iterable(given) and all(isinstance(n, str) for n in given)
+    )
     if isinstance(given, one) or is_names or not np.iterable(given):
         given = [given]
     values = [value.item() if isinstance(value, np.generic) else value for value in given]
@@ -219,8 +245,9 @@ def _outcome(future: Future[Row]) -> Row:
 def _run_here(tasks: dict[int, tuple[Any, ...]], rows: dict[int, Row]) -> Generator[None]:
     runners = _bench.runners = {}
     try:
-        for index, task in tasks.items():
-            rows[index] = _measure(*task)
+        for index in in_turn(list(tasks)):
+            parcel, group, point, _ = tasks[index]
+            rows[index] = _measure(parcel, group, point, rows.get(index, {}))
             yield
     finally:
         _bench.clear()
@@ -237,7 +264,7 @@ def _run_on(
     try:
         for index, task in tasks.items():
             try:
-                futures[executor.submit(_measure, *task)] = index
+                futures[executor.submit(_measure_alone, *task)] = index
             except Exception as error:  # the pool is broken or shut down
                 rows[index] = {"error": f"The executor refused the point. {_reason(error)}"}
         yield from (None for _ in as_completed(futures))
@@ -286,7 +313,8 @@ def sweep(
     }
     rows: dict[int, Row] = {}
     steps = _run_on(executor, tasks, rows) if executor else _run_here(tasks, rows)
-    bar = progress_bar(total=len(points), unit="point", delay=1, disable=not progress)
+    turns = len(points) * (1 if executor else ROUNDS)
+    bar = progress_bar(total=turns, unit="turn", delay=1, disable=not progress)
     try:
         with bar, contextlib.closing(steps):
             for _ in steps:

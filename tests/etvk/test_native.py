@@ -3,6 +3,7 @@
 The wheel's runtime has no Vulkan back end, so the graphs are exported with every op on the CPU.
 """
 
+import json
 import os
 import sys
 import time
@@ -125,6 +126,17 @@ def test_a_serial_may_hold_spaces_and_come_from_the_environment(
     monkeypatch.setenv("ANDROID_SERIAL", wireless)
     assert wireless in lab.native(plain_file, runner.path, adb=True).device
     assert "(A1)" in lab.native(plain_file, runner.path, adb="A1").device
+
+
+def test_fits_asks_the_phone(adb):
+    file, limits = lab.data_file("pte/convnet.pte"), {"maxImageDimension3D": 2048.0}
+    printed = adb.home / "gpu-vkjson"
+    printed.write_text(json.dumps({"devices": [{"properties": {"limits": limits}}]}))
+    assert lab.fits(file, adb=True).empty
+    assert set(lab.fits(lab.data_file("pte/to_dtype.pte"), adb="A1")["limit"]) >= {"fp16"}
+    printed.write_text("Can't find service: gpu")
+    with pytest.raises(lab.LabError, match="no Vulkan device.*find service"):
+        lab.fits(file, adb=True)
 
 
 def script(path, text):

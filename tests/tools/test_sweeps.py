@@ -1,17 +1,20 @@
 """Sweeps: their axes, their failures, and their executors."""
 
 import io
+import itertools
 import multiprocessing
 import os
 import signal
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 import etvk_lab as lab
 from etvk_lab.gpu.device import live_objects
+from etvk_lab.measure.noise import Samples
 
 
 def scaled(S, width=8):
@@ -63,6 +66,20 @@ def test_a_failed_point_is_a_row_with_its_reason():
     table = lab.sweep(lambda S: scaled(4 // S), S=[0, 4], storage=["buffer", "textur"])
     assert "ZeroDivisionError" in table["error"][0] and "'texture'" in table["error"][3]
     assert "must return a lab.Graph" in lab.sweep(lambda: None)["error"][0]
+
+
+def test_points_are_timed_in_turn_so_that_drift_affects_them_alike(monkeypatch):
+    clock, order = itertools.count(1), []
+
+    def drifting(program, *inputs):
+        order.append(program.options.storage[0])
+        now = np.array([float(next(clock))])
+        return Samples(now, now, 1)
+
+    monkeypatch.setattr(lab.Program, "samples", drifting)
+    table = lab.sweep(scaled(2), storage=["buffer", "texture"])
+    assert "".join(order) == "bttbbttb"
+    assert table["gpu_ms"].tolist() == [4.5, 4.5] and table["gpu_spread_ms"].min() > 1
 
 
 def test_a_wrong_result_is_not_timed():

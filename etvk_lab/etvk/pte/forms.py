@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._decomp import decomposition_table
 
 from ...base import sizes
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value, with_sizes
 from ...ops.attention import CUSTOM_SDPA, SDPA_WITH_KV_CACHE, UPDATE_CACHE, CacheCall
 from ...ops.copies import COPIES
+from ...ops.registry import torch_op
 
 Tensor = torch.Tensor
 _IMAGE_NORMS = ("batch_norm", "_native_batch_norm_legit_no_training", "group_norm")
@@ -83,6 +85,40 @@ def form_of(node: Node, plain: bool, verbatim: bool) -> Callable[..., Any] | Non
     if name == "upsample_nearest1d" and node.op.name.endswith(".vec"):
         return _nearest_1d
     return None
+
+
+def decomposed(node: Node) -> Callable[..., Any] | None:
+    """For `decompose=`, a function of the node's arguments that avoids the op's own kernel."""
+    name = node.op.short_name.lstrip("_")
+    if not node.op.name.startswith("aten.") or node.mutated:
+        return None
+    if name in ("softmax", "log_softmax", "safe_softmax"):
+        return lambda x, dim, *ignored: _softmax(x.to(node.outputs[0].dtype), dim, "log" in name)
+    if name == "layer_norm":
+        return _layer_norm
+    parts = decomposition_table.get(torch_op(node.op.name))
+    # PyTorch's other decompositions end in its primitives, which ExecuTorch lacks.
+    if parts and parts.__module__ == "torch._decomp.decompositions":
+        op = replace(node.op, reference=parts)
+        op.signature = node.op.signature
+        return lambda *values: op.call(dict(zip(node.arguments, values, strict=True)))
+    return (lambda x: 1 / (1 + (-x).exp())) if name == "sigmoid" else None
+
+
+def _layer_norm(
+    x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float, *_: Any
+) -> Tensor:
+    axes = list(range(-len(shape), 0))
+    x = x - x.mean(axes, True)
+    x = x / ((x * x).mean(axes, True) + eps).sqrt()
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _softmax(x: Tensor, dim: int, logarithm: bool) -> Tensor:
+    shifted = x - x.amax(dim, keepdim=True)
+    total = shifted.exp().sum(dim, keepdim=True)
+    return shifted - total.log() if logarithm else shifted.exp() / total
 
 
 def _last_axis(reduce: Callable[..., Tensor], x: Tensor, dim: int, keepdim: bool) -> Tensor:

@@ -6,7 +6,7 @@ import functools
 import importlib
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -22,7 +22,7 @@ from ...ops.registry import OP_LIBRARIES, torch_op
 from ...ops.scalars import ITEM, SELECT_AS_SYMINT, on_host
 from ...ops.views import VIEW
 from . import forms
-from .settings import Settings
+from .settings import Settings, names_of
 from .toolchain import fault_of, mark
 
 _RELATIONS = {
@@ -82,7 +82,12 @@ def kv_caches(graph: Graph) -> list[Value]:
 
 
 def _is_plain(node: Node, settings: Settings) -> bool:
-    return node.name in settings.plain or settings.reason_for_cpu(node) is not None
+    is_named = node.name in settings.plain or _is_named(node, settings.decompose)
+    return is_named or settings.reason_for_cpu(node) is not None
+
+
+def _is_named(node: Node, names: Sequence[str]) -> bool:
+    return any(name in names for name in names_of(node))
 
 
 def has_plain_form(node: Node) -> bool:
@@ -170,8 +175,18 @@ class _Step(torch.nn.Module):
         self.node, self.verbatim, self.owns_caches = node, settings.verbatim, owns_caches
         self.plain = _is_plain(node, settings)
         self.half = settings.half or any(value.dtype == torch.float16 for value in node.inputs)
+        self.parts = _is_named(node, settings.decompose) and forms.decomposed(node)
+        self.widens = _is_named(node, settings.in_fp32) and not node.mutated
 
     def forward(self, arguments: dict[str, Any]) -> Any:
+        if not self.widens:
+            return self._result(arguments)
+        result = self._result(map_arguments(_widened, arguments))
+        listed = result if self.node.returns_list else [result]
+        narrowed = list(map(_typed, listed, self.node.outputs))
+        return narrowed if self.node.returns_list else narrowed[0]
+
+    def _result(self, arguments: dict[str, Any]) -> Any:
         node, op = self.node, self.node.op
         if op in (ITEM, SELECT_AS_SYMINT):
             x, *place = arguments.values()
@@ -185,7 +200,7 @@ class _Step(torch.nn.Module):
             return forms.plain_cached_attention(CacheCall(**arguments), not self.plain, lowest)
         if not self.verbatim and forms.is_plain_attention(node):
             return forms.sdpa(arguments, not self.plain, lowest)
-        if form := forms.form_of(node, self.plain, self.verbatim):
+        if form := self.parts or forms.form_of(node, self.plain, self.verbatim):
             return form(*arguments.values())
         result = self._own_op(arguments)
         if op.short_name == "linear_q4gsw":  # its weights were padded
@@ -288,6 +303,11 @@ class _Replay(torch.nn.Module):
         """Values of a graph share nothing, but in PyTorch a write would show through a view."""
         is_view = node.op.view is not None or node.op in COPIES
         return is_view and not self.written.isdisjoint((*node.inputs, result))
+
+
+def _widened(argument: object) -> object:
+    is_half = isinstance(argument, torch.Tensor) and argument.dtype in dtypes.HALVES
+    return argument.float() if is_half else argument  # type: ignore[attr-defined]
 
 
 def _typed(result: Any, value: Value) -> Any:

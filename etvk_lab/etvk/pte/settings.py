@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...base.errors import LabError, suggest
+from ...base.errors import LabError, check_choice, suggest
 from ...base.options import Layout, Options
 from ...graph.graph import Graph
 from ...graph.nodes import Node
 from ...program import graph_options
 
-EXPORT_OPTIONS = ("on_cpu", "partitioner")
+EXPORT_OPTIONS = ("on_cpu", "decompose", "in_fp32", "partitioner", "verbatim")
 """The options of an export that `compile` lacks."""
+_ASKED = "on_cpu= names it"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,21 @@ class Settings:
     state_on_cpu: bool = False
     verbatim: bool = False
     """Write the nodes as they are, even those that ET-VK aborts on, to reproduce a file."""
+    decompose: tuple[str, ...] = ()
+    in_fp32: tuple[str, ...] = ()
+
+    def keywords(self, exactly: bool = False) -> dict[str, Any]:
+        """Those of `to_pte` that ask for this. `exactly` adds what a file or a search decided."""
+        defaults = vars(Options())
+        chosen = {name: each for name, each in vars(self.options).items() if each != defaults[name]}
+        own = {
+            "on_cpu": [name for name, why in self.on_cpu.items() if exactly or why == _ASKED],
+            "decompose": [*self.decompose, *(sorted(self.plain) if exactly else ())],
+            "in_fp32": list(self.in_fp32),
+            "partitioner": dict(self.partitioner),
+            "verbatim": exactly and self.verbatim,
+        }
+        return chosen | {name: each for name, each in own.items() if each}
 
     @property
     def half(self) -> bool:
@@ -57,28 +73,38 @@ def names_of(node: Node) -> tuple[str, ...]:
 
 
 def settings_for(graph: Graph, options: Mapping[str, Any]) -> Settings:
-    given = dict(options)
-    on_cpu, partitioner = (given.pop(name, None) for name in EXPORT_OPTIONS)
+    given = {**graph.export_options, **options}
+    on_cpu, decompose, in_fp32 = (_names(key, given.pop(key, None)) for key in EXPORT_OPTIONS[:3])
+    partitioner, verbatim = given.pop("partitioner", None), given.pop("verbatim", False)
+    check_choice("value of verbatim=", verbatim, (True, False))
     if not isinstance(partitioner, Mapping | None):
         raise LabError(
             "partitioner= takes VulkanPartitioner's options as a dict, such as "
             f"{{'require_dynamic_shapes': True}}; got {partitioner!r}."
         )
-    names = [on_cpu] if isinstance(on_cpu, str) else () if on_cpu is None else on_cpu
-    is_listed = isinstance(names, list | tuple | set | frozenset)
-    if not is_listed or not all(isinstance(name, str) for name in names):
-        raise LabError(f"on_cpu= takes a list of names of nodes or ops; got {on_cpu!r}.")
     chosen = graph_options(graph, given)
     for name in chosen.layouts:
         graph[name]  # it says which names there are
-    return Settings(chosen, partitioner or {}, dict.fromkeys(names, "on_cpu= names it"))
+    reasons = dict.fromkeys(on_cpu, _ASKED)
+    return Settings(
+        chosen, partitioner or {}, reasons, verbatim=verbatim, decompose=decompose, in_fp32=in_fp32
+    )
+
+
+def _names(option: str, given: object) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str) else () if given is None else given
+    if isinstance(names, list | tuple | set | frozenset) and all(type(n) is str for n in names):
+        return tuple(names)
+    raise LabError(f"{option}= takes a list of names of nodes or ops; got {given!r}.")
 
 
 def check_names(graph: Graph, settings: Settings, lowered_ops: set[str]) -> None:
     """`on_cpu` may also name the ops into which ExecuTorch decomposed the nodes."""
-    known = {name for node in graph.nodes for name in names_of(node)}
-    known |= {name for op in lowered_ops for name in spellings(op)}
-    for name in settings.on_cpu:
-        if name not in known:
+    own = {name for node in graph.nodes for name in names_of(node)}
+    lowered = {name for op in lowered_ops for name in spellings(op)}
+    for option in EXPORT_OPTIONS[:3]:
+        known = own | lowered if option == "on_cpu" else own
+        # A graph that was cut from another keeps that one's names.
+        for name in {*getattr(settings, option)} - known - {*graph.export_options.get(option, ())}:
             hint = suggest(name, sorted(known - {""}))
-            raise LabError(f"on_cpu= names {name!r}, which is no node or op of the graph.{hint}")
+            raise LabError(f"{option}= names {name!r}, which is no node or op of the graph.{hint}")

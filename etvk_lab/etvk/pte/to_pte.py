@@ -91,7 +91,7 @@ def _changes_an_export(settings: Settings) -> bool:
     options, defaults = settings.options, Options()
     names = ("packing", "precision", "limits", "layouts", "reuse_memory")
     changed = any(getattr(options, name) != getattr(defaults, name) for name in names)
-    changed |= bool(settings.partitioner or settings.on_cpu)
+    changed |= any((settings.partitioner, settings.on_cpu, settings.decompose, settings.in_fp32))
     return changed or options.storage not in ("auto", "exported")
 
 

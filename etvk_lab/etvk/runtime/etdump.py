@@ -28,7 +28,8 @@ from ...importers.pte import Data, Method
 from ...importers.pte.files import Body, Call, DelegateCall, ForeignCall, Members, Stored
 from ...importers.pte.flat import INT, READ_ERRORS, ULONG, Damaged, Table, part
 from ...importers.pte.mapping import File
-from ...measure.profile import Profile, median_and_spread
+from ...measure.noise import Samples, median_and_spread
+from ...measure.profile import Profile
 from ...measure.sources import with_sources
 from ..pte.to_pte import Model, open_method
 
@@ -153,12 +154,26 @@ def profile_of(
         columns=["run", "node", "kernel", "us", "warm_up"],
         dtype=object,  # so that a missing node stays None
     ).astype({"run": int, "us": float, "warm_up": bool})
-    gpu = events.groupby("run")["us"].sum()[chosen].to_numpy() / 1000
-    wall = [next(e.us for e in runs[run] if e.name == "Method::execute") / 1000 for run in chosen]
     table = _table([rows[run] for run in chosen], method.graph, numbers)
     table = with_sources(table, method.graph.nodes)
-    times = (*median_and_spread(gpu), *median_and_spread(np.array(wall)))
+    gpu, wall, _ = _samples([runs[run] for run in chosen])
+    times = (*median_and_spread(gpu), *median_and_spread(wall))
     return DumpProfile(*times, table, device, dict(numbers or {}), events=events)
+
+
+def samples_of(runs: list[list[_Event]]) -> Samples:
+    """The times of one call that was repeated, without the warm-up."""
+    if not runs:
+        raise LabError("The dump holds no run.")
+    return _samples(runs[1:] or runs)
+
+
+def _samples(runs: list[list[_Event]]) -> Samples:
+    shaders = [[event.us for event in run if event.name.startswith("{")] for run in runs]
+    wall = [next(event.us for event in run if event.name == "Method::execute") for run in runs]
+    return Samples(
+        np.array([sum(run) for run in shaders]) / 1000, np.array(wall) / 1000, len(shaders[0])
+    )
 
 
 def _choose_runs(rows: list[list[_Row]]) -> tuple[set[int], list[int]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import pandas as pd
@@ -19,19 +20,48 @@ from ...graph.graph import Graph
 from ...graph.nodes import Value
 from ...importers.pte import Data, Method
 from ...importers.pte.files import DelegateCall
+from ...measure.check import Check
 from ...measure.inputs import draw_inputs
+from ...measure.noise import Samples
 from ...measure.tables import support_table
 from ...runtime.calls import Call, Signature
 from ..pte.settings import Settings
 from ..pte.to_pte import Model, open_runnable, warn_of
-from .diagnosis import NativeCheck, diagnose
+from .checking import Trial
 from .etdump import DumpProfile, profile_of, read_runs
 from .runners import TIMEOUT, Runner, open_runner
 from .session import Session
+from .workarounds import workarounds
 
 _PROFILED_RUNS = 11  # the first is the warm-up
 _FREE = ("executorch_prim.", "aten.sym_")  # views, and arithmetic on sizes
 LEFT_ON_CPU = "ExecuTorch leaves it there; see lab.explain"
+
+
+@dataclass(frozen=True, repr=False)
+class NativeCheck(Check):
+    _trial: Trial | None = None
+
+    def minimal(self) -> Graph:
+        """The first wrong node alone, with the inputs that it really had as its inputs' examples.
+
+        If it goes wrong only together with the nodes before it, the graph has those too. Its
+        `to_pte` has the options that wrote the whole.
+        """
+        if not self._trial or not (graph := self._trial.check[1]):
+            raise LabError(f"No node is to blame, so there is nothing to cut down. {self!r}")
+        return graph
+
+    def workarounds(self) -> pd.DataFrame:
+        """Try other layouts, precisions and forms for the first wrong node, and the CPU.
+
+        Each row has the `options` for `to_pte`, and whether the whole model is then `ok`.
+        """
+        if not self._trial or self.first_bad not in set(self.table["node"]):
+            raise LabError(f"No node is to blame, so there is nothing to work round. {self!r}")
+        if not self._trial.runner.close.alive:
+            raise LabError("workarounds runs more exports, so call it before closing the program.")
+        return workarounds(self._trial, str(self.first_bad))
 
 
 class NativeProgram:
@@ -89,9 +119,7 @@ class NativeProgram:
         finally:
             if not session.holds_state:  # a failure ends the process
                 self._history.clear()
-        kept = Call(call.key, call.dims, {v: tensor.clone() for v, tensor in call.tensors.items()})
-        kept.numbers = dict(call.numbers)
-        self._history.append(kept)
+        self._history.append(_kept(call))
         return results
 
     def _check_state_carries(self) -> None:
@@ -111,16 +139,29 @@ class NativeProgram:
             runs = read_runs(self._session.dump(call, _PROFILED_RUNS))
         return profile_of(runs, self._session.method, self.device, "The dump", call.numbers)
 
-    def check(self, *inputs: Input) -> NativeCheck:
+    def samples(self, *inputs: Input) -> Samples:
+        """A short turn of timing, as one of several rounds."""
+        with self._calling(inputs or self.example_inputs()) as call:
+            return self._trial([call], 1).samples()
+
+    def check(self, *inputs: Input, runs: int = 12) -> NativeCheck:
         """Find the first node that is wrong on this runtime, or that makes it abort.
 
-        For a model with state, the calls since `reset` are made again first, and judged too.
+        The call is made `runs` times, and a dynamic model is also tried at smaller sizes. For a
+        model with state, the calls since `reset` are made again first, and judged too.
         """
+        if type(runs) is not int or runs < 1:
+            raise LabError(f"runs must be an int of at least 1; got {runs!r}.")
         with self._calling(inputs or self.example_inputs()) as call:
             self._check_state_carries()
             if self._history:
                 self._session.check_shapes(call)
-            return diagnose(self._session, self._settings, [*self._history, call], self._probes)
+            trial = self._trial([*self._history, _kept(call)], runs)
+            return NativeCheck(**vars(trial.check[0]), _trial=trial)
+
+    def _trial(self, calls: Sequence[Call], runs: int) -> Trial:
+        session = self._session
+        return Trial(session.method, self._settings, session.runner, calls, runs, self._probes)
 
     def reset(self) -> None:
         """Give every state its first value again."""
@@ -152,6 +193,13 @@ class NativeProgram:
             call = self._signature.bind(inputs)
             self._dims = call.dims
             yield call
+
+
+def _kept(call: Call) -> Call:
+    """A copy, since the caller may go on to change the tensors."""
+    kept = Call(call.key, call.dims, {value: x.clone() for value, x in call.tensors.items()})
+    kept.numbers = dict(call.numbers)
+    return kept
 
 
 def _output(value: Value, results: dict[Value, torch.Tensor], call: Call) -> Any:

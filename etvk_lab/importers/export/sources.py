@@ -14,7 +14,9 @@ from torch import fx
 from .objects import INSTALLED, ROOT
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
-_PLUMBING = re.compile(r"(^|[\\/])(torch|etvk_lab[\\/](importers|tools))[\\/]|^<(eval_with|frozen)")
+_PLUMBING = re.compile(
+    r"(^|[\\/])(torch|etvk_lab[\\/](importers|tools))[\\/]|^<(eval_|frozen|string)"
+)
 
 
 def recording_lines() -> AbstractContextManager[Any]:
