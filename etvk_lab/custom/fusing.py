@@ -81,7 +81,11 @@ def _pattern(reference: Reference, op: Op, prepacked: Collection[str]) -> Patter
             if named[name].kind != "constant":
                 raise LabError(f"prepack= needs a constant for {name!r}, not {named[name].name!r}")
         args, kwargs = reference.call_form(named)
-        return graph.op(op, *args, **kwargs)
+        try:
+            return graph.op(op, *args, **kwargs)
+        except LabError as error:
+            given = ", ".join(f"{name} as {named[name].type}" for name in reference.tensors)
+            raise LabError(f"the function fails, or an assert does, on {given}") from error
 
     producer = {value: node for node in sketch.nodes for value in node.outputs}
     return Pattern(

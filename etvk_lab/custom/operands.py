@@ -125,7 +125,8 @@ def filled(build: Builder, twin: Tensor, view: View) -> View:
         data = constant_data(view)
         if not torch.equal(data.int().long(), data):
             raise LabError(f"In {view.tensor.name!r}, {_TOO_WIDE}.")
-    weight = replace(twin, role="weight", data=lambda: constant_data(view))
+    name = f"{view.tensor.name}.as_{twin.format.storage}"
+    weight = replace(twin, name=name, role="weight", data=lambda: constant_data(view))
     return build.persistent((view, twin.format), lambda: weight)
 
 

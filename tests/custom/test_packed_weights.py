@@ -158,6 +158,8 @@ def test_a_weight_that_is_no_constant_is_refused_and_not_matched():
     with pytest.warns(UserWarning, match="no match for product.*needs a constant for 'w'"):
         program = lab.compile(lab.trace(lambda x, w: F.linear(x, w), inputs), fuse={"product"})
     assert_close(program(*inputs), F.linear(*inputs))
+    ragged = lab.trace(torch.nn.Linear(8, 10, bias=False), inputs[:1])
+    assert "an assert does, on x as float32 [5, 8]" in lab.rewrite(ragged, {"product"}).unmatched[0]
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.uint32])
