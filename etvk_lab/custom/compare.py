@@ -13,7 +13,6 @@ import torch
 
 from ..base.errors import LabError
 from ..base.options import Options
-from ..etvk.ops.description import etvk_name
 from ..etvk.runtime.op_timing import time_natively
 from ..etvk.runtime.runners import Runner
 from ..graph.graph import Graph
@@ -99,11 +98,11 @@ def _in_the_lab(own: Request, other: Request | None, notes: list[str]) -> dict[s
         return _timed(runs)
 
 
-def _in_etvk(own: Request, runner: Runner, exported: bool, notes: list[str]) -> dict[str, _Row]:
+def _in_etvk(own: Request, runner: Runner, exported: object, notes: list[str]) -> dict[str, _Row]:
     name, rows = own.kernel.name, {}
     graphs = {ETVK_PLAIN: own.plain_graph}
     if exported:
-        graphs[ETVK_EXPORTED] = lambda: own.graph(f"et_vk.{etvk_name(name)}.default")
+        graphs[ETVK_EXPORTED] = lambda: own.graph(str(exported))
     else:
         notes.append(f"To time the exported op too, import {name}_etvk first.")
     for label, graph in graphs.items():
@@ -123,9 +122,9 @@ def compare(
     verification: Verification,
     other: Request | None,
     runner: Runner | None,
-    exported: bool,
+    exported: object,
 ) -> Comparison:
-    """`exported` tells whether PyTorch knows the op by the name that it has in ET-VK."""
+    """`exported` is the PyTorch op that an export of this one defines, if that is imported."""
     notes: list[str] = []
     rows = _in_the_lab(own, other, notes) if verification.ok else {}
     if rows and runner:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import keyword
 import math
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -25,10 +27,12 @@ from ..etvk.ops.description import (
     OpSpec,
     Sample,
     axis_symbol,
+    etvk_name,
 )
 from ..etvk.ops.template_files import Template
 from ..gpu.shaderc import ShaderError
 from ..measure.op_reports import Constants
+from ..ops.registry import REGISTRY
 from . import diagnosis, launch
 from .export import dispatches
 from .export_folder import RECORD
@@ -40,6 +44,7 @@ from .verify import verify
 
 _ELEMENTWISE_WORKGROUP = (8, 4, 2)  # ET-VK picks its own, and the shader takes any
 _MAX_THREADS = 256
+_NAME = r"[a-z][a-z0-9]*(_[a-z0-9]+)*"
 _VULKAN = (1, 1)
 
 
@@ -150,8 +155,9 @@ def _definition(
         *_launch(kernel, samples[0], constants),
         constants,
         kernel.storages,
-        kernel.precisions,
-        name,
+        (torch.float16, torch.float32) if "fp16" in kernel.precisions else (torch.float32,),
+        name or kernel.name,
+        name or etvk_name(kernel.name),
     )
 
 
@@ -199,14 +205,14 @@ def _verify(kernel: Kernel, spec: OpSpec, trials: Sequence[Trial]) -> None:
 
 
 def etvk_files(
-    kernel: Kernel,
-    constants: Constants,
-    arguments: Arguments,
-    options: Options,
-    name: str | None = None,
+    kernel: Kernel, constants: Constants, arguments: Arguments, options: Options, name: str | None
 ) -> dict[str, bytes]:
     """The files by their paths in ExecuTorch. The template is also verified on `arguments`."""
     reference, plain = kernel.reference, Options(device=options.device, limits=options.limits)
+    if name is not None and (not re.fullmatch(_NAME, str(name)) or keyword.iskeyword(name)):
+        raise LabError(f"name= takes a name in small letters, such as 'fast_gelu'; got {name!r}.")
+    if f"et_vk.{name}.default" in REGISTRY:
+        raise LabError(f"ET-VK has an op named {name!r} already. Give name= another.")
     if packed := ", ".join(map(repr, kernel.prepack)):
         raise LabError(
             f"{reference} cannot be exported to ET-VK with prepack= for {packed}: ET-VK packs a "
@@ -220,7 +226,7 @@ def etvk_files(
     definition = _definition(kernel, constants, trials, name)
     spec = describe(definition)
     _check_compiles(kernel, spec)
-    spec = replace(spec, body=body.tidy(spec.body))
+    spec = replace(spec, glsl=body.tidy(spec.glsl))
     expected = dict(zip(kernel.outputs, reference.expected(reference.example), strict=True))
     files = export_text.files(spec, expected)
     files[f"README_{spec.name}.md"] += f"\n<!-- {RECORD} -->\n".encode()

@@ -40,7 +40,6 @@ from .tuner import tune
 from .verify import verify
 
 _DEFINED: dict[str, CustomOp] = {}
-_FORMATS = {"vulkan": variant_files, "etvk": etvk_files}
 
 
 class Source(str):
@@ -66,7 +65,7 @@ class CustomOp:
         self.storages, self.precisions = kernel.storages, kernel.precisions
         self.prepack = kernel.prepack
         self._kernel, self._reference = kernel, kernel.reference
-        self._exported_name = f"et_vk.{etvk_name(self.name)}.default"
+        self._etvk_name = etvk_name(self.name)
         self._in_graphs = [self.definition]
         self._library: torch.library.Library | None = None
 
@@ -75,6 +74,7 @@ class CustomOp:
             raise LabError(f"{self.name!r} already means something to fuse=. Rename the function.")
         if old := _DEFINED.get(self.name):
             old.remove()
+            self._etvk_name = old._etvk_name
             # Graphs that hold the op get its new shader, unless it now means something else.
             if self._reference.is_same_code(old._reference):
                 for op in old._in_graphs:
@@ -83,7 +83,7 @@ class CustomOp:
                 self._in_graphs += old._in_graphs
                 old.definition = old._kernel.op()
         _DEFINED[self.name] = self
-        register_custom(self.definition, self._exported_name)
+        register_custom(self.definition, f"et_vk.{self._etvk_name}.default")
         CUSTOM_RULES[self.name] = fusion_rule(self._reference, self.definition, self.prepack)
 
     def _check_syntax(self) -> None:
@@ -98,7 +98,7 @@ class CustomOp:
         """Forget the op's name and its rule. Graphs and programs that hold it still work."""
         if _DEFINED.get(self.name) is self:
             del _DEFINED[self.name], CUSTOM_RULES[self.name]
-            remove_custom(self.definition, self._exported_name)
+            remove_custom(self.definition)
         if self._library:
             self._library._destroy()
             self._library = None
@@ -118,7 +118,7 @@ class CustomOp:
 
     def _exported_op(self) -> Any:
         """The op that `NAME_etvk.py` defines, if that is imported. ExecuTorch can lower it."""
-        reference, packet = self._reference, getattr(torch.ops.et_vk, etvk_name(self.name), None)
+        reference, packet = self._reference, getattr(torch.ops.et_vk, self._etvk_name, None)
         if packet is None:
             return None
         # The op may have been defined again since it was exported.
@@ -233,7 +233,7 @@ class CustomOp:
             if opened:
                 stack.callback(opened.close)
             report = self._verify_in_one_layout(own)
-            return compare(own, report, other, opened, self._exported_op() is not None)
+            return compare(own, report, other, opened, self._exported_op())
 
     def _verify_in_one_layout(self, request: Request) -> Verification:
         trials = self._trials(request.arguments, request.options, every_layout=False)
@@ -266,6 +266,7 @@ class CustomOp:
         /,
         *args: Any,
         format: str = "vulkan",
+        name: str | None = None,
         overwrite: bool = False,
         **keywords: Any,
     ) -> list[Path]:
@@ -273,20 +274,28 @@ class CustomOp:
 
         format: "vulkan" for one variant's GLSL, SPIR-V, binding table and test vectors; "etvk" for
             all that makes it an op of ET-VK, laid out as ExecuTorch's source is.
+        name: the op's name in ET-VK, and its files'. By default the function's, after "custom_".
         overwrite: whether to replace files that no export wrote, or that changed since one did.
         """
         if not isinstance(folder, str | os.PathLike):
             raise LabError(f"export takes a folder first; got {type(folder).__name__}.")
-        check_choice("format", format, _FORMATS)
+        check_choice("format", format, ("vulkan", "etvk"))
+        if name is not None and format != "etvk":
+            raise LabError('name= goes with format="etvk".')
         check_choice("value of overwrite=", overwrite, (False, True))
         if isinstance(self._kernel, TemplateKernel):
             raise LabError(
                 f"{self.name} has nothing to export: {self._kernel.path.name} is in ET-VK's format "
                 "already. source() gives a variant's whole GLSL."
             )
-        path = user_path(folder)
-        files = _FORMATS[format](self._kernel, *self._request(args, keywords))
-        return write_files(path, files, overwrite)
+        path, request = user_path(folder), self._request(args, keywords)
+        if format == "vulkan":
+            return write_files(path, variant_files(self._kernel, *request), overwrite)
+        written = write_files(path, etvk_files(self._kernel, *request, name), overwrite)
+        self._etvk_name = name or etvk_name(self.name)
+        if _DEFINED.get(self.name) is self:  # so that a .pte which calls it can be loaded
+            register_custom(self.definition, f"et_vk.{self._etvk_name}.default")
+        return written
 
 
 def _known_or_zero(number: Any) -> Any:

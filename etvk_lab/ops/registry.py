@@ -216,8 +216,10 @@ def register_custom(op: Op, alias: str) -> None:
     REGISTRY[op.name], _ALIASES[alias] = op, op.name
 
 
-def remove_custom(op: Op, alias: str) -> None:
-    del REGISTRY[op.name], _ALIASES[alias]
+def remove_custom(op: Op) -> None:
+    del REGISTRY[op.name]
+    for alias in [alias for alias, name in _ALIASES.items() if name == op.name]:
+        del _ALIASES[alias]
 
 
 @functools.cache

@@ -24,6 +24,7 @@ from prototypes import (  # noqa: F401
 from torch.testing import assert_close
 
 import etvk_lab as lab
+from etvk_lab.ops import registry
 
 GLSL = "backends/vulkan/runtime/graph/ops/glsl"
 DEFINITIONS = {
@@ -210,6 +211,26 @@ def test_an_export_keeps_to_what_the_op_declares(tmp_path):
     assert '"et_vk.custom_scaled.default"' in ast.get_source_segment(
         cases, ast.parse(cases).body[0].decorator_list[0]
     )
+
+
+@pytest.mark.slow
+def test_name_sets_the_name_in_etvk(tmp_path):
+    op = define_gate()
+    for name, reason in [("rms_norm", "already"), ("../up", "small letters"), ("if", "small")]:
+        with pytest.raises(lab.LabError, match=reason):
+            op.export(tmp_path, format="etvk", name=name)
+    with pytest.raises(lab.LabError, match="goes with"):
+        op.export(tmp_path, name="fast_gate")
+    texts = {
+        file.name: file.read_text()
+        for file in op.export(tmp_path, format="etvk", name="fast_gate")
+        if file.suffix != ".npz"
+    }
+    assert not any("custom_gate" in name + text for name, text in texts.items())
+    assert "VK_REGISTER_OP(et_vk.fast_gate.default" in texts["FastGate.cpp"]
+    assert len(texts["fast_gate_etvk.py"].splitlines()) < 135
+    op = define_gate()  # as when its cell runs again
+    assert registry.candidates("et_vk.fast_gate.default") == [op.definition]
 
 
 def test_a_packed_weight_is_refused_by_name(tmp_path):

@@ -22,7 +22,6 @@ from .description import (
     Operand,
     OpSpec,
     Role,
-    etvk_name,
 )
 from .output_shapes import shape_rule
 from .pattern import pattern_numbers
@@ -64,11 +63,11 @@ def _operands(op: Definition) -> tuple[Operand, ...]:
         else:
             called = tuple((use, count) for _, use, count in accesses(op.body.code, name))
             own = Operand(name, role, example, example.dim(), name in op.merging, called)
-        # Four neighbours that may span two texels are loaded one by one, and cannot be stored.
-        flat = {(use, count) for use, count in own.accessors if own.is_flat(count)}
-        needed = {*own.accessors, *(("load", count) for use, count in flat if use == "load4")}
+        # Four neighbours that do not lie in one vector are loaded one by one, and if they may
+        # span two texels they cannot be stored.
+        needed = {*own.accessors, *(("load", n) for use, n in own.accessors if use == "load4")}
         in_buffer = "texture" not in op.storages or any(
-            use == "store" or (use == "store4" and (use, n) in flat) for use, n in needed
+            use == "store" or (use == "store4" and own.is_flat(count)) for use, count in needed
         )
         operands.append(replace(own, accessors=tuple(sorted(needed)), always_buffer=in_buffer))
     if any(own.always_buffer for own in operands if own.role == "output"):  # they share a storage
@@ -91,25 +90,17 @@ def describe(op: Definition) -> OpSpec:
     names = {name: body.glsl_name(name, op.body.code) for name in op.scalars}
     defaults = _schema_defaults(signature)
     translate = body.element_function if op.elementwise else body.translated
+    numbers = tuple(Number(key, names[key], n, defaults.get(key)) for key, n in op.scalars.items())
     imports, python = portable_source(op.function)
     shapes, equal_sizes = ({}, []) if op.elementwise else shape_rule(op)
     return OpSpec(
-        op.name or op.function.__name__,
-        op.name or etvk_name(op.function.__name__),
-        (inspect.getdoc(op.function) or "").partition("\n")[0],
-        tuple(signature.parameters),
-        operands,
-        tuple(Number(key, names[key], n, defaults.get(key)) for key, n in op.scalars.items()),
-        op.elementwise,
-        shapes,
-        equal_sizes,
-        {name: tuple(op.general.arguments[name].shape) for name in op.tensors},
-        pattern_numbers(op),
-        (torch.float16, torch.float32) if "fp16" in op.precisions else (torch.float32,),
-        op.threads,
-        op.workgroup,
-        op.constants,
-        translate(op.body, operands, names),
-        python,
-        imports,
+        **vars(op),
+        operands=operands,
+        numbers=numbers,
+        output_shapes=shapes,
+        equal_sizes=equal_sizes,
+        pattern=pattern_numbers(op),
+        glsl=translate(op.body, operands, names),
+        python=python,
+        imports=imports,
     )

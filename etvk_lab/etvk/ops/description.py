@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ...base import sizes
-from ...base.options import Precision, Storage
+from ...base.options import Storage
 from ...base.sizes import Shape, Size
 from ...codegen.user_glsl import Body
 
@@ -79,9 +79,15 @@ class Definition:
     workgroup: Shape
     constants: Mapping[str, float]
     storages: Collection[Storage]
-    precisions: Collection[Precision]
-    name: str | None
-    """In ET-VK, if the author chose one."""
+    dtypes: tuple[torch.dtype, ...]
+    """The floats that the shader has variants for."""
+    name: str
+    """That of its Python module and function."""
+    etvk_name: str
+
+    @property
+    def parameters(self) -> list[str]:
+        return list(self.samples[0].arguments)
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -112,6 +118,11 @@ class Operand:
         return self.example.is_floating_point()
 
     @property
+    def access(self) -> Literal["r", "w", "rw"]:
+        loads = self.role == "updated" or any(use.startswith("load") for use, _ in self.accessors)
+        return "r" if self.role == "input" else "rw" if loads else "w"
+
+    @property
     def is_read_by_fours(self) -> bool:
         """Whether its buffer is declared as an array of vectors."""
         return self.role == "input" and any(use == "load4" for use, _ in self.accessors)
@@ -140,29 +151,18 @@ class OutputShape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OpSpec:
-    name: str
-    """In Python."""
-    etvk_name: str
-    summary: str
-    parameters: tuple[str, ...]
+class OpSpec(Definition):
+    """A definition, with all that follows from it."""
+
     operands: tuple[Operand, ...]
     """In the order of their bindings: outputs, updated tensors, inputs."""
     numbers: tuple[Number, ...]
-    elementwise: bool
     output_shapes: Mapping[str, OutputShape]
     """Empty for an elementwise op, whose outputs have the shape that its inputs broadcast to."""
     equal_sizes: Sequence[tuple[Size, Size]]
-    general: Mapping[str, tuple[int, ...]]
-    """The arguments' shapes in `Definition.general`."""
     pattern: Mapping[str, float] | None
     """The numbers that the function is traced with to give its pattern, if it has one."""
-    dtypes: tuple[torch.dtype, ...]
-    """The floats that the shader has variants for."""
-    threads: Shape
-    workgroup: Shape
-    constants: Mapping[str, float]
-    body: str
+    glsl: str
     """GLSL with a `main`; for an elementwise op, the function `compute_element`."""
     python: str
     """Source that defines the function `reference`, after all that it needs."""

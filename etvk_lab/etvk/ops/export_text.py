@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import collections
 import functools
 import io
 import re
@@ -23,14 +22,14 @@ from ...codegen.templates import without_comments
 from .description import DTYPE_NAMES, MAX_RANK, Operand, OpSpec, names_in
 from .portable_source import python_literal
 
-_BACKEND = "backends/vulkan"
+_OPS, _TESTS = "backends/vulkan/runtime/graph/ops", "backends/vulkan/test"
 # C++'s keywords that Python allows as names, and the names that the C++ file has uses for.
 _TAKEN_IN_CPP = (
     "auto bool case catch char const default delete do double enum explicit export extern false "
     "float friend goto inline int long mutable namespace new operator private protected public "
     "register short signed sizeof static struct switch template this throw true typedef typename "
-    "union unsigned using virtual void volatile xor args graph kernel_name outputs resize_args "
-    "shader sizes utils vkapi std work_grid"
+    "union unsigned using virtual void volatile xor args argument dim g graph kernel_name pick_gwg "
+    "pick_lwg resize sizes utils vkapi std work_grid leading_sizes"
 )
 # The names in capitals that ET-VK's generator, or the YAML, has uses for.
 _TAKEN = ("B", "DTYPE", "NAME", "PRECISION", "STORAGE", "VALUE", "YES", "NO", "ON", "OFF", "NULL")
@@ -67,15 +66,15 @@ def _size_code(op: OpSpec, language: str, size: Size) -> str:
     def name(symbol: sizes.Bounded) -> str:
         tensor, _, axis = symbol.name.partition(".")
         if not axis:
-            return tensor if language == "python" else f"graph->read_symint({_cpp_name(tensor)})"
+            return tensor if language == "python" else f"g->read_symint({_cpp_name(tensor)})"
         rank = op.operand(tensor).rank
         if axis == "0" and op.operand(tensor).merges:
             if language == "python":
                 return f"{_leading_shape(op, tensor)}.numel()"
-            return f"leading_size(graph, {_cpp_name(tensor)}, {rank})"
+            return f"utils::multiply_integers(leading_sizes(g, {_cpp_name(tensor)}, {rank}))"
         if language == "python":
             return f"{tensor}.shape[{int(axis) - rank}]"
-        return f"graph->size_at<int64_t>({int(axis) - rank}, {_cpp_name(tensor)})"
+        return f"g->size_at<int64_t>({int(axis) - rank}, {_cpp_name(tensor)})"
 
     code = sizes.to_code(
         size, name, lambda _: "({} // {})" if language == "python" else "({} / {})"
@@ -111,30 +110,14 @@ def tuned(op: OpSpec) -> dict[str, int | str]:
 
 
 def shader_template(op: OpSpec) -> str:
-    helpers = re.sub(r"^#line .*\n", "", prelude.link(without_comments(op.body)), flags=re.M)
-    words = set(re.findall(r"\w+", without_comments(helpers + op.body)))
+    helpers = re.sub(r"^#line .*\n", "", prelude.link(without_comments(op.glsl)), flags=re.M)
+    words = set(re.findall(r"\w+", without_comments(helpers + op.glsl)))
     text = _render("shader.glsl", op, helpers=helpers, words=words, tuned=list(tuned(op)))
     return text.replace("\n\n\n", "\n\n")
 
 
 def shader_variants(op: OpSpec) -> str:
     return _render("shader.yaml", op, tuned=tuned(op))
-
-
-def _cpp(op: OpSpec) -> str:
-    shapes = op.output_shapes.values()
-    resized = names_in(*(size for own in shapes for size in own.shape[bool(own.leading) :]))
-    resized |= {own.leading for own in shapes if own.leading} | op.output_shapes.keys()
-    references = [own.name for own in op.operands] + [own.name for own in op.numbers_of("int")]
-    context = {
-        "size": functools.partial(_size_code, op, "cpp"),
-        "references": references,
-        "in_resize": references[: len(op.operands)] if op.elementwise else resized,
-        "in_launch": names_in(*op.threads),
-    }
-    text = _render("op.cpp", op, helpers="", **context)
-    helpers = [name for name in ("leading_sizes", "leading_size") if f"{name}(" in text]
-    return _render("op.cpp", op, helpers=helpers, **context)
 
 
 def _schema(op: OpSpec) -> str:
@@ -181,51 +164,51 @@ def _python_context(op: OpSpec) -> dict[str, object]:
         imports |= {"import itertools"} if leading[1:] else set()
         imports |= {"import operator"} if op.with_role("output")[1:] else set()
     shaping = names_in(*(size for own in op.output_shapes.values() for size in own.shape))
+    places = {name: f"tensors[{place}]" for place, name in enumerate(op.tensors)}
+    places |= {name: f"numbers[{place}]" for place, name in enumerate(op.scalars)}
     return {
+        "in_order": ", ".join(map(places.__getitem__, op.parameters)) if op.scalars else "*tensors",
         "schema": _schema(op),
         "is_annotated": re.search("annotation=|returns=", ast.dump(ast.parse(op.python))),
         "signature": ", ".join(name + defaults.get(name, "") for name in op.parameters),
         "imports": sorted(imports, key=lambda line: (line.startswith("from"), line)),
         "conditions": _conditions(op),
         "leading": leading,
+        "shapes": {name: tuple(op.general.arguments[name].shape) for name in op.tensors},
         "positions": [own.name for own in op.numbers_of("int") if own.name not in shaping],
     }
 
 
 def _python(op: OpSpec) -> str:
     text = _render("op.py", op, **_python_context(op))
-    meanings = collections.defaultdict(list)
+    names = []
     for node in ast.parse(text).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
-            names = [alias.asname or alias.name for alias in node.names]
+            names += [alias.asname or alias.name for alias in node.names]
         elif isinstance(node, ast.Assign):
-            names = [ast.unparse(node.targets[0])]
-        else:
-            names = [node.name] if isinstance(node, ast.FunctionDef | ast.ClassDef) else []
-        for name in names:
-            meanings[name].append(node)
-    for name, nodes in meanings.items():
-        if len(nodes) > 1:
-            raise LabError(f"{op.name}_etvk.py has a use of its own for {name!r}. Rename yours.")
+            names.append(ast.unparse(node.targets[0]))
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.append(node.name)
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise LabError(f"{op.name}_etvk.py has a use of its own for {twice[0]!r}. Rename yours.")
     return text
 
 
 def files(op: OpSpec, expected: dict[str, torch.Tensor]) -> dict[str, bytes]:
     """Each file of the export by its path. `expected` has what the op writes for the example."""
-    vectors = io.BytesIO()
-    arrays = {f"input_{operand.name}": operand.example for operand in op.arguments}
-    arrays |= {f"expected_{name}": tensor for name, tensor in expected.items()}
-    named: dict[str, Any] = {key: tensor.numpy() for key, tensor in arrays.items()}
-    np.savez_compressed(vectors, **named)
+    arrays: dict[str, Any] = {f"input_{own.name}": own.example.numpy() for own in op.arguments}
+    arrays |= {f"expected_{name}": tensor.numpy() for name, tensor in expected.items()}
+    np.savez_compressed(vectors := io.BytesIO(), **arrays)
+    size = functools.partial(_size_code, op, "cpp")
     texts = {
-        f"{_BACKEND}/runtime/graph/ops/glsl/{op.etvk_name}.glsl": shader_template(op),
-        f"{_BACKEND}/runtime/graph/ops/glsl/{op.etvk_name}.yaml": shader_variants(op),
-        f"{_BACKEND}/runtime/graph/ops/impl/{op.camel_case}.cpp": _cpp(op),
+        f"{_OPS}/glsl/{op.etvk_name}.glsl": shader_template(op),
+        f"{_OPS}/glsl/{op.etvk_name}.yaml": shader_variants(op),
+        f"{_OPS}/impl/{op.camel_case}.cpp": _render("op.cpp", op, size=size),
         f"{op.name}_etvk.py": _python(op),
-        f"{_BACKEND}/test/test_{op.etvk_name}.py": _render("test.py", op),
+        f"{_TESTS}/test_{op.etvk_name}.py": _render("test.py", op),
     }
     texts[f"README_{op.name}.md"] = _render(
         "README.md", op, paths=list(texts), **_python_context(op)
     )
     encoded = {path: text.encode() for path, text in texts.items()}
-    return encoded | {f"{_BACKEND}/test/test_{op.etvk_name}.npz": vectors.getvalue()}
+    return encoded | {f"{_TESTS}/test_{op.etvk_name}.npz": vectors.getvalue()}
