@@ -147,7 +147,9 @@ def one_node(
     """The graph of a single call of one variant, under the op's own name or another."""
     reference, graph = kernel.reference, Graph()
     specs = [Spec(tuple(result.shape), result.dtype) for result in reference.run(arguments)]
-    op = kernel.op(constants, shape=lambda *ignored: specs[: reference.returned])
+    # An exported op returns a single result as a tensor, and not in a list.
+    results = specs[0] if op_name and reference.returned == 1 else specs[: reference.returned]
+    op = kernel.op(constants, shape=lambda *ignored: results)
     op.name = op_name or op.name
     given = arguments | {
         name: graph.constant(name, arguments[name])
