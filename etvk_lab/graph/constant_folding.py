@@ -103,6 +103,8 @@ def _bytes(values: Iterable[Value]) -> int:
 def _is_worth_folding(node: Node, results: list[Value], allowance: float) -> bool:
     if node.op.lower is None or any(v.dtype not in dtypes.ALL for v in (*node.inputs, *results)):
         return True  # or else it would run on the CPU at every call
+    if node.op.name in _TAKE_ONLY_A_TYPE:
+        return False  # a shader has the one number for nothing
     source = node.inputs[:1]
     if is_view(node) and source[0].kind == "constant" and _bytes(results) >= _bytes(source):
         return _bytes(results) <= allowance
