@@ -1,14 +1,19 @@
 """Runs the samples of PyTorch's own op tests through `lab.trace`, against eager PyTorch.
 
     python tests/opinfo_sweep.py --seed 0 [--count 40] [--only norm nn.functional.pad]
+    python tests/opinfo_sweep.py --runner path/to/executor_runner [--samples 3] [--batch 12]
 
 It prints a line for each sample, then the counts, and fails if a result is wrong or an error is
 not a LabError. It is a program because importing the database changes PyTorch's global settings.
+With a runner the samples go through `lab.native`, and it fails if one aborts there. A wrong result
+is then ET-VK's own, since `to_pte` has compared its file with the graph.
 """
 
 import argparse
 import gc
+import itertools
 import random
+import re
 import sys
 import traceback
 import warnings
@@ -21,6 +26,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import etvk_lab as lab
+from etvk_lab.etvk.runtime.runners import RuntimeFailure
 from etvk_lab.gpu import instance
 
 OTHER_DTYPES = [torch.float16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool]
@@ -35,6 +41,9 @@ UNINITIALISED = {
 }
 DISAGREES = "would not give the model's results"
 FAILURES = ("wrong", "error")
+NATIVE_FAILURES = ("aborts", "error")
+# ET-VK runs these only if their weights are constants.
+WITH_WEIGHTS = re.compile(r"conv|linear|_norm|embedding")
 
 
 class Case:
@@ -86,8 +95,8 @@ class Randomness(TorchDispatchMode):
         return result
 
 
-def cases(op, seed):
-    """A float32 sample, and one in another dtype. An op's samples depend on the seed alone."""
+def cases(op, seed, count=1):
+    """`count` float32 samples, and one in another dtype. They depend on the seed alone."""
     chooser = random.Random(f"{seed} {op.full_name}")
     others = [dtype for dtype in OTHER_DTYPES if op.supports_dtype(dtype, "cpu")]
     dtypes = [torch.float32] if op.supports_dtype(torch.float32, "cpu") else []
@@ -96,8 +105,8 @@ def cases(op, seed):
         random.seed(start)
         torch.manual_seed(start)
         samples = list(op.sample_inputs("cpu", dtype, set_seed=False))
-        if samples:
-            index = chooser.randrange(len(samples))
+        wanted = count if dtype == torch.float32 else 1
+        for index in {chooser.randrange(len(samples)) for _ in range(wanted) if samples}:
             yield Case(op, dtype, index, samples[index])
 
 
@@ -169,12 +178,70 @@ def run(case):
     return "cpu" if on_cpu else "vulkan", ""
 
 
+def run_natively(batch, runner):
+    """Each case with its outcome. They share an export, which is halved to isolate a failure."""
+    given = [1 if WITH_WEIGHTS.search(case.op.name) else len(case.tensors) for case in batch]
+    starts = [0, *itertools.accumulate(given)]
+
+    def together(*tensors):
+        return [
+            numbers_in(case.function()(*tensors[start : start + count], *case.inputs()[count:]))
+            for case, start, count in zip(batch, starts, given, strict=False)
+        ]
+
+    def inputs():
+        return [x for case, count in zip(batch, given, strict=True) for x in case.inputs()[:count]]
+
+    try:
+        with lab.native(lab.trace(together, tuple(inputs())), runner) as program:
+            found = iter(as_list(program(*inputs())))
+    except Exception as error:
+        if len(batch) > 1:
+            yield from run_natively(batch[: len(batch) // 2], runner)
+            yield from run_natively(batch[len(batch) // 2 :], runner)
+        elif isinstance(error, lab.LabError):
+            yield batch[0], "aborts" if isinstance(error, RuntimeFailure) else "refused", str(error)
+        else:
+            yield batch[0], "error", traceback.format_exc(limit=-4)
+        return
+    for case, expected in zip(batch, together(*inputs()), strict=True):
+        results = list(itertools.islice(found, len(expected)))
+        problem = difference(results, expected, True)
+        is_wrong = problem and difference(results, rounded_once(case, expected), True)
+        yield case, "wrong" if is_wrong else "right", problem if is_wrong else ""
+
+
+def has_fixed_tensors(case):
+    """Whether its results are tensors that PyTorch gives again, as a runner's files must be."""
+    try:
+        with Randomness() as randomness:
+            results = numbers_in(case.function()(*case.inputs()))
+    except Exception:
+        return False
+    fixed = not randomness.drawn and case.op.name not in UNINITIALISED
+    return fixed and results and all(isinstance(result, torch.Tensor) for result in results)
+
+
+def outcomes(chosen, arguments):
+    if arguments.runner:
+        usable = filter(has_fixed_tensors, chosen)
+        for batch in iter(lambda: list(itertools.islice(usable, arguments.batch)), []):
+            yield from run_natively(batch, arguments.runner)
+        return
+    for case in chosen:
+        instance.validation_messages.clear()
+        yield case, *run(case)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, help="a seeded choice of this many ops")
     parser.add_argument("--only", nargs="+", metavar="OP")
     parser.add_argument("--no-validation", action="store_true")
+    parser.add_argument("--samples", type=int, default=1, help="float32 samples of each op")
+    parser.add_argument("--runner", help="an executor_runner with the Vulkan back end")
+    parser.add_argument("--batch", type=int, default=12, help="samples in one export")
     arguments = parser.parse_args()
     if not arguments.no_validation:
         instance.enable_validation()
@@ -183,15 +250,13 @@ def main():
     if arguments.count:
         ops = random.Random(arguments.seed).sample(ops, arguments.count)
     counts = Counter()
-    for op in ops:
-        for case in cases(op, arguments.seed):
-            instance.validation_messages.clear()
-            outcome, detail = run(case)
-            counts[outcome] += 1
-            detail = " ".join(f"{case} {detail}".split()) if detail else ""
-            print(f"{outcome:8}{case.label} {detail}", flush=True)
+    chosen = (case for op in ops for case in cases(op, arguments.seed, arguments.samples))
+    for case, outcome, detail in outcomes(chosen, arguments):
+        counts[outcome] += 1
+        detail = " ".join(f"{case} {detail}".split()) if detail else ""
+        print(f"{outcome:8}{case.label} {detail}", flush=True)
     print(f"{len(ops)} ops: {dict(counts)}")
-    return any(counts[outcome] for outcome in FAILURES)
+    return any(counts[outcome] for outcome in (NATIVE_FAILURES if arguments.runner else FAILURES))
 
 
 if __name__ == "__main__":

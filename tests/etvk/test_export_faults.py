@@ -187,8 +187,9 @@ def test_nodes_and_ops_stay_on_the_cpu_by_name(path):
     blocked = {"operator_blocklist": ["aten.tanh.default"]}
     loaded = reopened(graph, path, on_cpu=["step0", "cos", "aten.exp.default"], partitioner=blocked)
     assert on_cpu(loaded) == {"sin", "tanh", "cos", "exp"}
-    table = lab.explain(chain("sin", "cos"), on_cpu=["step1"])
-    assert list(table["executorch_runs_on"]) == ["vulkan", "cpu"]
+    twice = lab.trace(lambda x: x.sin().sin(), (torch.ones(3),))
+    table = lab.explain(twice, on_cpu=["sin"])  # a node's name comes before an op's
+    assert list(table["executorch_runs_on"]) == ["cpu", "vulkan"]
     for wrong in (
         {"on_cpu": ["step9"]},
         {"on_cpu": 3},
@@ -242,7 +243,10 @@ def test_a_file_reopens_with_its_own_names_and_static_axes(path):
     graph, length = lab.Graph(), lab.Dim("T", max=6, min=2)
     x, n = graph.input("heads", (1, 8, 2 * length, 4)), graph.scalar("pos", max=3, min=0)
     graph.output(graph.op("tanh", graph.op("select", x, 3, n), name="mine"))
+    graph.nodes[-1].module, graph.nodes[-1].line = "block.act", "model.py:7"
     loaded = reopened(graph, path)
+    (node,) = (node for node in loaded.nodes if node.name == "tanh")
+    assert (node.module, node.line) == ("block.act", "model.py:7")
     assert [(v.name, v.shape) for v in loaded.inputs] == [("heads", x.shape), ("pos", (1,))]
     assert loaded.file.origins["tanh"] == "mine"
     path.write_bytes(path.read_bytes().replace(b'"version":1', b'"version":2'))

@@ -55,7 +55,8 @@ def _respell(node: Node, name: str, aten: Any) -> None:
     ):
         node.target, args = aten.select_copy.int, [args[0], args[1][0], 0]
     node.args = tuple(args)
-    if name == "split_with_sizes_copy" and dynamic and all(isinstance(n, int) for n in args[1]):
+    is_split = name == "split_with_sizes_copy" and all(isinstance(n, int) for n in args[1])
+    if is_split and (dynamic or len(args[1]) == 1):  # the partitioner fails on a single part
         ends, dim = [0, *itertools.accumulate(args[1])], [*args, 0][2]
         for part in list(node.users):
             index: Any = part.args[1]

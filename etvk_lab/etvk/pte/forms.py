@@ -72,6 +72,8 @@ def form_of(node: Node, plain: bool, verbatim: bool) -> Callable[..., Any] | Non
     x, out = node.inputs[0], node.outputs[0]
     if node.op in COPIES and out.dtype == torch.bool:
         return lambda x, *ignored: x != 0
+    if not x.shape and "dim" in given and not any(value.shape for value in node.outputs):
+        return lambda *values: _on_one_element(node, values)
     if name in ("argmax", "argmin") and x.shape and given["dim"] is not None:
         return lambda x, dim, keepdim: _last_axis(node.op.reference, x, dim, keepdim)
     if name in _REDUCTIONS and len(x.shape) <= 4 and given.get("dim") and not given["keepdim"]:
@@ -119,6 +121,13 @@ def _softmax(x: Tensor, dim: int, logarithm: bool) -> Tensor:
     shifted = x - x.amax(dim, keepdim=True)
     total = shifted.exp().sum(dim, keepdim=True)
     return shifted - total.log() if logarithm else shifted.exp() / total
+
+
+def _on_one_element(node: Node, values: tuple[Any, ...]) -> Any:
+    """PyTorch lets a scalar have a dim 0, and ExecuTorch's kernels do not."""
+    raised = (x.reshape(-1) if isinstance(x, Tensor) else x for x in values)
+    result = node.op.call(dict(zip(node.arguments, raised, strict=True)))
+    return [x.reshape(()) for x in result] if node.returns_list else result.reshape(())
 
 
 def _last_axis(reduce: Callable[..., Tensor], x: Tensor, dim: int, keepdim: bool) -> Tensor:

@@ -153,6 +153,8 @@ GAPS = (
         lambda s: s.out.dtype not in (s[0].dtype, *_CASTS.get(s[0].dtype, ()))),
     Gap(_BINARY, "misreads", "operands of two dtypes", "impl/BinaryOp.cpp",
         lambda s: len({x.dtype for x in s.tensors} - {_BOOL}) > 1),
+    Gap(f"{_BINARY} bitwise_and.Tensor bitwise_or.Tensor logical_and logical_or", "aborts on",
+        "two scalars", "impl/utils/TensorUtils.cpp", lambda s: not s.out.shape),
     Gap("div.Tensor_mode pow.Tensor_Tensor", "misreads", "integers, and any rounding but floor",
         "glsl/binary_op_buffer.yaml", lambda s: s.out.dtype == _INT or s[-1] in ("trunc", None)),
     Gap("eq.Tensor", "misreads", "floats, which it calls equal within 1e-5",

@@ -90,9 +90,10 @@ class Export:
         if self._aliases:
             return replace(settings, state_on_cpu=True)
         for name, reason in fault.reasons.items():
-            if name not in self._nodes or settings.reason_for_cpu(self._nodes[name]):
+            node = self._nodes.get(name)
+            if node is None or settings.reason_for_cpu(name, node.op.name):
                 continue
-            if name not in settings.plain and has_plain_form(self._nodes[name]):
+            if name not in settings.plain and has_plain_form(node):
                 settings = replace(settings, plain=settings.plain | {name})
             elif not any(r.node == name and lacks_cpu_kernel(r.op) for r in self.refusals):
                 settings = replace(settings, on_cpu={**settings.on_cpu, name: reason})

@@ -19,7 +19,7 @@ from ...graph.nodes import leaves, map_arguments
 from ...importers.pte.files import Stored, SymInt
 from ...ops import registry
 from .gaps import Site, gap_at, short_name
-from .settings import Settings, spellings
+from .settings import Settings
 from .toolchain import op_name, origin_of
 from .wide_integers import ops_on_wide_integers
 
@@ -50,7 +50,7 @@ class Partitioner:
         self.theirs = vulkan_partitioner.VulkanPartitioner(options, *lists)
         self._partition = self.theirs.partition
         self._settings, self._aliases = settings, options["alias_buffer_mutations"]
-        self._on_cpu = {node.name: settings.reason_for_cpu(node) for node in graph.nodes}
+        self._on_cpu = {n.name: settings.reason_for_cpu(n.name, n.op.name) for n in graph.nodes}
         self.refusals: list[Refusal] = []
         self.delegates = 0
         self.ops: set[str] = set()
@@ -68,10 +68,9 @@ class Partitioner:
         host: set[Node] = set()
 
         def refusal(node: Node, is_fused: bool) -> str | None:
-            names = spellings(op_name(node))
-            named = self._on_cpu.get(origin_of(node)), *map(settings.on_cpu.get, names)
-            if any(named) or settings.verbatim or is_fused:
-                return next(filter(None, named), None)
+            named = self._on_cpu.get(origin_of(node)) or settings.reason_for_cpu("", op_name(node))
+            if named or settings.verbatim or is_fused:
+                return named
             if node in wide or (_has_dtype(node, torch.float64) and not _is_quantized(node)):
                 return _WIDE
             gap = None if _is_quantized(node) else gap_at(_site(node, constants))

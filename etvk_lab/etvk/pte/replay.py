@@ -83,7 +83,7 @@ def kv_caches(graph: Graph) -> list[Value]:
 
 def _is_plain(node: Node, settings: Settings) -> bool:
     is_named = node.name in settings.plain or _is_named(node, settings.decompose)
-    return is_named or settings.reason_for_cpu(node) is not None
+    return is_named or bool(settings.reason_for_cpu(node.name, node.op.name))
 
 
 def _is_named(node: Node, names: Sequence[str]) -> bool:

@@ -14,7 +14,7 @@ from ...program import graph_options
 
 EXPORT_OPTIONS = ("on_cpu", "decompose", "in_fp32", "partitioner", "verbatim")
 """The options of an export that `compile` lacks."""
-_ASKED = "on_cpu= names it"
+NAMED = "on_cpu= names it"
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,9 @@ class Settings:
     options: Options
     partitioner: Mapping[str, Any]
     on_cpu: Mapping[str, str] = field(default_factory=dict)
-    """The reason for each node or op that must stay out of the delegates."""
+    """The reason for each node that must stay out of the delegates."""
+    ops_on_cpu: frozenset[str] = frozenset()
+    """The same for ops, which may also be those into which ExecuTorch decomposes a node."""
     plain: frozenset[str] = frozenset()
     """The nodes that are written in plain ATen ops, and not as one of ET-VK's own."""
     state_on_cpu: bool = False
@@ -35,8 +37,9 @@ class Settings:
         """Those of `to_pte` that ask for this. `exactly` adds what a file or a search decided."""
         defaults = vars(Options())
         chosen = {name: each for name, each in vars(self.options).items() if each != defaults[name]}
+        nodes = [name for name, why in self.on_cpu.items() if exactly or why == NAMED]
         own = {
-            "on_cpu": [name for name, why in self.on_cpu.items() if exactly or why == _ASKED],
+            "on_cpu": [*nodes, *sorted(self.ops_on_cpu)],
             "decompose": [*self.decompose, *(sorted(self.plain) if exactly else ())],
             "in_fp32": list(self.in_fp32),
             "partitioner": dict(self.partitioner),
@@ -58,18 +61,18 @@ class Settings:
             return graph.exported.get(name, Layout())
         return Layout(options.storage, options.packing)
 
-    def reason_for_cpu(self, node: Node) -> str | None:
-        return next((self.on_cpu[name] for name in names_of(node) if name in self.on_cpu), None)
+    def reason_for_cpu(self, node: str, op: str) -> str | None:
+        return self.on_cpu.get(node) or (NAMED if self.ops_on_cpu & spellings(op) else None)
 
 
-def spellings(op: str) -> tuple[str, ...]:
+def spellings(op: str) -> set[str]:
     """An op as `aten.add.Tensor`, `aten.add`, `add.Tensor` and `add`."""
     words = op.split(".")
-    return op, ".".join(words[:2]), ".".join(words[1:]), ".".join(words[1:2])
+    return {op, ".".join(words[:2]), ".".join(words[1:]), ".".join(words[1:2])}
 
 
-def names_of(node: Node) -> tuple[str, ...]:
-    return node.name, *spellings(node.op.name)
+def names_of(node: Node) -> set[str]:
+    return {node.name, *spellings(node.op.name)}
 
 
 def settings_for(graph: Graph, options: Mapping[str, Any]) -> Settings:
@@ -85,10 +88,11 @@ def settings_for(graph: Graph, options: Mapping[str, Any]) -> Settings:
     chosen = graph_options(graph, given)
     for name in chosen.layouts:
         graph[name]  # it says which names there are
-    reasons = dict.fromkeys(on_cpu, _ASKED)
-    return Settings(
-        chosen, partitioner or {}, reasons, verbatim=verbatim, decompose=decompose, in_fp32=in_fp32
-    )
+    # A traced node is often named as its op is, and then the name is the node's.
+    nodes = {node.name: NAMED for node in graph.nodes if node.name in on_cpu}
+    ops = frozenset(on_cpu).difference(nodes)
+    own = {"verbatim": verbatim, "decompose": decompose, "in_fp32": in_fp32}
+    return Settings(chosen, partitioner or {}, nodes, ops, **own)
 
 
 def _names(option: str, given: object) -> tuple[str, ...]:
@@ -104,7 +108,8 @@ def check_names(graph: Graph, settings: Settings, lowered_ops: set[str]) -> None
     lowered = {name for op in lowered_ops for name in spellings(op)}
     for option in EXPORT_OPTIONS[:3]:
         known = own | lowered if option == "on_cpu" else own
+        names = settings.ops_on_cpu if option == "on_cpu" else getattr(settings, option)
         # A graph that was cut from another keeps that one's names.
-        for name in {*getattr(settings, option)} - known - {*graph.export_options.get(option, ())}:
+        for name in {*names} - known - {*graph.export_options.get(option, ())}:
             hint = suggest(name, sorted(known - {""}))
             raise LabError(f"{option}= names {name!r}, which is no node or op of the graph.{hint}")

@@ -18,7 +18,7 @@ from ...importers.load import load
 from ...importers.pte import Data, Method, read_whole
 from ...importers.pte.files import Call, DelegateCall
 from .lowering import Export
-from .settings import Settings, settings_for
+from .settings import NAMED, Settings, settings_for
 from .tensors import excesses, gpu_tensors
 
 Model = Graph | Location
@@ -92,7 +92,7 @@ def _changes_an_export(settings: Settings) -> bool:
     names = ("packing", "precision", "limits", "layouts", "reuse_memory")
     changed = any(getattr(options, name) != getattr(defaults, name) for name in names)
     changed |= any((settings.partitioner, settings.on_cpu, settings.decompose, settings.in_fp32))
-    return changed or options.storage not in ("auto", "exported")
+    return changed or bool(settings.ops_on_cpu) or options.storage not in ("auto", "exported")
 
 
 def export_quietly(graph: Graph, settings: Settings) -> Method:
@@ -103,7 +103,7 @@ def export_quietly(graph: Graph, settings: Settings) -> Method:
 def _export(graph: Graph, settings: Settings) -> tuple[Method, Settings, list[Warning]]:
     export = Export(graph, settings)
     method = export.run()
-    refusals = [each for each in export.refusals if each.reason not in settings.on_cpu.values()]
+    refusals = [each for each in export.refusals if each.reason not in (NAMED, LEFT_BY_FILE)]
     notes: list[Warning] = []
     if refusals:
         lines = [f"\n  {r.node or r.op}: {r.op}: {r.reason}" for r in refusals[:_MAX_LISTED]]

@@ -105,11 +105,18 @@ def translated(reader: Reader, name: str, body: Body, whole: bool = True) -> Met
     mapped = [file for file in reader.files if file.mapped]
     while True:  # each revision removes a Dim
         try:
-            return Method(reader, name, body, *translate(body, dims, mapped), whole)
+            return _with_sources(Method(reader, name, body, *translate(body, dims, mapped), whole))
         except Revised:
             continue
         except LabError as error:
             raise LabError(f"Cannot load {reader.path}: {error}") from error
+
+
+def _with_sources(method: Method) -> Method:
+    origins, sources = method.origins, method.reader.labels.sources if method.reader.labels else {}
+    for node in method.graph.nodes:
+        node.module, node.line = sources.get(origins.get(node.name, ""), ("", ""))
+    return method
 
 
 def _check_all_vulkan(reader: Reader, body: Body) -> None:

@@ -29,6 +29,8 @@ class Labels(NamedTuple):
     inputs: dict[str, Shape]
     nodes: dict[CallId, str]
     """The node of the exported graph that each call came from."""
+    sources: dict[str, tuple[str, str]]
+    """The `module` and the `line` of each of those nodes that was traced."""
 
 
 def encode_labels(graph: Graph, nodes: Mapping[CallId, str]) -> bytes:
@@ -38,6 +40,7 @@ def encode_labels(graph: Graph, nodes: Mapping[CallId, str]) -> bytes:
         "dims": {name: [dim.max, dim.min] for name, dim in graph.dims.items()},
         "inputs": {name: list(map(encode_size, shape)) for name, shape in shapes.items()},
         "calls": [[*call, name] for call, name in nodes.items()],
+        "sources": {n.name: [n.module, n.line] for n in graph.nodes if n.module or n.line},
     }
     text = json.dumps(labels, separators=(",", ":")).encode()
     return text + _END.pack(len(text), _MARK)
@@ -59,4 +62,8 @@ def read_labels(file: memoryview) -> Labels | None:
         }
     except (LabError, RecursionError) as error:
         raise Damaged("the names at its end are impossible") from error
-    return Labels(inputs, {(first, inner): str(name) for first, inner, name in labels["calls"]})
+    nodes = {(first, inner): str(name) for first, inner, name in labels["calls"]}
+    sources = {
+        name: (str(module), str(line)) for name, (module, line) in labels.get("sources", {}).items()
+    }
+    return Labels(inputs, nodes, sources)
