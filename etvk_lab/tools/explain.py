@@ -16,7 +16,7 @@ from ..base.options import Options
 from ..etvk.pte.gaps import gaps_in
 from ..etvk.pte.lowering import Export
 from ..etvk.pte.partitioner import Refusal
-from ..etvk.pte.settings import Settings
+from ..etvk.pte.settings import EXPORT_OPTIONS, Settings
 from ..etvk.pte.to_pte import LEFT_BY_FILE, Model, open_model
 from ..etvk.pte.toolchain import Fault
 from ..graph.graph import Graph
@@ -80,7 +80,7 @@ def explain(
     graph, file, settings = open_model(graph, None, "forward", given)
     if file and partitioner is not None:
         file, settings = None, replace(settings, on_cpu={}, verbatim=False)
-    ours = graph_options(graph, {name: options[name] for name in options.keys() - {"on_cpu"}})
+    ours = graph_options(graph, {name: options[name] for name in options.keys() - EXPORT_OPTIONS})
     partition = partition_for_device(graph, ours)
     table = support_table(partition.original, partition.reasons)
     refusals, delegates, failures = _of_file(graph, file) if file else _of_export(graph, settings)

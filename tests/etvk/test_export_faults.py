@@ -223,6 +223,8 @@ def test_an_op_that_no_kernel_runs_is_named():
     assert "no kernel for aten.lgamma" in table["executorch_reason"][1]
     with pytest.raises(lab.LabError, match=r"step1: .*no kernel for aten.lgamma"):
         lab.fits(chain("sin", "lgamma"), NO_LIMITS)
+    with pytest.raises(lab.LabError, match=r"round_1: .*no kernel for aten.round.decimals_out"):
+        lab.fits(lab.trace(lambda x: x.round(decimals=1), (torch.ones(3),)), NO_LIMITS)
 
 
 def test_attention_scores_count_against_the_buffer_limit():
@@ -261,3 +263,13 @@ def test_windows_maps_no_file(monkeypatch):
         patch.setattr(sys, "platform", "win32")
         opened = mapping.File(file)
     assert not opened.mapped and opened.bytes == file.read_bytes()
+
+
+def test_scalars_sorting_and_a_split_into_one_part(path):
+    def function(a, x):
+        return a + a, a.cumsum(0), x.split(3)[0].neg(), x.argsort(0), *x.sort(-1, True)
+
+    inputs = (torch.tensor(1.5), torch.randn(3, 2))
+    graph = reopened(lab.trace(function, inputs), path)
+    assert_gives(graph, function, inputs)
+    assert "add" in on_cpu(graph)

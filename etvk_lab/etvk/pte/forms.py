@@ -82,6 +82,9 @@ def form_of(node: Node, plain: bool, verbatim: bool) -> Callable[..., Any] | Non
             return lambda x, *ignored: node.op.reference(x, dims, True).squeeze(dims)
     if name == "_adaptive_avg_pool2d" and out.shape[-2:] == (1, 1):
         return lambda x, size: x.mean((-2, -1), keepdim=True)
+    if node.op.name in ("aten.sort.default", "aten.argsort.default"):  # only topk has a kernel
+        part = 1 if name == "argsort" else slice(None)
+        return lambda x, dim, descending: x.topk(x.shape[dim], dim, descending)[part]
     if name in _IMAGE_NORMS and len(x.shape) != 4 and len(node.outputs) == 1:
         return lambda x, *others: node.op.reference(_as_image(x), *others).reshape(x.shape)
     if name == "upsample_nearest1d" and node.op.name.endswith(".vec"):

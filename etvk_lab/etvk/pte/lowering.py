@@ -18,7 +18,7 @@ from ...base.errors import LabError
 from ...base.options import Layout
 from ...graph.graph import Graph
 from ...importers.pte import Method
-from ...importers.pte.files import Reader, reading
+from ...importers.pte.files import Call, Reader, reading
 from ...importers.pte.labels import CallId, encode_labels
 from ...importers.pte.translation import FOREIGN
 from .edge_forms import respell
@@ -30,6 +30,7 @@ from .settings import Settings, check_names
 from .toolchain import Fault, exporting, mark, op_name, origin_of, without_repeated_work
 
 _MAX_ATTEMPTS = 12
+_NO_KERNEL = "its runtime has no kernel for {}"
 _NAME = Path("export.pte")
 # These read each element before they write it, and no other, so they can work in place.
 _ELEMENTWISE = ("add", "sub", "mul", "div", "minimum", "where", "clamp", "tanh", "sigmoid", "relu")
@@ -81,6 +82,9 @@ class Export:
             method = self._lower()
         if not self.settings.verbatim and (gaps := list(gaps_in(method))):
             raise Fault({name: gap.reason for name, _, gap in gaps})
+        for call in method.body.calls:
+            if isinstance(call, Call) and lacks_cpu_kernel(call.name, exactly=True):
+                raise Fault({method.nodes.get((call.id, None), ""): _NO_KERNEL.format(call.name)})
         self.proved = self._proves and prove(self._graph, method)
         return method
 
@@ -116,7 +120,7 @@ class Export:
                 check_names(self._whole, settings, partitioner.ops)
             stranded = [refusal for refusal in self.refusals if lacks_cpu_kernel(refusal.op)]
             if stranded:
-                raise Fault({r.node: f"its runtime has no kernel for {r.op}" for r in stranded})
+                raise Fault({r.node: _NO_KERNEL.format(r.op) for r in stranded})
             return result
 
         partitioner.theirs.partition = partition

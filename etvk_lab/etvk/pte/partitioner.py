@@ -143,14 +143,19 @@ def _edge_ops(option: str, given: Any) -> list[Any] | None:
 def _cpu_kernels() -> set[str]:
     kernels = importlib.resources.files("executorch") / "kernels"
     listed = (kernels / "portable" / "functions.yaml").read_text()
-    return set(re.findall(r"^- op: (\w+)", listed, re.MULTILINE))
+    names = re.findall(r"^- op: ([\w.]+)", listed, re.MULTILINE)
+    built_in = ("_local_scalar_dense", "sym_size.int", "sym_numel")
+    return {spelling for name in (*names, *built_in) for spelling in (name, name.split(".")[0])}
 
 
-def lacks_cpu_kernel(op: str) -> bool:
-    """Of the ops that ExecuTorch defines. Users may link kernels for their own."""
+def lacks_cpu_kernel(op: str, exactly: bool = False) -> bool:
+    """Of the ops that ExecuTorch defines. Users may link kernels for their own.
+
+    Only a file names the overloads that its kernels have, so only its ops can be judged `exactly`.
+    """
     namespace, name, *_ = *op.split("."), ""
     if namespace == "aten":
-        return name not in {*_cpu_kernels(), "_local_scalar_dense"}
+        return (short_name(op) if exactly else name) not in _cpu_kernels()
     return namespace in ("et_vk", "llama", "torchao", "cadence", "prims")
 
 

@@ -268,6 +268,9 @@ class _Replay(torch.nn.Module):
                 return tensors[argument] if argument.is_tensor else _traced(argument.size, symbols)
             return _traced(argument, symbols)
 
+        taken = [
+            x for value, x in tensors.items() if value.kind != "input" or value in self.written
+        ]
         for node, step in zip(self.source.nodes, self.steps, strict=True):
             for condition, _ in node.conditions:
                 unknown = {symbol.name for symbol in sizes.symbols_in(condition)} - symbols.keys()
@@ -276,9 +279,13 @@ class _Replay(torch.nn.Module):
             if node.op.lower is on_host and not node.defines_symbol:
                 continue
             arguments = map_arguments(concrete, node.arguments)
-            if node.mutated:  # ExecuTorch writes all states last, so it needs the old values apart
-                old = (key for key, a in node.arguments.items() if self._is_old_state(node, a))
-                arguments |= {key: _copy(arguments[key]) for key in old}
+            for key, value in node.arguments.items() if node.mutated else ():
+                if isinstance(value, Value) and value.is_tensor and value not in node.mutated:
+                    # ExecuTorch writes the states last, each from a result that is its alone.
+                    if any(arguments[key] is other for other in taken):
+                        arguments[key] = _copy(arguments[key])
+                    elif not node.outputs:
+                        taken.append(arguments[key])
             try:
                 result = tensors[node.inputs[0]] if is_identity(node) else step(arguments)
             except Exception as error:  # tracing fails in many ways
@@ -294,10 +301,6 @@ class _Replay(torch.nn.Module):
             _copy(tensors[value]) if value in shared else _typed(concrete(value), value)
             for value in self.source.outputs
         ]
-
-    def _is_old_state(self, node: Node, argument: object) -> bool:
-        is_written = isinstance(argument, Value) and argument in self.written
-        return is_written and argument not in node.mutated
 
     def _may_alias(self, node: Node, result: Value) -> bool:
         """Values of a graph share nothing, but in PyTorch a write would show through a view."""
