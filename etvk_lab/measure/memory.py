@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import pandas as pd
 
@@ -18,12 +18,27 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-KINDS = ("weights", "activations", "caches", "staging")
+MemoryKind = Literal["weights", "activations", "caches", "staging"]
+KINDS: tuple[MemoryKind, ...] = get_args(MemoryKind)
 
 
-def kind_of(role: str) -> str:
+def kind_of(role: str) -> MemoryKind:
     """Which of `KINDS` a tensor of this role counts as."""
-    return {"weight": "weights", "state": "caches"}.get(role, "activations")
+    kinds: dict[str, MemoryKind] = {"weight": "weights", "state": "caches"}
+    return kinds.get(role, "activations")
+
+
+class Allocation(NamedTuple):
+    """A buffer or an image. Its offset counts from the start of its kind's memory."""
+
+    name: str
+    kind: MemoryKind
+    logical_bytes: int
+    padding_bytes: int
+    allocated_bytes: int
+    offset: int
+    first_phase: int
+    last_phase: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,10 +46,12 @@ class MemoryReport:
     peak_bytes: int
     """All the `VkDeviceMemory` that the program holds for tensors and staging."""
     table: pd.DataFrame
-    """A row for each buffer or image: kind, bytes, offset within its kind, first and last phase."""
+    """A row for each `Allocation`."""
     by_kind: pd.Series
     """Bytes held for each kind, after reuse."""
     device: str
+    computed: bool = False
+    """Whether it was worked out from a file, and not read from real allocations."""
 
     @property
     def saved_bytes(self) -> int:
@@ -77,8 +94,7 @@ def memory_report(executor: Executor) -> MemoryReport:
     totals["activations"] = sum(block.size for block in blocks)
     totals["staging"] = staging = specialization.staging.buffer.allocated_bytes
     rows.append(("staging", "staging", staging, 0, staging, 0, 0, schedule.steps))
-    columns = "name kind logical_bytes padding_bytes allocated_bytes offset first_phase last_phase"
-    table = pd.DataFrame(rows, columns=columns.split())
+    table = pd.DataFrame(rows, columns=Allocation._fields)
     return MemoryReport(
         executor.peak_bytes, table, pd.Series(totals), executor.device.adapter.label
     )

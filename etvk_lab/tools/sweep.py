@@ -124,8 +124,8 @@ class _Bench(threading.local):
         if key not in self.programs:
             self.clear(_KEPT_BYTES if self.runners is not None else -1)
             program = self._open(job, point, row)
-            memory = program.memory if point.get("runner") is None else None
-            self.programs[key] = program, memory.peak_bytes if memory else 0
+            memory = program.memory
+            self.programs[key] = program, 0 if memory.computed else memory.peak_bytes
         program, _ = self.programs[key] = self.programs.pop(key)
         row["device"] = program.device
         row["notices"] = [] if "shaders" in point else unused_shaders(program.graph.options)
@@ -143,8 +143,7 @@ class _Bench(threading.local):
         row["relative_error"] = check.table["own_error"].max()
         if not check.ok:
             raise LabError(repr(check))
-        if memory := program.memory:
-            row["peak_bytes"] = memory.peak_bytes
+        row["peak_bytes"] = program.memory.peak_bytes
         row["cpu_nodes"] = int((program.support["runs_on"] == "cpu").sum())
         if job.traffic and isinstance(program, Program):
             counts = program.accesses(*inputs)

@@ -1,6 +1,7 @@
 """ETDumps that ExecuTorch's own Vulkan runtime recorded."""
 
 import json
+import math
 import random
 import re
 
@@ -63,6 +64,18 @@ def test_a_dump_from_before_1_5_is_matched_by_order(name, tmp_path):
     assert table.equals(lab.read_etdump(dump(name), model(name)).table)
     with pytest.raises(lab.LabError, match="another model"):
         lab.read_etdump(tmp_path / "older.etdp", model("mlp_texture"))
+
+
+def test_a_dump_comes_with_the_memory_that_etvk_allocates():
+    """The real runtime allocates 184,432 bytes on lavapipe, which pads these tiny images."""
+    memory = lab.read_etdump(dump("llama_kv"), model("llama_kv")).memory
+    graph = lab.load(model("llama_kv"))
+    assert memory.computed and "computed" in repr(memory) and memory.plot().axes
+    assert 0.75 * 184_432 < memory.peak_bytes == memory.by_kind.sum() < 184_432
+    assert memory.by_kind["caches"] == sum(4 * math.prod(v.shape) for v in graph.states)
+    scores = memory.table[memory.table["name"].str.endswith(("(scores)", "(probabilities)"))]
+    assert len(scores) == 4 and scores["offset"].nunique() == 2  # both layers use the same two
+    assert memory.saved_bytes > 0
 
 
 def test_each_shader_has_its_bandwidth():

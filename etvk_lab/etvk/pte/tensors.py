@@ -87,7 +87,7 @@ def gpu_tensors(method: Method) -> Iterator[GpuTensor]:
                     if node is None and call.name == "et_vk.prepack.default":
                         continue  # its result is named by the first node that reads it
                     is_result = argument == call.arguments[-1]
-                    name = _name(node, stored, is_result) if node else call.name
+                    name = tensor_name(node, stored, is_result) if node else call.name
                     source = edges.get(index) if stored.data is None else stored
                     staged = source.dtype if isinstance(source, Stored) else None
                     if staged == torch.int64:
@@ -98,17 +98,17 @@ def gpu_tensors(method: Method) -> Iterator[GpuTensor]:
                     )
                     yield seen[index]
             operands = [seen.get(index) or body.values[index] for index in call.arguments]
-            yield from _own_tensors(short_name(call.name), operands, node)
+            yield from own_tensors(short_name(call.name), operands, node)
 
 
-def _name(node: Node, stored: Stored, is_result: bool) -> str:
+def tensor_name(node: Node, stored: Stored, is_result: bool) -> str:
     for value in (*node.outputs, *node.inputs) if is_result else node.inputs:
         if value.is_tensor and tuple(map(sizes.largest, value.shape)) == stored.shape:
             return value.name
     return node.name
 
 
-def _own_tensors(op: str, operands: list[Any], node: Node | None) -> Iterator[GpuTensor]:
+def own_tensors(op: str, operands: list[Any], node: Node | None) -> Iterator[GpuTensor]:
     """Those that an op makes for itself, and the file therefore does not declare."""
     x, out = operands[0], operands[-1]
     if not isinstance(x, GpuTensor) or not isinstance(out, GpuTensor):

@@ -28,9 +28,11 @@ from ...importers.pte import Data, Method
 from ...importers.pte.files import Body, Call, DelegateCall, ForeignCall, Members, Stored
 from ...importers.pte.flat import INT, READ_ERRORS, ULONG, Damaged, Table, part
 from ...importers.pte.mapping import File
+from ...measure.memory import MemoryReport
 from ...measure.noise import Samples, median_and_spread
 from ...measure.profile import Profile
 from ...measure.sources import with_sources
+from ..pte.memory import computed_memory
 from ..pte.to_pte import Model, open_method
 
 _STAGING = re.compile(r"^nchw_to_|_to_nchw")
@@ -47,6 +49,8 @@ class DumpProfile(Profile):
 
     events: pd.DataFrame = field(default_factory=pd.DataFrame)
     """A row for each shader in each run, the warm-up included. A staging shader has no `node`."""
+    memory: MemoryReport | None = None
+    """What ET-VK allocates for the file that was run, computed from that file."""
 
     @property
     def dispatch_count(self) -> int:
@@ -158,7 +162,8 @@ def profile_of(
     table = with_sources(table, method.graph.nodes)
     gpu, wall, _ = _samples([runs[run] for run in chosen])
     times = (*median_and_spread(gpu), *median_and_spread(wall))
-    return DumpProfile(*times, table, device, dict(numbers or {}), events=events)
+    sized, memory = dict(numbers or {}), computed_memory(method)
+    return DumpProfile(*times, table, device, sized, events=events, memory=memory)
 
 
 def samples_of(runs: list[list[_Event]]) -> Samples:

@@ -22,9 +22,11 @@ from ...importers.pte import Data, Method
 from ...importers.pte.files import DelegateCall
 from ...measure.check import Check
 from ...measure.inputs import draw_inputs
+from ...measure.memory import MemoryReport
 from ...measure.noise import Samples
 from ...measure.tables import support_table
 from ...runtime.calls import Call, Signature
+from ..pte.memory import computed_memory
 from ..pte.settings import Settings
 from ..pte.to_pte import Model, open_runnable, warn_of
 from .checking import Trial
@@ -96,8 +98,9 @@ class NativeProgram:
         return support_table(self.graph, reasons)
 
     @property
-    def memory(self) -> None:
-        """ExecuTorch's runtime does not report its memory."""
+    def memory(self) -> MemoryReport:
+        """What ET-VK allocates on the GPU, computed from the file: the runtime does not say."""
+        return computed_memory(self._session.method)
 
     def __repr__(self) -> str:
         return f"<NativeProgram: {counted(len(self.graph.nodes), 'node')} on {self.device}>"

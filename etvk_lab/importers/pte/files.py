@@ -78,6 +78,8 @@ class Stored:
     """Where ExecuTorch's memory plan puts it. Only this ties a static view to its source."""
     order: tuple[int, ...] = ()
     """Its dims in ExecuTorch's memory, the outermost first."""
+    shared_object: int | None = None
+    """In a delegate, the number of the memory that it shares with other tensors."""
 
 
 class Members(NamedTuple):
@@ -365,4 +367,5 @@ def _vulkan_value(kind: str, table: Table, constants: list[memoryview]) -> Any:
     if storage != _UNTAGGED:
         layout = Layout("texture" if storage else "buffer", _PACKINGS.get(packing, "auto"))
     data = _elements(constants[index], shape, dtype) if index >= 0 else None
-    return Stored(shape, dtype, data, layout=layout)
+    shared = table.number(3, INT)
+    return Stored(shape, dtype, data, layout=layout, shared_object=shared if shared >= 0 else None)
