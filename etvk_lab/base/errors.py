@@ -47,6 +47,10 @@ class ShaderFault(LabError):
     """What that means in this shader."""
 
 
+class DoesNotFit(LabError):
+    """A tensor cannot have the storage that a shader needs, as it passes a limit of the device."""
+
+
 class FallbackWarning(UserWarning):
     """Some nodes of a program run in PyTorch on the CPU."""
 

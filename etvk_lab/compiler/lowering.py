@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from ..base import dtypes, sizes
-from ..base.errors import LabError
+from ..base.errors import DoesNotFit, LabError
 from ..base.options import INT8_PACKINGS, PACKINGS, STORAGES, Int8Packing, Layout, Packing, Storage
 from ..base.sizes import Condition
 from ..codegen.builder import Builder, has_aligned_rows
@@ -220,7 +220,10 @@ class _Lowering:
             if argument.kind == "constant" and features.supports_prepacking:
                 return view
             layout = _needed(view, features.input_storage, features.input_packing, self.options.pad)
-            assert layout is None or argument not in node.mutated, "a write would go to a copy"
+            if layout and argument in node.mutated:  # the write would go to a copy
+                raise DoesNotFit(
+                    f"it writes a {layout.storage} in place, and {argument.name!r} cannot be one."
+                )
             return view if layout is None else build.converted(view, layout)
 
         arguments = node.op.gather(map_arguments(operand, with_sizes(node.arguments)))

@@ -28,11 +28,14 @@ from ..measure.op_reports import (
     Verification,
 )
 from ..measure.profile import median_and_spread, samples
+from ..program import rewrite
 from ..runtime.executor import Executor
 from .fusing import traced
 from .kernel import Kernel
 from .reference import Arguments
 from .trials import one_node, running
+
+_PARAMETERS = ("weight", "bias", "running_mean", "running_var")
 
 
 class Request(NamedTuple):
@@ -45,9 +48,6 @@ class Request(NamedTuple):
 
     def graph(self, name: str | None = None) -> Graph:
         return one_node(self.kernel, self.constants, self.arguments, name)
-
-    def plain_graph(self) -> Graph:
-        return traced(self.kernel.reference, self.arguments, self.kernel.prepack)
 
     @property
     def inputs(self) -> list[torch.Tensor]:
@@ -86,7 +86,7 @@ def _in_the_lab(own: Request, other: Request | None, notes: list[str]) -> dict[s
             runs[label] = stack.enter_context(executor), request
 
         try:
-            plain = own.plain_graph()
+            plain = traced(own.kernel.reference, own.arguments, own.kernel.prepack)
             add(UNFUSED, plain, own)
             add(BUILT_IN, plain, own, fuse=True)
         except LabError as error:
@@ -98,16 +98,29 @@ def _in_the_lab(own: Request, other: Request | None, notes: list[str]) -> dict[s
         return _timed(runs)
 
 
+def _plain_for_etvk(own: Request) -> tuple[Graph, list[torch.Tensor]]:
+    """ET-VK takes a layer's weight and bias only as constants, and needs an output."""
+    reference, device = own.kernel.reference, own.options.device
+    whole = rewrite(traced(reference, own.arguments), {"decomposed_rms_norm"}, device=device).after
+    used = [node.arguments.get(key) for node in whole.nodes for key in _PARAMETERS]
+    names = zip(reference.tensors, whole.inputs, strict=True)
+    constants = {*own.kernel.prepack, *(name for name, value in names if value in used)}
+    graph = traced(reference, own.arguments, constants)
+    if not graph.outputs:
+        graph.output(*graph.written)
+    return graph, [own.arguments[name] for name in reference.tensors if name not in constants]
+
+
 def _in_etvk(own: Request, runner: Runner, exported: object, notes: list[str]) -> dict[str, _Row]:
     name, rows = own.kernel.name, {}
-    graphs = {ETVK_PLAIN: own.plain_graph}
+    graphs = {ETVK_PLAIN: lambda: _plain_for_etvk(own)}
     if exported:
-        graphs[ETVK_EXPORTED] = lambda: own.graph(str(exported))
+        graphs[ETVK_EXPORTED] = lambda: (own.graph(str(exported)), own.inputs)
     else:
         notes.append(f"To time the exported op too, import {name}_etvk first.")
     for label, graph in graphs.items():
         try:
-            rows[label] = _Row(*time_natively(graph(), own.inputs, runner, own.options))
+            rows[label] = _Row(*time_natively(*graph(), runner, own.options))
         except LabError as error:
             lacks = label == ETVK_EXPORTED and "Missing operator" in str(error)
             reason = "The runner was built without it." if lacks else " ".join(str(error).split())

@@ -1,11 +1,11 @@
-"""A user's GLSL and its launch, as an `Op` like any other."""
+"""A user's shader and its launch, as an `Op` like any other."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -14,17 +14,10 @@ import sympy
 import torch
 
 from ..base import dtypes, sizes
-from ..base.capabilities import Capabilities
-from ..base.errors import LabError
+from ..base.errors import DoesNotFit, LabError
 from ..base.options import PRECISIONS, STORAGES, Layout, Options, Packing
 from ..base.sizes import Shape, Size
-from ..codegen import glsl
-from ..codegen.accessors import Binding
-from ..codegen.bodies import shader_file
 from ..codegen.builder import Builder, is_constant
-from ..codegen.dispatch import Report
-from ..codegen.source import Frame
-from ..codegen.thread_order import each_broadcast
 from ..codegen.user_glsl import Body
 from ..codegen.views import View
 from ..gpu.device import open_device
@@ -32,34 +25,20 @@ from ..graph.inference import infer
 from ..graph.nodes import Value, leaves
 from ..measure.op_reports import Constants
 from ..ops.registry import Need, Op, OpFeatures
-from . import autotune_cache, diagnosis, language, launch, operands
-from .bodies import UserProgram, UserStatement
-from .operands import DoesNotFit
-from .reference import Arguments, Reference, common_shape, flattened
+from . import autotune_cache, diagnosis, launch, operands
+from .reference import Arguments, Reference, flattened
 
+Views = Mapping[str, View]
 NAMESPACE, OVERLOAD = "custom", "glsl"
-STRAY = "an index lies outside a tensor that the shader stores to, or outside one of its own arrays"
 _WORKGROUP_SIZES = (256, 32, 64, 128, 512, 1024)
 _FLOATS = {"fp32": torch.float32, "fp16": torch.float16}
 
 
-def _accepted(tensors: Iterable[torch.Tensor], code: str) -> tuple[frozenset[torch.dtype], ...]:
+def _accepted(tensors: Iterable[torch.Tensor]) -> tuple[frozenset[torch.dtype], ...]:
     """Shaders compute all floats alike. Any other dtype must be the example's."""
-    # In the raw arrays, a bfloat16 is an integer that holds its bits.
-    raw = re.search(r"\w_(data4?|words)\b", code)
-    floats = dtypes.FLOATS - {torch.bfloat16} if raw else dtypes.FLOATS
     return tuple(
-        floats if tensor.is_floating_point() else dtypes.ALL & {tensor.dtype} for tensor in tensors
+        dtypes.FLOATS if x.is_floating_point() else dtypes.ALL & {x.dtype} for x in tensors
     )
-
-
-def _cluster_library(size: object, workgroup: Shape, device: Capabilities) -> str:
-    threads = math.prod(workgroup)
-    if not isinstance(size, int) or size < 1 or size & (size - 1) or threads % size:
-        raise LabError(
-            f"CLUSTER_SIZE must be a power of two that divides {threads} threads; got {size}."
-        )
-    return shader_file("include/cluster", CLUSTER_SIZE=size).text(Frame((), workgroup, device))
 
 
 def _shape_at_start(op: Op, need: Need, *arguments: Any) -> Any:
@@ -102,7 +81,7 @@ class Lowering:
         self.kernel.lower(build, dict(constants), out, arguments)
 
 
-class Kernel:
+class Kernel(ABC):
     packing: Packing | Literal["auto"] = "auto"
     """The packed dim that needs no conversion, if the shader has one."""
 
@@ -192,11 +171,12 @@ class Kernel:
             numbers = [item for item in code.co_consts if isinstance(item, int | float)]
             return code.co_code, code.co_names, numbers
 
-        launched = (self.threads, self.workgroup, *self.prepack.values(), *self._fingerprint())
-        settings = (self.reference.function, *launched)
-        # Tuning checked the constants only for what the op then took.
+        settings = [self.reference.function, self.threads, self.workgroup, *self._fingerprint()]
         taken = (self.storages, self.precisions, self.reference.values)
-        return repr((self.name, self.body.text, self.space, taken, [*map(text, settings)]))
+        if taken != (STORAGES, PRECISIONS, None):  # tuning checked the constants only for those
+            settings.append(taken)
+        settings += self.prepack.values()
+        return repr((self.name, self.body.text, self.space, [*map(text, settings)]))
 
     def tuned(self, device: str) -> tuple[Constants, str | None]:
         """The constants that tuning chose on the device, or else the first value of each.
@@ -218,8 +198,8 @@ class Kernel:
     def op(self, constants: Constants | None = None, **fields: Any) -> Op:
         reference = self.reference
         features = OpFeatures(
-            _accepted((reference.example[name] for name in reference.tensors), self.body.code),
-            _accepted(reference.results[: reference.returned], self.body.code),
+            _accepted(reference.example[name] for name in reference.tensors),
+            _accepted(reference.results[: reference.returned]),
             input_storage=frozenset(self.storages),
             output_storage=frozenset(self.storages),
             precisions=frozenset(self.precisions),
@@ -269,119 +249,33 @@ class Kernel:
     def lower(self, build: Builder, constants: Constants, out: Any, args: Sequence[Any]) -> None:
         tensors, scalars = self._split(args)
         results = dict(zip(self.outputs, out if isinstance(out, tuple) else [out], strict=False))
-        if re.search(r"subgroup[A-Z]|gl_Subgroup", self.body.code) and not build.device.subgroups:
-            raise LabError("The device lacks subgroup operations. cluster_sum works without them.")
-        given = tensors | results
+        given, views = tensors | results, {}
+        floats = _FLOATS[self.precisions[0]] if len(self.precisions) == 1 else None
+        framing = {} if self.elementwise else self._framing(tensors, scalars)
         for name, view in given.items():
             if view.format.storage not in self.storages and not is_constant(view) and view.numel:
-                raise DoesNotFit(
-                    f"storages= asks for a texture, and {name!r} is {view.tensor.note}."
-                )
-        floats = _FLOATS[self.precisions[0]] if len(self.precisions) == 1 else None
-        views = {
-            name: view
-            if name in self.prepack
-            else operands.in_precision(build, name, view, floats, name in tensors)
-            for name, view in given.items()
-        }
-        tensors, results = ({name: views[name] for name in group} for group in (tensors, results))
-        if self.elementwise:
-            self._each_element(build, tensors, results, self._literals(scalars), constants)
-        else:
-            for name, (wide, flat, final) in self._framing(tensors, scalars).items():
-                tensors[name] = tensors[name].broadcast(*wide).reshape(*flat).broadcast(*final)
+                raise DoesNotFit(f"storages= asks for a texture; {name!r} is {view.tensor.note}.")
+            if name not in self.prepack:
+                view = operands.in_precision(build, name, view, floats, name in tensors)
+            views[name] = view
+        framed = dict(views)
+        for name, (wide, flat, final) in framing.items():
+            framed[name] = views[name].broadcast(*wide).reshape(*flat).broadcast(*final)
+        for name, pack in self.prepack.items():
             layout = Layout(self.fitted(build.options).weight_storage)
-            for name, pack in self.prepack.items():
-                tensors[name] = operands.prepacked(build, name, tensors[name], pack, layout, floats)
-            self._dispatch(build, tensors | results, scalars, constants)
+            framed[name] = operands.prepacked(build, name, framed[name], pack, layout, floats)
+        self._dispatch(build, framed, scalars, constants)
         for name in self.outputs:
             if views[name] is not given[name]:
                 operands.transfer(build, given[name], views[name])
 
-    def _literals(self, scalars: Mapping[str, Any]) -> dict[str, str]:
-        return {
-            name: f"{type(self.reference.scalars[name]).__name__}({glsl.literal(number)})"
-            for name, number in scalars.items()
-        }
-
-    def _each_element(
-        self,
-        build: Builder,
-        tensors: Mapping[str, View],
-        outputs: Mapping[str, View],
-        numbers: Mapping[str, str],
-        constants: Constants,
-    ) -> None:
-        (threads,) = self._workgroup(build, {}, constants)
-        changed = {name: tensors[name] for name in self.reference.mutates}
-        if len(changed) > 1:  # each dispatch must see the others' old contents
-            changed = {
-                name: build.scratch(name, view.shape, view.dtype) for name, view in changed.items()
-            }
-        outputs = {**outputs, **changed}
-        types = {name: glsl.value_type(view.dtype) for name, view in outputs.items()}
-        variables = {language.variable(name): view for name, view in tensors.items()}
-        for name, out in outputs.items():
-            if common_shape([view.shape for view in tensors.values()]) != out.shape:
-                raise LabError(
-                    f"{self.reference} is not elementwise: its arguments do not broadcast to its "
-                    f"result's {sizes.show_shape(out.shape)}. Give it a body with glsl=."
-                )
-            code = language.statement(self.body, tensors, types, name, numbers, constants)
-            body = UserStatement("pointwise", original=self.body).with_constants(statement=code)
-            report = Report(kernel=self.name, flops=out.numel)
-            each_broadcast(build, body, variables, out, report, threads)
-        for name, view in changed.items():
-            if view is not tensors[name]:
-                build.convert(tensors[name], view)
-
+    @abstractmethod
     def _dispatch(
-        self,
-        build: Builder,
-        views: Mapping[str, View],
-        scalars: Mapping[str, Any],
-        constants: Constants,
+        self, build: Builder, views: Views, scalars: Mapping[str, Any], constants: Constants
     ) -> None:
-        shapes = self._shapes(views)
-        known = launch.known(shapes, scalars, constants)
-        workgroup = self._workgroup(build, known, constants)
-        groups = self._groups(known, workgroup, views)
-        library = ""
-        if self.body.uses_clusters(constants):
-            constants["CLUSTER_SIZE"] = known["CLUSTER_SIZE"]
-            library = _cluster_library(known["CLUSTER_SIZE"], workgroup, build.device)
-        text, bindings = language.program(
-            self.body, shapes, self.outputs, self._literals(scalars), constants, library
-        )
+        """Run the shader on the op's tensors and results, by name."""
 
-        def seen(view: View, binding: str) -> View:
-            name, rank = bindings[binding]
-            return view.reshape(*flattened(shapes[name], rank))
-
-        used = dict(views)
-        for name in (name for name in self.outputs if views[name].format.is_texture):
-            out, own = views[name], [key for key in bindings if bindings[key][0] == name]
-            # Bindings that write one texture in different ways would overwrite each other. And
-            # the buffer that takes single elements must start with what is written in place.
-            in_place = name in self.reference.mutates
-            served = Binding.of(own[0], seen(out, own[0]), True).serves(text)
-            if len(own) > 1 or (in_place and not served):
-                exact = out.format.stored == torch.float32
-                used[name] = build.scratch(name, out.shape, out.dtype, exact=exact)
-                if in_place:
-                    build.convert(used[name], out)
-        reads: dict[str, View] = {}
-        writes: dict[str, View] = {}
-        for binding, (name, _) in bindings.items():
-            (writes if name in self.outputs else reads)[binding] = seen(used[name], binding)
-        report = Report(kernel=self.name, bytes_moved=self._bytes_moved(used), fault=STRAY)
-        body = UserProgram(self.name, text, self.body)
-        build.dispatch(body, reads, writes, groups, workgroup, report)
-        for name in self.outputs:
-            if used[name] is not views[name]:
-                build.convert(views[name], used[name])
-
-    def _bytes_moved(self, views: Mapping[str, View]) -> Size:
+    def _bytes_moved(self, views: Views) -> Size:
         """Of a tensor that is written in place, as a cache is, no more than the largest other."""
         counts = {name: _bytes(view) for name, view in views.items()}
         changed = [counts.pop(name) for name in self.reference.mutates]
@@ -392,7 +286,7 @@ class Kernel:
 
     # The launch
 
-    def _shapes(self, views: Mapping[str, View]) -> dict[str, Shape]:
+    def _shapes(self, views: Views) -> dict[str, Shape]:
         """The shapes that the body sees. The inputs' views have theirs already."""
         shapes = {name: view.shape for name, view in views.items()}
         for name, like in zip(self.outputs, self.reference.results, strict=True):
@@ -421,7 +315,7 @@ class Kernel:
         wanted = known[self.outputs[0]].numel() if self.threads is None else self.threads
         return launch.counts("threads=", wanted, known)
 
-    def _groups(self, known: launch.Known, workgroup: Shape, views: Mapping[str, View]) -> Shape:
+    def _groups(self, known: launch.Known, workgroup: Shape, views: Views) -> Shape:
         # With no dispatch at all, nothing could show that the outputs were never written.
         least = int(any(views[name].numel != 0 for name in self.outputs))
         axes = itertools.zip_longest(self.thread_counts(known, workgroup), workgroup, fillvalue=1)

@@ -26,6 +26,7 @@ from ..measure.accesses import Accesses, accesses
 from ..measure.op_reports import Comparison, Constants, Tuning, Verification
 from ..ops.registry import Op, register_custom, remove_custom
 from ..runtime.messages import printing_once
+from .bodies import GlslKernel
 from .compare import Request, compare
 from .export import dispatches, variant_files
 from .export_folder import write_files
@@ -305,7 +306,7 @@ def _known_or_zero(number: Any) -> Any:
 def define(function: Any, body: Body, elementwise: bool, **settings: Any) -> CustomOp:
     """An op that nothing knows by name until it is registered."""
     reference, launch = _reference_and_launch(function, settings)
-    return CustomOp(Kernel(reference, body, elementwise, **launch), settings)
+    return CustomOp(GlslKernel(reference, body, elementwise, **launch), settings)
 
 
 def _reference_and_launch(

@@ -28,10 +28,6 @@ _KEPT_AS = {torch.float64: torch.float32} | dict.fromkeys(
 )
 
 
-class DoesNotFit(LabError):
-    """A tensor cannot have the storage that a shader needs, as it passes a limit of the device."""
-
-
 def subset(keyword: str, given: object, choices: tuple[Choice, ...]) -> tuple[Choice, ...]:
     """One choice, several, or by default all of them."""
     listed = choices if given is None else [given] if isinstance(given, str) else given

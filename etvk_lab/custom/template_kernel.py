@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 
 from ..base import dtypes, sizes
-from ..base.errors import LabError, check_choice, suggest
+from ..base.errors import DoesNotFit, LabError, check_choice, suggest
 from ..base.files import user_path
 from ..base.options import CHOICES, Layout, Packing
 from ..base.sizes import Shape
@@ -26,8 +26,8 @@ from ..gpu.spirv import Resource
 from ..measure.op_reports import Constants
 from ..ops.registry import Op
 from . import diagnosis, launch
-from .kernel import Kernel
-from .operands import DoesNotFit, filled, transfer
+from .kernel import Kernel, Views
+from .operands import filled, transfer
 from .reference import Reference
 from .template_body import bound
 from .template_variants import bind_names, choose, storage_of, stored_as
@@ -80,11 +80,7 @@ class TemplateKernel(Kernel):
         return held
 
     def _dispatch(
-        self,
-        build: Builder,
-        views: Mapping[str, View],
-        scalars: Mapping[str, Any],
-        constants: Constants,
+        self, build: Builder, views: Views, scalars: Mapping[str, Any], constants: Constants
     ) -> None:
         shapes = self._shapes(views)
         views = {name: view.reshape(*shapes[name]) for name, view in views.items()}

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 import torch
 
-from ..base.errors import ShaderFault
+from ..base.errors import DoesNotFit, ShaderFault
 from ..base.text import counted
 from ..gpu.device import open_device
 from ..measure.comparison import judge
@@ -21,9 +21,9 @@ from ..runtime.capture import capture
 from ..runtime.executor import Executor
 from ..runtime.messages import printing_once
 from ..runtime.recorder import Recorder, record_call
+from .bodies import STRAY
 from .diagnosis import inputs_at
-from .kernel import STRAY, Kernel
-from .operands import DoesNotFit
+from .kernel import Kernel
 from .reference import Arguments
 from .trials import Trial, one_node, running
 

@@ -145,7 +145,8 @@ class Comparison:
         if self.speedup_over_other is None:
             return False
         both = self.table.loc[[CUSTOM, self.against]]
-        return bool(within_noise(*both["us"], both["spread_us"].sum()))
+        ours, theirs = both["us"]
+        return bool(within_noise(ours, theirs, both["spread_us"].sum()))
 
     @property
     def headline(self) -> str:

@@ -52,6 +52,19 @@ def test_the_compiler_keeps_to_storages_and_precisions(own, other, dtype):
     assert_close(program(x), -fraction(-x.T.reshape(7, 5)))
 
 
+def test_what_cannot_be_a_texture_is_refused():
+    @lab.custom_op(elementwise="x = 2.0 * x;", mutates="x", storages="texture")
+    def double(x):
+        x *= 2
+
+    g = lab.Graph()
+    g.op(double, g.state("x", (7, 5)))
+    for graph in (g, between_others(define_fraction(storages="texture"))):
+        lab.compile(graph, fallback="error")
+        with pytest.raises(lab.LabError, match="a texture"):
+            lab.compile(graph, limits=lab.Limits(max_texture_extent=4))
+
+
 def test_an_op_for_halves_never_lowers_a_programs_precision():
     fraction = define_fraction(precisions="fp16")
     with pytest.raises(lab.LabError, match='only fp16; compile with precision="fp16"'):
