@@ -52,7 +52,12 @@ void main() {
   int key = first_visible_key(s) / TILE_KEYS * TILE_KEYS, end = visible_keys(s + TILE_ROWS);
 {% for plain in ([false] if mask or WINDOW else [true, false]) %}
 {% set LAYOUT = "UNCLAMPED" if plain and D == DEPTH and DV == VALUE_DEPTH else "CLAMPED" %}
-  [[dont_unroll]] for (; {{ "sees_all(s, TILE_ROWS, key, TILE_KEYS)" if plain else "key < end" }}; key += TILE_KEYS) {
+{% if plain %}
+  [[dont_unroll]] while (sees_all(s, TILE_ROWS, key, UNROLL * TILE_KEYS))
+  [[unroll]] for (int step = 0; step < UNROLL; step++, key += TILE_KEYS) {
+{% else %}
+  [[dont_unroll]] for (; key < end; key += TILE_KEYS) {
+{% endif %}
     Matrix(float16_t, DEPTH, TILE_KEYS, B) keys;
     coopMatLoadTensorNV(keys, k_data, k_start, sliceTensorLayoutNV({{ LAYOUT }}(L, D, PITCH(k_offset)), key, TILE_KEYS, 0, DEPTH), TRANSPOSED);
     Scores scores = coopMatMulAdd(queries, keys, Scores(0.0));

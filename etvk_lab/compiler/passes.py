@@ -22,6 +22,7 @@ from .rules import (
     four_bit,
     in_place,
     linears,
+    plain_attention,
     residuals,
     static_int8,
 )
@@ -74,6 +75,8 @@ def all_rules() -> list[Rule]:
         _builtin(decomposed.decomposed_rope, backwards=True),
         # x * cos + rotate_half(x) * sin -> apply_rotary_emb_hf(q, k, cos, sin)
         _builtin(decomposed.decomposed_rope_hf, backwards=True),
+        # softmax(q @ k.T * scale + mask) @ v -> sdpa(q, k, v, mask, scale)
+        _builtin(plain_attention.decomposed_attention),
         #
         # 3. Join ops that belong together, and move views out of the way of step 4.
         # update_cache(k), update_cache(v), custom_sdpa(q) -> sdpa_with_kv_cache(q, k, v)

@@ -17,7 +17,7 @@ from .attention_operands import FLASH_NOTE, Attention
 from .decoding_kernels import can_decode, decode
 from .staged_attention_kernels import attend_in_stages
 
-_MAX_MATRIX_DEPTH = 128  # beyond it, the sums no longer fit in registers
+MAX_MATRIX_DEPTH = 128  # beyond it, the sums no longer fit in registers
 _FEW_WORKGROUPS = 96
 _SHARED_SLACK = 2048  # bytes, for the clusters' reductions
 
@@ -85,7 +85,7 @@ def _suits_matrices(attention: Attention) -> bool:
     return all(
         view.format.stored == torch.float16
         and isinstance(view.shape[3], int)
-        and 0 < view.shape[3] <= _MAX_MATRIX_DEPTH
+        and 0 < view.shape[3] <= MAX_MATRIX_DEPTH
         for view in (attention.q, attention.k, attention.v)
     )
 
@@ -134,7 +134,10 @@ def _on_workgroup_matrices(build: Builder, out: View, attention: Attention) -> N
     shallow = max(depth, attention.k.shape[3]) <= 64
     rows, keys = (32, 128) if shallow and build.when(workgroups <= _FEW_WORKGROUPS) else (64, 64)
     depths = _depths(attention, 16)
-    body = shader_file("attention_flash_matrix", TILE_ROWS=rows, TILE_KEYS=keys, **depths)
+    unroll = 2 if shallow and keys == 64 else 1  # larger steps have no registers left for it
+    body = shader_file(
+        "attention_flash_matrix", TILE_ROWS=rows, TILE_KEYS=keys, UNROLL=unroll, **depths
+    )
     groups = [heads, sizes.divide_up(length, rows)]
     with matrix_output(build, out, rows, depths["VALUE_DEPTH"]) as target:
         _launch(build, body, target, replace(attention, q=q, k=k, v=v), groups, 128)

@@ -44,7 +44,7 @@ _EXPANDED_ROWS = (
     256  # only more rows repay expanding 4-bit weights in memory, for workgroup matrices
 )
 _VOCABULARY = 32768
-_TEXTURE_TILE_SUMS = 64 * 64
+_TEXTURE_TILE_SUMS, _LARGE_RESULT = 64 * 64, 1 << 19
 
 
 @dataclass(frozen=True)
@@ -280,7 +280,8 @@ def _workgroup_matrices(build: Builder, out: View, x: View, w: Weights, epilogue
     epilogue = replace(epilogue, operands=operands)
     # A tile reaches a texture through shared memory. A large one would take that from the driver's
     # own loads and halve their speed, so it goes to a buffer, which is then converted.
-    most = _TEXTURE_TILE_SUMS // _parts(out, w)
+    # So does a large result, whose conversion runs beside the next product.
+    most = _TEXTURE_TILE_SUMS // _parts(out, w) if sizes.largest(out.numel) < _LARGE_RESULT else 0
     after = conversion_microseconds(out.numel) if out.format.is_texture else 0.0
     tiles = [
         tile._replace(after=after) if tile.rows * tile.columns > most else tile

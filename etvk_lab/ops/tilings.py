@@ -78,6 +78,8 @@ def subgroup_matrix_tiles(device: Capabilities) -> list[Tile]:
         Tile(128, 128, 32, threads, 1.3),
         Tile(64, 64, 64, threads, 0.38),
         Tile(64, 64, 32, threads, 0.5),
+        Tile(128, 32, 32, threads, 0.5, 1.4),
+        Tile(32, 32, 128, threads, 0.19),
     )
     room = device.max_shared_bytes - 16 * rows * columns  # the results leave through the rest
     return [tile for tile in tiles if 2 * (tile.rows + tile.columns) * (tile.depth + 8) <= room]

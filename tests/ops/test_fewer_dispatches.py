@@ -170,3 +170,37 @@ def test_a_mask_that_is_built_in_place_is_a_constant():
 
     x = random(2, 5, 7)
     assert len(kernels(lab.trace(function, (x,)), function, [x])) == 1
+
+
+BIAS, WINDOWS = random(3, 7, 7, seed=2), -100.0 * (random(2, 1, 7, 7, seed=3) > 0.5)
+HIDDEN_ROW = torch.full((7, 7), -torch.inf).triu()
+ATTENTIONS = {
+    "scaled scores": (True, lambda q, k: (q @ k / 3).softmax(-1)),
+    "scaled queries and a bias": (True, lambda q, k: ((q * 0.3) @ k + BIAS).softmax(3)),
+    "a bias that is scaled too": (True, lambda q, k: ((q @ k).add(BIAS, alpha=2) / 2).softmax(-1)),
+    "windows": (
+        True,
+        lambda q, k: ((q @ k + BIAS).view(2, 2, 3, 7, 7) + WINDOWS).view(4, 3, 7, 7).softmax(-1),
+    ),
+    "another dim": (False, lambda q, k: (q @ k).softmax(-2)),
+    "a hidden row": (False, lambda q, k: (q @ k + HIDDEN_ROW).softmax(-1)),
+    "scores read twice": (False, lambda q, k: ((s := q @ k) + s).softmax(-1)),
+    "a number over the scores": (False, lambda q, k: (0.1 / (q @ k).exp()).softmax(-1)),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_in_plain_ops_is_found(name):
+    matches, weights = ATTENTIONS[name]
+
+    def function(x):
+        q, k, v = x.permute(2, 0, 3, 1, 4)
+        return weights(q, k.transpose(-1, -2)) @ v[..., :5]
+
+    x = random(4, 7, 3, 3, 6)
+    graph, inputs = lab.trace(function, (x,)), [x]
+    if name == "scaled scores":
+        graph, inputs = traced(function, (4, 71, 3, 3, 6), 1)
+    assert ("decomposed_attention" in lab.rewrite(graph).applied) == matches
+    for options in ({"storage": "texture"}, {"precision": "fp16"}) if matches else ():
+        assert "softmax" not in " ".join(kernels(graph, function, inputs, **options))
