@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 
+import sympy
 import torch
 
 from ..base import sizes
+from ..base.sizes import Maximum, Minimum
 from .formats import Format
-from .views import View
+from .views import Index, View
+
+_MAX_ADDRESS_PARTS = 400  # each further roll or reshape may double them
 
 
 def _logical(form: Format, memory: torch.Tensor, values: Mapping[str, int]) -> torch.Tensor:
@@ -44,6 +49,20 @@ def _unpadded(form: Format, split: torch.Tensor, values: Mapping[str, int]) -> t
     return merged[(0,) * (4 - len(shape)) + tuple(slice(size) for size in shape)]
 
 
+def can_gather(view: View) -> bool:
+    """Whether `unpack` reads it without strides: its address is short, and has fixed quotients."""
+    address = sympy.sympify(view.in_buffer().address[0])
+    parts = list(itertools.islice(sympy.preorder_traversal(address), _MAX_ADDRESS_PARTS))
+    fixed = all(isinstance(s, Index) for s in sizes.symbols_in(address, *view.shape))
+    return fixed and len(parts) < _MAX_ADDRESS_PARTS and not address.has(Minimum, Maximum)
+
+
+def _offsets(view: View) -> torch.Tensor:
+    grids = torch.meshgrid(*map(torch.arange, view.shape), indexing="ij")
+    index = {f"i{axis}": grid for axis, grid in enumerate(grids)}
+    return sizes.evaluate(view.address[0], index)
+
+
 def unpack(view: View, memory: torch.Tensor, values: Mapping[str, int]) -> torch.Tensor:
     """The elements of a view, given its tensor's memory. The result may alias `memory`."""
     form = view.format
@@ -52,7 +71,8 @@ def unpack(view: View, memory: torch.Tensor, values: Mapping[str, int]) -> torch
         if view == view.tensor.view():
             return whole
         view, memory = view.in_buffer(), whole.flatten().contiguous()
-    assert view.strided, "only views with strides outlive their node"
+    if not view.strided:
+        return memory[_offsets(view)]
     offset, strides = view.strided
     shape = sizes.evaluate_shape(view.shape, values)
     if 0 in shape:

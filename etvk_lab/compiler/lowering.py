@@ -15,8 +15,10 @@ from ..base.sizes import Condition
 from ..codegen.builder import Builder, has_aligned_rows
 from ..codegen.dispatch import Dispatch, ElementRange, holds
 from ..codegen.formats import padding_multiples
+from ..codegen.host import can_gather
 from ..codegen.views import Role, Tensor, View, lanes
 from ..graph.nodes import Node, Value, map_arguments, with_sizes
+from ..ops.formulas import CHAIN
 from ..ops.scalars import on_host
 from .images import images
 from .partition import Partition, pinned
@@ -86,10 +88,11 @@ class _Lowering:
         for node in self.graph.nodes:
             for value in node.mutated:
                 self.writers.setdefault(value, []).append(node)
-        self.read = {
-            *self.graph.outputs,
-            *(value for node in self.graph.nodes for value in node.inputs),
-        }
+        self.readers: dict[Value, list[Node]] = {}
+        for node in self.graph.nodes:
+            for value in node.inputs:
+                self.readers.setdefault(value, []).append(node)
+        self.read = {*self.graph.outputs, *self.readers}
 
     def plan(self) -> Plan:
         for node in self.graph.nodes:
@@ -291,7 +294,21 @@ class _Lowering:
             whole = result.numel == sizes.product(result.format.shape)
             if not whole or final.format.is_texture or result.format.is_texture:
                 return False
-        return bool(result.in_buffer().strided)
+        return bool(result.in_buffer().strided) or (
+            self._is_read_once(value) and can_gather(result)
+        )
+
+    def _is_read_once(self, value: Value) -> bool:
+        """Whether one node reads each element at most once, so that it can follow any address."""
+        readers = self.readers.get(value, [])
+        if len(readers) != 1 or value in self.graph.outputs:
+            return False
+        (node,) = readers
+        op, shapes = node.op, [result.shape for result in node.outputs]
+        plain = op.view or op.formula or op is CHAIN or op.name == "aten.roll.default"
+        if not plain or len(shapes) != 1 or node in self.partition.unsupported:
+            return False
+        return bool(sizes.decided(sizes.product(shapes[0]) <= sizes.product(value.shape)))
 
 
 def _has_whole_vectors(view: View) -> bool:

@@ -204,3 +204,23 @@ def test_attention_in_plain_ops_is_found(name):
     assert ("decomposed_attention" in lab.rewrite(graph).applied) == matches
     for options in ({"storage": "texture"}, {"precision": "fp16"}) if matches else ():
         assert "softmax" not in " ".join(kernels(graph, function, inputs, **options))
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_windows_are_joined_and_shifted_back_by_the_sum_that_reads_them(storage):
+    def function(x):
+        image = x.view(2, 3, 3, 5, 7).transpose(1, 2).reshape(6, 15, 7).roll((2, -3), (0, 1))
+        return image[:5] + x.view(6, 15, 7)[1:]
+
+    x = random(6, 15, 7)
+    assert len(kernels(lab.trace(function, (x,)), function, [x], storage=storage)) == 1
+
+
+def test_a_long_run_of_rolls_is_cut_by_copies():
+    def function(x):
+        for turn in range(12):
+            x = x.roll(turn + 1, 0).t().reshape(5, 7)
+        return x
+
+    x = random(5, 7)
+    assert 1 < len(kernels(lab.trace(function, (x,)), function, [x])) < 12
