@@ -20,7 +20,8 @@ Equalities = list[tuple[Size, Size]]
 
 
 def _inferred(op: Definition) -> tuple[dict[str, Shape], Equalities]:
-    name, arguments = op.function.__name__, dict(op.scalars)
+    name = op.function.__name__
+    arguments: dict[str, Value | Size | float] = dict(op.scalars)
     outputs = [key for key in op.general.results if key not in op.tensors]
     arguments |= {key: sizes.Bounded(key) for key, n in op.scalars.items() if type(n) is int}
     for key, tensor in op.tensors.items():
