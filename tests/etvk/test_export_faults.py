@@ -273,3 +273,11 @@ def test_scalars_sorting_and_a_split_into_one_part(path):
     graph = reopened(lab.trace(function, inputs), path)
     assert_gives(graph, function, inputs)
     assert "add" in on_cpu(graph)
+
+
+def test_nonzero_gives_its_rows_on_executorchs_own_kernel(tmp_path):
+    runner, x = StandInRunner(tmp_path / "runner"), torch.randn(3, 4).relu()
+    graph = lab.trace(lambda x: x.nonzero(), (x,))
+    with lab.native(graph, runner.path, on_cpu=["nonzero"]) as program:
+        assert_close(program(x), x.nonzero())
+    runner.close()

@@ -85,6 +85,8 @@ def form_of(node: Node, plain: bool, verbatim: bool) -> Callable[..., Any] | Non
     if node.op.name in ("aten.sort.default", "aten.argsort.default"):  # only topk has a kernel
         part = 1 if name == "argsort" else slice(None)
         return lambda x, dim, descending: x.topk(x.shape[dim], dim, descending)[part]
+    if name == "nonzero" and x.shape:
+        return _nonzero
     if name in _IMAGE_NORMS and len(x.shape) != 4 and len(node.outputs) == 1:
         return lambda x, *others: node.op.reference(_as_image(x), *others).reshape(x.shape)
     if name == "upsample_nearest1d" and node.op.name.endswith(".vec"):
@@ -136,6 +138,15 @@ def _on_one_element(node: Node, values: tuple[Any, ...]) -> Any:
 def _last_axis(reduce: Callable[..., Tensor], x: Tensor, dim: int, keepdim: bool) -> Tensor:
     found = reduce(x.movedim(dim, -1), -1)
     return found.unsqueeze(dim) if keepdim else found
+
+
+def _nonzero(x: Tensor) -> Tensor:
+    """The file would declare its columns to lie one after another, and the kernel writes rows."""
+    places, columns = torch.ops.aten.view_copy(x.flatten().nonzero(), [-1]), []
+    for length in reversed(x.shape):
+        columns.append(places % length)
+        places = places // length
+    return torch.stack(columns[::-1], 1)
 
 
 def _as_image(x: Tensor) -> Tensor:

@@ -245,7 +245,8 @@ def _shared_integers(edge: ExportedProgram) -> set[Node]:
 
     They stay on the CPU with their assertions, which must bound them before any delegate is traced.
     """
-    reads, origins = set(), {}
+    reads: set[Node] = set()
+    origins: dict[Node, set[Node]] = {}
     for node in edge.graph.nodes:
         sources = {read for each in node.all_input_nodes for read in origins.get(each, ())}
         tag = node.meta.get("delegation_tag")

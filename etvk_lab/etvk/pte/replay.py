@@ -174,7 +174,8 @@ class _Step(torch.nn.Module):
         super().__init__()
         self.node, self.verbatim, self.owns_caches = node, settings.verbatim, owns_caches
         self.plain = _is_plain(node, settings)
-        self.half = settings.half or any(value.dtype == torch.float16 for value in node.inputs)
+        half = settings.half or any(value.dtype == torch.float16 for value in node.inputs)
+        self.lowest = -dtypes.HALF_MAX if half else torch.finfo(torch.float32).min
         self.parts = _is_named(node, settings.decompose) and forms.decomposed(node)
         self.widens = _is_named(node, settings.in_fp32) and not node.mutated
 
@@ -191,15 +192,14 @@ class _Step(torch.nn.Module):
         if op in (ITEM, SELECT_AS_SYMINT):
             x, *place = arguments.values()
             return (x.select(*place[:2]) if op is SELECT_AS_SYMINT and x.dim() else x).item()
-        lowest = -dtypes.HALF_MAX if self.half else torch.finfo(torch.float32).min
         if op is UPDATE_CACHE:
             return forms.write_cache(**arguments)
         if self.owns_caches and not self.verbatim:
             return forms.etvk_cached_attention(CacheCall(**arguments))
         if op in (CUSTOM_SDPA, SDPA_WITH_KV_CACHE) and not self.owns_caches:
-            return forms.plain_cached_attention(CacheCall(**arguments), not self.plain, lowest)
+            return forms.plain_cached_attention(CacheCall(**arguments), not self.plain, self.lowest)
         if not self.verbatim and forms.is_plain_attention(node):
-            return forms.sdpa(arguments, not self.plain, lowest)
+            return forms.sdpa(arguments, not self.plain, self.lowest)
         if form := self.parts or forms.form_of(node, self.plain, self.verbatim):
             return form(*arguments.values())
         result = self._own_op(arguments)
@@ -296,7 +296,8 @@ class _Replay(torch.nn.Module):
                     _learn(value, made, symbols)
                 if value.is_tensor:
                     tensors[value] = _copy(made) if self._may_alias(node, value) else made
-        shared = self.written | self.persistent.keys()
+        read = {value for node in self.source.nodes for value in node.inputs}
+        shared = self.written | (self.persistent.keys() & read)
         return [
             _copy(tensors[value]) if value in shared else _typed(concrete(value), value)
             for value in self.source.outputs

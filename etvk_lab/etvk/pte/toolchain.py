@@ -20,7 +20,7 @@ from ...base.errors import LabError
 
 _ORIGIN = "etvk_lab_origin"
 _LOCK = threading.RLock()  # the exporter keeps global state, and the lab patches parts of it
-_once_for_all = functools.cache(functools.cache)
+_cached_per_function = functools.cache(functools.cache)
 
 
 class Fault(LabError):
@@ -65,14 +65,14 @@ def without_repeated_work() -> Iterator[None]:
     """Most of a small graph's lowering is spent on two things that need doing only once.
 
     ExecuTorch exports its rotary patterns anew for every search, and PyTorch lists all its
-    composite ops again for every namespace.
+    composite ops again for every namespace. An export of one op is over ten times slower for it.
     """
     from executorch.backends.vulkan.patterns import fusable_patterns
 
     with contextlib.ExitStack() as patches:
         for entry in fusable_patterns.values():
             if getattr(entry.get_graphs_fn, "__module__", "").startswith("executorch."):
-                once = _once_for_all(entry.get_graphs_fn)
+                once = _cached_per_function(entry.get_graphs_fn)
                 patches.enter_context(mock.patch.object(entry, "get_graphs_fn", once))
         utilities, name = importlib.import_module("torch._export.utils"), "_materialize_cpp_cia_ops"
         if hasattr(utilities, name):

@@ -49,7 +49,7 @@ def _magnitude(node: Node, known: Mapping[Node, float]) -> float:
         if isinstance(a, Node | int)
     ]
     if kind in _SUMS:
-        return sum(operands) * abs(node.kwargs.get("alpha", 1))  # type: ignore[arg-type]
+        return sum(operands) * abs(node.kwargs.get("alpha", 1))  # type: ignore[arg-type, operator]
     largest = max(operands, default=_LENGTH)
     if kind in ("sum", "cumsum"):
         return largest * _LENGTH
