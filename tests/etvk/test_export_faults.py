@@ -281,3 +281,12 @@ def test_nonzero_gives_its_rows_on_executorchs_own_kernel(tmp_path):
     with lab.native(graph, runner.path, on_cpu=["nonzero"]) as program:
         assert_close(program(x), x.nonzero())
     runner.close()
+
+
+def test_a_rounding_to_int8_is_not_erased(path):
+    graph = lab.Graph()
+    x, how = graph.input("x", (3, 5)), (0.25, 0, -128, 127, torch.int8)
+    rounded = graph.op("quantized_decomposed.quantize_per_tensor", graph.op("neg", x), *how)
+    graph.output(graph.op("tanh", graph.op("dequantize_per_tensor", rounded, *how)))
+    calls = [(torch.randn(3, 5),)]
+    assert_close(*(results(each, calls)[0][0] for each in (reopened(graph, path), graph)))

@@ -60,7 +60,9 @@ def prove(graph: Graph, written: Method) -> bool:
             except LabError as error:
                 fault = f"the file fails where the graph does not: {error}"
             if fault:
-                raise Fault({_first_wrong_node(graph, written, read, run, tolerance): fault})
+                blamed = _dropped_roundings(graph, written)
+                blamed = blamed or [_first_wrong_node(graph, written, read, run, tolerance)]
+                raise Fault(dict.fromkeys(blamed, fault))
             bar.update(len(run))
     return bool(calls)
 
@@ -127,6 +129,15 @@ def _known(graph: Graph, inputs: Sequence[Input], results: Tensors) -> KnownCall
     """As the file makes the call: it returns the inputs that it writes, then the outputs."""
     returned = [*(value for value in graph.inputs if value in graph.written), *graph.outputs]
     return KnownCall(_for_file(inputs), [results[value] for value in returned])
+
+
+def _dropped_roundings(graph: Graph, written: Method) -> list[str]:
+    """A delegate erases each quantize and dequantize that it cannot fuse into an int8 op."""
+    called = set(written.nodes.values())
+    absent = [node for node in graph.nodes if node.name not in called]
+    quantizes = [node for node in absent if node.op.short_name.startswith("quantize_")]
+    rounded = {value for node in quantizes for value in node.outputs}
+    return [node.name for node in absent if node in quantizes or rounded & set(node.inputs)]
 
 
 def _first_wrong_node(
