@@ -13,6 +13,7 @@ import etvk_lab as lab
 from ..base.errors import LabError
 from ..base.files import bundled, user_path, write_csv, writing
 from ..base.options import CHOICES
+from ..lessons.notebooks import student_copy
 from .doctor import examine
 
 _PROFILE_OPTIONS = ("storage", "weight_storage", "packing", "precision", "attention", "fallback")
@@ -76,6 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     notebooks = commands.add_parser("notebooks", help="copy the notebooks out, overwriting nothing")
     notebooks.set_defaults(run=_notebooks)
     notebooks.add_argument("folder")
+    notebooks.add_argument(
+        "--student", action="store_true", help="leave out the solutions and the stored outputs"
+    )
     return parser
 
 
@@ -136,9 +140,12 @@ def _notebooks(arguments: argparse.Namespace) -> int:
         target = folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
         if os.path.lexists(target):
-            print(f"kept  {target}")
+            print(f"kept  {target}{', which may hold solutions' * arguments.student}")
             continue
         with writing(target, source.suffix) as copy:
-            shutil.copyfile(source, copy)
+            if arguments.student and source.suffix == ".ipynb":
+                copy.write_text(student_copy(source), encoding="utf-8")
+            else:
+                shutil.copyfile(source, copy)
         print(f"wrote {target}")
     return 0

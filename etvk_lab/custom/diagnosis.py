@@ -22,10 +22,19 @@ _MAX_ERRORS = 3
 _MAX_VALUES = 4
 _ACCESSORS = ("load", "load4", "store", "store4", "size", "numel", "rows", "columns")
 _LAUNCH_NAMES = ("GLOBAL", "GROUP", "THREAD", "THREADS", "CLUSTER_SIZE", "THREAD_IN_CLUSTER")
+_FROM_PYTORCH = {
+    "silu": "x * sigmoid(x)",
+    "relu": "max(x, 0.0)",
+    "rsqrt": "inversesqrt(x)",
+    "softplus": "log_add_exp(x, 0.0)",
+}
 
 
-def _advice(message: str, body: Body) -> str:
+def _advice(message: str, body: Body, line: int) -> str:
     """The likely slip behind one of the compiler's messages."""
+    text = "".join(body.code.split("\n")[line - 1 : line])
+    if re.search(r"\bout\s*\[", text):  # `out` is GLSL's own word
+        return ". A tensor is not an array: write out_store(i, value)."
     if re.search(r"expecting .*SEMICOLON", message):
         return ". Does the statement before this end in a semicolon?"
     if "index out of range" in message:
@@ -35,6 +44,8 @@ def _advice(message: str, body: Body) -> str:
         return ""
     name, functions = unknown[1], prelude.signatures()
     tensor, _, accessor = name.rpartition("_")
+    if name in _FROM_PYTORCH:
+        return f". GLSL has no {name}: write {_FROM_PYTORCH[name]}."
     if functions.get(name):
         return f". There is {', and '.join(functions[name])}."
     if tensor and accessor in _ACCESSORS[:4]:
@@ -47,6 +58,8 @@ def _advice(message: str, body: Body) -> str:
     if tensor and accessor not in _ACCESSORS:
         endings = difflib.get_close_matches(accessor.lower(), _ACCESSORS, n=1, cutoff=0.7)
         near = [f"{tensor}_{ending}" for ending in endings] or near
+    if not near and re.search(rf"\b{name}\s*\[", text):
+        return f". If it is a tensor, write {name}_load(i) or {name}_store(i, value)."
     return f". Did you mean {near[0]!r}?" if near else ""
 
 
@@ -61,7 +74,7 @@ def compiled(source: str, body: Body, vulkan: tuple[int, int]) -> bytes:
             if "compilation terminated" not in message:
                 found.setdefault(int(line), message.strip())
         places = [
-            body.point_at(line, message + _advice(message, body))
+            body.point_at(line, message + _advice(message, body, line))
             for line, message in list(found.items())[:_MAX_ERRORS]
         ]
         report = "\n".join(places) or error.log

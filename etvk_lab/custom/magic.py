@@ -40,7 +40,8 @@ def install(shell: Any) -> None:
         try:
             given = shell.ev(f"(lambda **keywords: keywords)({keywords}\n)")
         except Exception as error:  # it is the user's code
-            raise LabError(f"%%glsl cannot read the keywords after {name}: {error!r}.") from None
+            reason = error.msg if isinstance(error, SyntaxError) else error
+            raise LabError(f"%%glsl cannot read the keywords after {name}: {reason}.") from None
         if unexpected := given.keys() - _KEYWORDS:
             key = next(iter(unexpected))
             raise LabError(f"%%glsl has no keyword {key!r}.{suggest(key, _KEYWORDS)}")

@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from PIL import Image
 
 from ..base.text import shortened, show_number
@@ -25,6 +26,12 @@ class Plot(Figure):
     """A figure that pyplot does not know of, so a notebook shows it once and then frees it."""
 
     def _repr_mimebundle_(self, **ignored: object) -> tuple[dict[str, Any], dict[str, Any]]:
+        for ax in self.axes:
+            if ax.get_label() == "<colorbar>":
+                dressed(ax)
+        for text in self.findobj(Text):
+            if text.get_color() == "black":  # matplotlib's default, which a dark page would hide
+                text.set_color(INK)
         width = round(self.get_figwidth() * PIXELS_PER_INCH)
         return {"image/png": to_png(self)}, {"image/png": {"width": width}}
 

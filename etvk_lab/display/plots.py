@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from ..base.text import byte_unit, show_bytes
+from ..base.text import byte_unit, show_bytes, show_microseconds
 from ..measure.check import Check
 from ..measure.comparison import TOLERANCES
 from ..measure.memory import MemoryReport
@@ -32,8 +32,9 @@ _EXACT = 1e-9  # where a logarithmic axis shows an error of zero
 def plot_profile(profile: Profile, ax: Axes | None = None) -> Figure:
     """A bar for each dispatch. In a long program, those that repeat by layer share a bar."""
     bars = latency_bars(profile, _MAX_BARS)
-    ax = axes_or_new(ax, 1.3 + 0.25 * max(len(bars), 2))
-    set_title(ax, profile_summary(profile), profile.device, most=64)
+    ax = axes_or_new(ax, 1.5 + 0.25 * max(len(bars), 2))
+    alone = f"Timed one by one, the bars add up to {show_microseconds(profile.table['us'].sum())}"
+    set_title(ax, profile_summary(profile), alone, profile.device, most=64)
     if not bars:
         return _nothing(ax, "No dispatch ran on the GPU")
     plot_time_bars(ax, bars, "Time of each dispatch alone")

@@ -7,9 +7,10 @@ mistake changes at least one answer; tests/lessons/test_exercises.py lists those
 from __future__ import annotations
 
 import functools
+import re
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,7 +42,22 @@ def _same(found: object, expected: torch.Tensor) -> bool:
     return fits and np.allclose(np.asarray(found), expected, rtol=0, atol=2e-5)
 
 
-@exercise
+def _flat(answer: Any, count: int) -> list[float] | None:
+    """The answer as that many numbers, if it is."""
+    try:
+        numbers = np.array(list(answer), float)
+    except (TypeError, ValueError):
+        return None
+    return numbers.tolist() if numbers.shape == (count,) else None
+
+
+def _number(answer: Any, name: str) -> float:
+    if _flat([filled_in(answer, name)], 1) is None or isinstance(answer, str):
+        raise NotYet(f"{name} must give one number; got {shortened(repr(answer), 60)}.")
+    return float(answer)
+
+
+@exercise(1)
 def check_tour(bench: Workbench) -> str:
     run = bench.run
     if run.check is None or run.memory is None:
@@ -61,18 +77,18 @@ def check_tour(bench: Workbench) -> str:
     return f"every goal is met, with a peak of {show_bytes(run.memory.peak_bytes)}.{listed}"
 
 
-@exercise
+@exercise(2)
 def check_locate(locate: Callable[..., Any]) -> str:
     from ..widgets.layout_view import LayoutView  # widgets load on first use
 
     for channels in (5, 3, 4, 8, 13):
-        view = LayoutView((3, channels, 2, 3), "texture", "channels")
+        view = LayoutView((3, channels, 5, 6), "texture", "channels")
         view.close()
         for index in np.ndindex(view.shape):
             answer, truth = filled_in(locate(*index, channels), "locate"), view.place(*index)
-            if np.shape(answer) != (4,):
+            if not (numbers := _flat(answer, 4)):
                 raise NotYet(f"return four numbers, x, y, z and the component; got {answer!r}.")
-            x, y, z, component = np.asarray(answer) == truth
+            x, y, z, component = np.equal(numbers, truth)
             if not (x and y):
                 hint = "x runs along the width, and y along the height."
             elif not component:
@@ -87,11 +103,11 @@ def check_locate(locate: Callable[..., Any]) -> str:
     return "every element is in its place, for five values of C."
 
 
-@exercise
+@exercise(5)
 def check_order(order: Iterable[int] | None) -> str:
     tokens, width = 6, 16
-    indices = np.asarray(filled_in(order, "order"))
-    if indices.shape != (width,) or sorted(indices.tolist()) != list(range(width)):
+    indices = _flat(filled_in(order, "order"), width) or []
+    if sorted(indices) != list(range(width)):
         raise NotYet(f"order must be one flat list that holds each of 0 to {width - 1} once.")
     chosen = [int(index) for index in indices]
     q, angles = _normal((1, tokens, 1, width), (tokens, width // 2))
@@ -122,17 +138,19 @@ class _Watched:
         self.lengths: list[int] = []
         self.positions: list[int] = []
 
-    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, pos: int) -> Any:
-        result = self._program(q, k, v, pos)
-        self.lengths.append(q.shape[1])
-        self.positions.append(int(pos))
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if named or len(inputs) != 4:
+            raise NotYet("a call is program(q, k, v, pos): four arguments, with no names.")
+        result = self._program(*inputs)
+        self.lengths.append(inputs[0].shape[1])
+        self.positions.append(int(inputs[3]))
         return result
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._program, name)
 
 
-@exercise
+@exercise(6)
 def check_feed(feed: Callable[..., Any], program: Program) -> str:
     for tokens, chunk in ((12, 5), (7, 3), (3, 1), (4, 12)):
         q, k, v, _ = program.example_inputs(S=tokens)
@@ -172,7 +190,7 @@ def _rows_that_fit(limit: int, context: int, align: int) -> int:
         return int(p.tensors.set_index("name").padded_shape["sdpa.scores"][2])
 
 
-@exercise
+@exercise(7)
 def check_most_rows(most_rows: Callable[..., Any]) -> str:
     hints = {
         (2**20, 256, 4): "One row holds a score for each head and cached token, of 4 bytes each.",
@@ -182,13 +200,39 @@ def check_most_rows(most_rows: Callable[..., Any]) -> str:
         (1_040_000, 250, 4): "Pad the context to align, and only if it is not a multiple yet.",
     }
     for case, hint in hints.items():
-        answer, rows = filled_in(most_rows(*case), "most_rows"), _rows_that_fit(*case)
-        if answer != rows:
+        answer, rows = most_rows(*case), _rows_that_fit(*case)
+        if _number(answer, "most_rows") != rows:
             raise NotYet(f"most_rows{case} is {answer!r}, and the compiler fits {rows}. {hint}")
     return "the compiler agrees in every case."
 
 
-@exercise
+@exercise(8)
+def check_quantize(quantize: Callable[..., Any]) -> str:
+    (normal,) = _normal((3, 16))
+    cases = {
+        "The largest element of a row should get level 127.": normal[:1].abs(),
+        "The element that is farthest from zero may be negative.": -normal[:1].abs(),
+        "Each row needs a scale of its own.": normal * torch.tensor([[1.0], [100.0], [0.01]]),
+    }
+    for hint, weight in cases.items():
+        answer = filled_in(quantize(weight.clone()), "quantize")
+        if not isinstance(answer, tuple | list) or len(answer) != 2:
+            raise NotYet("return two tensors, the levels and the scales.")
+        levels, scales = map(torch.as_tensor, answer)
+        if levels.shape != weight.shape or levels.dtype != torch.int8:
+            raise NotYet("the levels must have the weight's shape, and the dtype torch.int8.")
+        if scales.numel() != len(weight):
+            raise NotYet(f"{counted(len(weight), 'row')} got {counted(scales.numel(), 'scale')}.")
+        steps = weight / scales.reshape(-1, 1)
+        reach = steps.abs().amax(1)
+        if not torch.allclose(reach, torch.tensor(127.0).to(reach)) or (scales < 0).any():
+            raise NotYet(f"with your scales, the rows reach levels {reach.tolist()}. {hint}")
+        if (worst := (levels - steps).abs().max()) > 0.501:
+            raise NotYet(f"an element is {worst:.2f} of a level off. Take the nearest level.")
+    return "each row uses all its levels, and no element is more than half a level off."
+
+
+@exercise(10)
 def check_fade(fade: Callable[[], Graph | None]) -> str:
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         program = compile(filled_in(fade(), "fade"))
@@ -200,12 +244,13 @@ def check_fade(fade: Callable[[], Graph | None]) -> str:
                 "the reasons. Where does the first one's dtype come from?"
             )
         (x,) = _normal((4, 8))
-        if not _same(program(x), torch.tanh(x * torch.linspace(0, 1, 8))):
+        ramp = torch.linspace(0, 1, 8)
+        if not all(_same(program(x * size), torch.tanh(x * size * ramp)) for size in (1, 30)):
             raise NotYet("it is all on the GPU, but it is no longer tanh(x * ramp) in fp32.")
     return "the same answer, all on the GPU."
 
 
-@exercise
+@exercise(11)
 def check_first_too_large(first_too_large: Callable[..., Any]) -> str:
     g = Graph()
     doubled = g.op("mul", g.input("x", (2,)), 2.0, name="doubled")
@@ -217,6 +262,8 @@ def check_first_too_large(first_too_large: Callable[..., Any]) -> str:
         (-60000.0, 1.0): "A number can be too far below zero, too.",
         (32760.0, 0.0): "The largest half is 65504.",
         (32752.0, 0.0): "A half can hold 65504 itself.",
+        (-30000.0, -30000.0): "A number can be too far below zero, too.",
+        (1.0, 60000.0): "Any element may be the one that is too large.",
     }
     with compile(g, fuse=False) as program:
         for numbers, hint in hints.items():
@@ -238,14 +285,15 @@ def _unchanged_op(op: object, inputs: list[torch.Tensor], expected: torch.Tensor
     return op
 
 
-@exercise
+@exercise(12)
 def check_gated_norm(gated_norm: object) -> str:
     x, gate = _normal((3, 10), (3, 10))
+    x[0] /= 1000  # so that eps matters
     expected = F.rms_norm(x * F.silu(gate), (10,), None, 1e-6)
-    report = _unchanged_op(gated_norm, [x, gate], expected).verify()
+    report = _unchanged_op(gated_norm, [x, gate], expected).verify(x, gate)
     if not report.ok:
         finding = report.findings[0]
-        hint = "Both loops need x * silu(gate), and silu(g) is g * sigmoid(g)."
+        hint = "Both loops need x * silu(gate), and silu(g) is g * sigmoid(g). Keep eps."
         raise NotYet(f"{finding.message}\n{hint if finding.kind == 'wrong' else finding.case}")
     return f"{report.headline}."
 
@@ -258,11 +306,11 @@ def _allocated_caches(layers: int, kv_heads: int, head_dim: int, context: int) -
         return int(program.memory.by_kind["caches"])
 
 
-@exercise
+@exercise(9)
 def check_cache_bytes(cache_bytes: Callable[..., Any]) -> str:
     for sizes in ((1, 3, 16, 64), (3, 5, 32, 24)):
-        answer, held = filled_in(cache_bytes(*sizes), "cache_bytes"), _allocated_caches(*sizes)
-        if answer != held:
+        answer, held = cache_bytes(*sizes), _allocated_caches(*sizes)
+        if _number(answer, "cache_bytes") != held:
             hint = "Every layer has a row for each token, and a row holds every KV head."
             if answer in (held // 4, held // 2, 2 * held):
                 hint = "A layer caches both keys and values, and a half takes two bytes."
@@ -271,34 +319,53 @@ def check_cache_bytes(cache_bytes: Callable[..., Any]) -> str:
     return f"at 131,072 tokens, Llama 3.2 1B's caches take {size:.0f} GiB."
 
 
-@exercise
+@exercise(13)
 def check_centred(centred: object) -> str:
     (x,) = _normal((2, 20_000))  # longer than an array of any likely length
     op = _unchanged_op(centred, [x], x - x.mean(-1, keepdim=True))
+    if array := re.search(r"\w+\[\d{5,}\]", op.source()):
+        raise NotYet(f"a row may be longer still than {array[0]}. Can you do without that array?")
     if findings := op.verify(x).findings:
         raise NotYet(f"{findings[0].message} Case: {findings[0].case}.")
     with tempfile.TemporaryDirectory() as folder:
         return f"it exports as {counted(len(op.export(folder, format='etvk')), 'file')}."
 
 
-@exercise
+def _events(nodes: str, warm_ups: Collection[int]) -> pd.DataFrame:
+    """Five runs, in which the first node costs the most, and each other by some wrong measure."""
+    first, *_, last = (run for run in range(5) if run not in warm_ups)
+    winner, cold, long, many, early, late = nodes.split()
+    rows = []
+    for run in range(5):
+        shaders = [(None, 90), *[(winner, 20)] * 3, (long, 50), *[(many, 2)] * 6]
+        shaders += [(cold, 900 if run in warm_ups else 5)]
+        shaders += [(early, 35 if run == first else 5), (late, 35 if run == last else 5)] * 2
+        rows += [
+            (run, node, f"shader_{place}", float(us), run in warm_ups)
+            for place, (node, us) in enumerate(shaders)
+        ]
+    return pd.DataFrame(rows, columns=["run", "node", "kernel", "us", "warm_up"])
+
+
+@exercise(14)
 def check_slowest_node(slowest_node: Callable[..., Any]) -> str:
-    # Each shader's node, and its time in the warm-up and in the two runs after it.
-    shaders = [(None, 9, 80), ("norm", 900, 5), ("linear", 9, 50), *[("attention", 9, 20)] * 3]
-    events = pd.DataFrame(
-        [
-            (run, node, "shader", float(warm if run else cold), run == 0)
-            for run in range(3)
-            for node, cold, warm in shaders
-        ],
-        columns=["run", "node", "kernel", "us", "warm_up"],
-    )
-    hints = {
-        "norm": "It is slow only in the warm-up, while its shader is compiled.",
-        "linear": "It has the slowest shader, but a node may have several.",
-    }
-    answer = filled_in(slowest_node(events), "slowest_node")
-    if not isinstance(answer, str) or answer != "attention":
-        hint = hints.get(str(answer), "Give the name of a node. Staging shaders belong to none.")
-        raise NotYet(f"in the check's table, it is not {shortened(answer, 40)!r}. {hint}")
-    return "it adds up each node's shaders, and leaves out the warm-up."
+    hints = [
+        "It is slow only in warm-ups. The column warm_up says which runs those are.",
+        "It has the slowest shader, but a node may have several.",
+        "It has the most shaders, but they are quick.",
+        *["It is the slowest in one run, but not over all the warm runs."] * 2,
+    ]
+    for nodes, warm_ups in {
+        "attention norm linear view rope add": {0},
+        "linear view add rope norm attention": {0, 1},
+        "rope add attention norm view linear": {0, 3},
+    }.items():
+        winner, *others = nodes.split()
+        answer = filled_in(slowest_node(_events(nodes, warm_ups)), "slowest_node")
+        if not isinstance(answer, str) or answer != winner:
+            other = "Give the name of a node. Staging shaders belong to none."
+            hint = dict(zip(others, hints, strict=True)).get(str(answer), other)
+            raise NotYet(
+                f"in one of the check's tables, it is not {shortened(answer, 40)!r}. {hint}"
+            )
+    return "it adds up each node's shaders, and leaves out every warm-up."

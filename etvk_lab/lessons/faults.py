@@ -1,47 +1,70 @@
-"""What a recording shows to be wrong with a puzzle's shader, the most basic fault first."""
+"""What is wrong with a puzzle's shader, the most basic fault first."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 
-from .puzzles import Puzzle
-from .recording import Access, Recording
+import pandas as pd
+import torch
+
+from ..measure.accesses import Accesses
+from .puzzles import Budget, EachThread, Puzzle
+from .recording import Recording
 
 
-def unsafe(recording: Recording) -> Iterator[str]:
-    """The faults with which the shader is not run."""
+def unsafe(recording: Recording, shape: torch.Size) -> Iterator[str]:
+    """The faults with which the shader is not run. `shape` is the output's."""
     yield from recording.hazards
-    writers, (rows, columns) = recording.threads_at("out", "store"), recording.shapes["out"]
-    for row, column in itertools.product(range(rows), range(columns)):
-        if (row, column) not in writers:
-            yield f"no thread writes out{[row, column] if rows > 1 else [column]}."
+    unwritten, stores = torch.ones(shape, dtype=torch.bool), recording.of("store")
+    torch.atleast_2d(unwritten)[stores["row"].tolist(), stores["column"].tolist()] = False
+    if unwritten.any():
+        yield f"no thread writes out{unwritten.nonzero()[0].tolist()}."
 
 
-def _busiest(accesses: list[Access], *actions: str) -> tuple[int, int]:
-    """The most places that one thread touches, and that thread."""
-    places: dict[int, set[object]] = {0: set()}
-    for access in accesses:
-        if access.action in actions:
-            # A slot of shared memory is the same one after a barrier.
-            place = access.elements if access.action in ("load", "store") else access.elements[0][1]
-            places.setdefault(access.thread, set()).add((access.name, place))
-    thread = max(places, key=lambda thread: len(places[thread]))
-    return len(places[thread]), thread
-
-
-def beside_the_point(puzzle: Puzzle, recording: Recording, goal: Recording) -> Iterator[str]:
+def beside_the_point(puzzle: Puzzle, limit: EachThread, recording: Recording) -> Iterator[str]:
     """Ways in which an answer with the right values misses the puzzle's idea."""
-    measures = {"makes {} stores": ["store"], "makes {} loads": ["load"]}
-    if goal.shared:
-        measures["uses {} slots"] = ["read", "write"]
-    for text, actions in measures.items():
-        count, thread = _busiest(recording.tensors + recording.shared, *actions)
-        enough, _ = _busiest(goal.tensors + goal.shared, *actions)
-        if count > enough:
-            yield f"{puzzle.thread_name(thread)} {text.format(count)}, where {enough} would do."
-    if goal.shared and not recording.shared:
+    loads, stores, shared = (
+        recording.of("load"),
+        recording.of("store"),
+        recording.of("read", "write"),
+    )
+    measures = [
+        ("makes {} stores", stores.drop_duplicates("event"), limit.stores),
+        ("makes {} loads", loads.drop_duplicates("event"), limit.loads),
+    ]
+    if limit.slots:
+        slots = shared.drop_duplicates(["thread", "name", "column"])
+        measures.append(("uses {} slots", slots, limit.slots))
+    for text, rows, enough in measures:
+        counts = rows.groupby("thread").size()
+        if (counts > enough).any():
+            busiest = puzzle.thread_name(counts.idxmax())
+            yield f"{busiest} {text.format(counts.max())}, where {enough} would do."
+    if limit.slots and shared.empty:
         yield "this puzzle is about a shared array of floats, and none is used."
-    writers = recording.threads_at("out", "store"), goal.threads_at("out", "store")
-    if puzzle.fixed_writers and writers[0] != writers[1]:
+    if limit.slots and (again := loads.duplicated("column")).any():
+        yield f"x[{loads['column'][again].min()}] is loaded more than once."
+    if puzzle.takes_turns and (stores["column"] % puzzle.threads != stores["thread"]).any():
         yield "neighbouring threads should write neighbouring elements."
+
+
+def _costs(counts: Accesses) -> pd.DataFrame:
+    """Each line's share of a `Budget`. How `cluster_sum` uses shared memory is up to the device."""
+    table = counts.table.query("tensor != 'cluster_partials'")
+    table = table.assign(bank_passes=table["requests"] * table["bank_passes"])
+    return table.groupby("line")[list(Budget._fields)].sum().round().astype(int)
+
+
+def spent(counts: Accesses) -> Budget:
+    return Budget(*_costs(counts).sum().tolist())
+
+
+def over_budget(budget: Budget, counts: Accesses) -> Iterator[str]:
+    """Each limit that is passed, with the line that costs the most."""
+    texts = "moves {:,} bytes", "takes {:,} bank passes"
+    for text, most, (_, costs) in zip(texts, budget, _costs(counts).items(), strict=True):
+        if most is not None and costs.sum() > most:
+            yield (
+                f"it {text.format(costs.sum())}, and the budget is {most:,}. The costliest is line "
+                f"{costs.idxmax()}, which {text.format(costs.max())}."
+            )

@@ -1,11 +1,11 @@
-"""The puzzles of the first-shader notebook: what to compute, the launch, and one right answer."""
+"""The shader puzzles: what to compute, the launch and the budget. Their text is in notebooks."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -15,20 +15,39 @@ from ..custom.op import define
 from ..graph.graph import Graph
 from ..runtime.executor import Executor
 
+Inputs = dict[str, torch.Tensor]
+KIB = 1024
+
+
+class EachThread(NamedTuple):
+    """The most that any one thread may do."""
+
+    loads: int
+    stores: int
+    slots: int = 0
+    """Of shared memory. If there are any, the puzzle is about them, and an answer must use some."""
+
+
+class Budget(NamedTuple):
+    """The most that the whole launch may ask of memory, as `accesses` counts it."""
+
+    bytes_moved: int
+    bank_passes: int | None = None
+
 
 @dataclass(frozen=True)
 class Puzzle:
-    function: Callable[..., Any]
+    function: Callable[..., torch.Tensor]
     shapes: dict[str, tuple[int, ...]]
+    limit: EachThread | Budget
     workgroup: tuple[int, int]
-    solution: str
-    """No thread of an answer may do more than the busiest thread of this one."""
-    hint: str
     groups: tuple[int, int] = (1, 1)
     storage: Storage = "buffer"
     cluster_size: int | None = None
-    fixed_writers: bool = False
-    """Whether each element must be written by the same thread as in the solution."""
+    takes_turns: bool = False
+    """Whether neighbouring threads must write neighbouring elements."""
+    lowest: float = -200.0
+    """How far below zero an input goes. At -200, `exp` gives 0."""
 
     @property
     def group_size(self) -> int:
@@ -39,18 +58,30 @@ class Puzzle:
         return self.group_size * math.prod(self.groups)
 
     @property
-    def inputs(self) -> dict[str, torch.Tensor]:
-        """Whole numbers that differ, so that a wrong index shows. The first half are negative."""
-        generator, inputs = torch.Generator().manual_seed(0), {}
-        for name, shape in self.shapes.items():
+    def out_shape(self) -> torch.Size:
+        return self.function(*map(torch.zeros, self.shapes.values())).shape
+
+    def inputs(self) -> dict[str, Inputs]:
+        """Several sets, since each hides some mistake. A hint calls a set by its key."""
+        generator = torch.Generator().manual_seed(0)
+        shapes, first = self.shapes.items(), next(iter(self.shapes))
+        # Whole numbers that differ show a wrong index. The first half are negative.
+        distinct = {}
+        for name, shape in shapes:
             numbers = torch.randperm(math.prod(shape), generator=generator) + 2.0
             numbers[: len(numbers) // 2] *= -1
-            inputs[name] = numbers.reshape(shape)
-        return inputs
-
-    @property
-    def expected(self) -> torch.Tensor:
-        return self.function(**self.inputs)
+            distinct[name] = numbers.reshape(shape)
+        generator.manual_seed(9)  # with it, each column of `padding` is some row's only maximum
+        fractions = {name: torch.randn(shape, generator=generator) for name, shape in shapes}
+        few = {name: torch.randint(3, shape, generator=generator).float() for name, shape in shapes}
+        if isinstance(self.limit, Budget):  # in these larger tensors, whole numbers run high
+            sets = {"": fractions, "with large inputs, ": distinct}
+        else:
+            sets = {"": distinct, "with fractions as inputs, ": fractions}
+        return sets | {
+            "with zeros and ties among the inputs, ": few | {first: few[first] - 2},
+            f"with {first} far below zero, ": few | {first: few[first] + self.lowest},
+        }
 
     def thread_name(self, thread: int) -> str:
         group, place = divmod(thread, self.group_size)
@@ -59,16 +90,16 @@ class Puzzle:
         y, x = divmod(group, self.groups[0])
         return f"thread {place} of workgroup {x if self.groups[1] == 1 else (x, y)}"
 
-    def executor(self, body: Body) -> Executor:
+    def executor(self, glsl: str) -> Executor:
         """The body with this launch. Its op is not registered, so it displaces nobody's."""
         op = define(
             self.function,
-            body,
+            Body(glsl),
             elementwise=False,
             threads=[size * count for size, count in zip(self.workgroup, self.groups, strict=True)],
             workgroup=self.workgroup,
             tune=self.cluster_size and {"CLUSTER_SIZE": self.cluster_size},
-            example=list(self.inputs.values()),
+            example=[torch.zeros(shape) for shape in self.shapes.values()],
         )
         g = Graph()
         g.output(g.op(op, *(g.input(name, shape) for name, shape in self.shapes.items())))
@@ -107,163 +138,56 @@ def centre(x: torch.Tensor) -> torch.Tensor:
     return x - x.mean(-1, keepdim=True)
 
 
-PUZZLES = {
-    "threads": Puzzle(
-        add_ten,
-        {"x": (8,)},
-        workgroup=(8, 1),
-        hint="THREAD is different in each thread, so use it as the index.",
-        solution="""
-        int i = THREAD;
-        out_store(i, x_load(i) + 10.0);
-        """,
-    ),
-    "guard": Puzzle(
-        add_ten,
-        {"x": (5,)},
-        workgroup=(8, 1),
-        hint="Only threads whose index is less than x_numel may store.",
-        solution="""
-        int i = THREAD;
-        if (i >= x_numel) return;
-        out_store(i, x_load(i) + 10.0);
-        """,
-    ),
-    "workgroups": Puzzle(
-        add_ten,
-        {"x": (10,)},
-        workgroup=(4, 1),
-        groups=(3, 1),
-        hint="Workgroup GROUP.x has GROUP.x * THREADS threads before it.",
-        solution="""
-        int i = GROUP.x * THREADS + THREAD;
-        if (i >= x_numel) return;
-        out_store(i, x_load(i) + 10.0);
-        """,
-    ),
-    "grid": Puzzle(
-        add_bias,
-        {"x": (3, 5), "bias": (5,)},
-        workgroup=(4, 2),
-        groups=(2, 2),
-        hint="GLOBAL.x is the column and GLOBAL.y the row. Guard both. The bias goes by column.",
-        solution="""
-        int row = GLOBAL.y, column = GLOBAL.x;
-        if (row >= x_rows || column >= x_columns) return;
-        out_store(row, column, x_load(row, column) + bias_load(column));
-        """,
-    ),
-    "loop": Puzzle(
-        add_ten,
-        {"x": (14,)},
-        workgroup=(4, 1),
-        fixed_writers=True,
-        hint="Start at THREAD, and step by THREADS while the index is less than x_numel.",
-        solution="""
-        for (int i = THREAD; i < x_numel; i += THREADS) {
-          out_store(i, x_load(i) + 10.0);
-        }
-        """,
-    ),
-    "vec4": Puzzle(
-        multiply,
-        {"x": (16,), "y": (16,)},
-        workgroup=(4, 1),
-        hint="Thread t takes the four elements from 4 * t, with load4 and store4.",
-        solution="""
-        int i = 4 * THREAD;
-        out_store4(i, x_load4(i) * y_load4(i));
-        """,
-    ),
-    "texels": Puzzle(
-        add_ten,
-        {"x": (3, 6)},
-        workgroup=(8, 1),
-        storage="texture",
-        hint="A row has (x_columns + 3) / 4 texels. With that, / gives the row and % the texel.",
-        solution="""
-        int texels = (x_columns + 3) / 4;
-        int row = THREAD / texels, column = 4 * (THREAD % texels);
-        if (row >= x_rows) return;
-        out_store4(row, column, x_load4(row, column) + 10.0);
-        """,
-    ),
-    "reduction": Puzzle(
-        row_sums,
-        {"x": (3, 6)},
-        workgroup=(4, 1),
-        hint="Start a float at 0.0, add each column of the thread's row to it, and store it once.",
-        solution="""
-        int row = THREAD;
-        if (row >= x_rows) return;
-        float sum = 0.0;
-        for (int i = 0; i < x_columns; i++) sum += x_load(row, i);
-        out_store(row, sum);
-        """,
-    ),
+def sums_of_four(x: torch.Tensor) -> torch.Tensor:
+    return x.view(-1, 4).sum(-1)
+
+
+def transposed(x: torch.Tensor) -> torch.Tensor:
+    return x.T.contiguous()
+
+
+def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a @ b
+
+
+def softmax(x: torch.Tensor) -> torch.Tensor:
+    return x.softmax(-1)
+
+
+def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return (q @ k.T).softmax(-1) @ v
+
+
+FIRST_PUZZLES = {
+    "threads": Puzzle(add_ten, {"x": (8,)}, EachThread(1, 1), (8, 1)),
+    "guard": Puzzle(add_ten, {"x": (5,)}, EachThread(1, 1), (8, 1)),
+    "workgroups": Puzzle(add_ten, {"x": (10,)}, EachThread(1, 1), (4, 1), groups=(3, 1)),
+    "grid": Puzzle(add_bias, {"x": (3, 5), "bias": (5,)}, EachThread(2, 1), (4, 2), groups=(2, 2)),
+    "loop": Puzzle(add_ten, {"x": (14,)}, EachThread(4, 4), (4, 1), takes_turns=True),
+    "vec4": Puzzle(multiply, {"x": (16,), "y": (16,)}, EachThread(2, 1), (4, 1)),
+    "texels": Puzzle(add_ten, {"x": (3, 6)}, EachThread(1, 1), (8, 1), storage="texture"),
+    "reduction": Puzzle(row_sums, {"x": (3, 6)}, EachThread(6, 1), (4, 1)),
     "padding": Puzzle(
-        row_maxima,
-        {"x": (3, 6)},
-        workgroup=(4, 1),
-        storage="texture",
-        hint="Use load4. Its component c is column i + c, which counts only below x_columns.",
-        solution="""
-        int row = THREAD;
-        if (row >= x_rows) return;
-        float top = -INFINITY;
-        for (int i = 0; i < x_columns; i += 4) {
-          vec4 texel = x_load4(row, i);
-          for (int c = 0; c < 4; c++) {
-            if (i + c < x_columns) top = max(top, texel[c]);
-          }
-        }
-        out_store(row, top);
-        """,
+        row_maxima, {"x": (3, 6)}, EachThread(2, 1), (4, 1), storage="texture", lowest=-1e38
     ),
-    "shared": Puzzle(
-        add_next,
-        {"x": (8,)},
-        workgroup=(8, 1),
-        hint="Write your own slot, call barrier(), and then read slot (THREAD + 1) % 8.",
-        solution="""
-        shared float slots[8];
-        slots[THREAD] = x_load(THREAD);
-        barrier();
-        out_store(THREAD, slots[THREAD] + slots[(THREAD + 1) % 8]);
-        """,
-    ),
-    "tree": Puzzle(
-        total,
-        {"x": (16,)},
-        workgroup=(16, 1),
-        hint="For a step of 8, 4, 2 and 1: threads below the step add, and then all of them wait.",
-        solution="""
-        shared float slots[16];
-        slots[THREAD] = x_load(THREAD);
-        barrier();
-        for (int step = 8; step > 0; step /= 2) {
-          if (THREAD < step) slots[THREAD] += slots[THREAD + step];
-          barrier();
-        }
-        if (THREAD == 0) out_store(0, slots[0]);
-        """,
-    ),
+    "shared": Puzzle(add_next, {"x": (8,)}, EachThread(1, 1, slots=2), (8, 1)),
+    "tree": Puzzle(total, {"x": (16,)}, EachThread(1, 1, slots=5), (16, 1)),
     "clusters": Puzzle(
-        centre,
-        {"x": (3, 10)},
-        workgroup=(8, 1),
-        groups=(2, 1),
-        cluster_size=4,
-        hint="Add up your own columns, let every thread call cluster_sum, and only then return.",
-        solution="""
-        int row = GROUP.x * (THREADS / CLUSTER_SIZE) + CLUSTER_ID;
-        int end = row < x_rows ? x_columns : 0;
-        float sum = 0.0;
-        for (int i = THREAD_IN_CLUSTER; i < end; i += CLUSTER_SIZE) sum += x_load(row, i);
-        float mean = cluster_sum(sum) / float(x_columns);
-        for (int i = THREAD_IN_CLUSTER; i < end; i += CLUSTER_SIZE) {
-          out_store(row, i, x_load(row, i) - mean);
-        }
-        """,
+        centre, {"x": (3, 10)}, EachThread(6, 3), (8, 1), groups=(2, 1), cluster_size=4
     ),
 }
+
+_MATRICES: dict[str, tuple[int, ...]] = {"a": (128, 32), "b": (32, 128)}
+_HEAD: dict[str, tuple[int, ...]] = {"q": (128, 16), "k": (192, 16), "v": (192, 16)}
+FAST_PUZZLES = {
+    "coalesce": Puzzle(add_ten, {"x": (64, 64)}, Budget(32 * KIB), (32, 4), groups=(2, 16)),
+    "wide": Puzzle(sums_of_four, {"x": (1024,)}, Budget(5 * KIB), (128, 1), groups=(2, 1)),
+    "transpose": Puzzle(transposed, {"x": (64, 96)}, Budget(48 * KIB), (128, 1), groups=(3, 2)),
+    "banks": Puzzle(transposed, {"x": (64, 96)}, Budget(48 * KIB, 384), (128, 1), groups=(3, 2)),
+    "matmul": Puzzle(product, _MATRICES, Budget(2112 * KIB), (16, 16), groups=(8, 8)),
+    "tiled": Puzzle(product, _MATRICES, Budget(320 * KIB), (16, 16), groups=(8, 8)),
+    "blocked": Puzzle(product, _MATRICES, Budget(128 * KIB, 10_000), (16, 16), groups=(2, 2)),
+    "softmax": Puzzle(softmax, {"x": (4, 1024)}, Budget(48 * KIB), (128, 1), groups=(4, 1)),
+    "flash": Puzzle(attention, _HEAD, Budget(80 * KIB), (64, 1), groups=(2, 1)),
+}
+PUZZLES = FIRST_PUZZLES | FAST_PUZZLES

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ..display.style import COLOURS, GREY, ORANGE, RED
 from ..widgets.picture import Picture, mixed
@@ -34,7 +34,7 @@ def _heading(picture: Picture, text: str) -> float:
 
 def _draw_launch(picture: Picture, puzzle: Puzzle, recording: Recording) -> None:
     top = _heading(picture, "the threads, by workgroup; grey ones are idle")
-    busy = {access.thread for access in recording.tensors + recording.shared}
+    busy = set(recording.table["thread"])
     across, down = puzzle.workgroup
     for thread in range(puzzle.threads):
         group, place = divmod(thread, puzzle.group_size)
@@ -49,47 +49,76 @@ def _draw_grid(
     top: float,
     shape: tuple[int, int],
     users: dict[Element, list[int]],
-    writes: bool,
+    faulty: Collection[Element],
 ) -> None:
     inside = {(row, column) for row, column in itertools.product(*map(range, shape))}
-    for row, column in sorted(inside | users.keys() if writes else inside):
+    for element in sorted(inside | users.keys()):
+        row, column = element
         if not (0 <= row < _MAX_ROWS and 0 <= column < _MAX_COLUMNS):
             continue
-        threads, box = users.get((row, column), []), _box(column, row, top)
+        threads, box = sorted(set(users.get(element, ()))), _box(column, row, top)
         if not threads:
             picture.cell(box, _UNUSED)
             continue
-        label = str(threads[0] % puzzle.group_size) if len(threads) == 1 else f"×{len(threads)}"
-        if writes and (len(threads) > 1 or (row, column) not in inside):
+        label = f"×{len(threads)}" if threads[1:] else str(threads[0] % puzzle.group_size)
+        if element in faulty or element not in inside:
             picture.cell(box, RED, label, ink="#fff")
         else:
-            picture.cell(box, _colour(puzzle, threads[0]) if len(threads) == 1 else _MANY, label)
+            picture.cell(box, _MANY if threads[1:] else _colour(puzzle, threads[0]), label)
 
 
 def _draw_tensor(
-    picture: Picture, puzzle: Puzzle, recording: Recording, name: str, wrong: Collection[Element]
-) -> None:
-    writes, (rows, columns) = name == "out", recording.shapes[name]
+    picture: Picture, puzzle: Puzzle, recording: Recording, name: str, shape: Sequence[int]
+) -> float:
+    writes, (rows, columns) = name == "out", (1, *shape)[-2:]
     top = _heading(picture, f"{name}: who {'wrote' if writes else 'read'} each element")
     if puzzle.storage == "texture" and rows > 1:
         for row, column in itertools.product(range(rows), range(columns, columns + -columns % 4)):
             picture.cell(_box(column, row, top), None)
     users = recording.threads_at(name, "store" if writes else "load")
-    _draw_grid(picture, puzzle, top, (rows, columns), users, writes)
-    for row, column in wrong:
-        picture.outline(*_box(column, row, top), RED, bold=True)
+    races = [element for element, threads in users.items() if writes and len(set(threads)) > 1]
+    _draw_grid(picture, puzzle, top, (rows, columns), users, races)
+    return top
+
+
+def _draw_shared(picture: Picture, puzzle: Puzzle, recording: Recording, name: str) -> None:
+    """Two threads race if they use a slot between the same two barriers, and one writes it."""
+    writers, readers = (recording.threads_at(name, action) for action in ("write", "read"))
+    races = [at for at, threads in writers.items() if len({*threads, *readers.get(at, ())}) > 1]
+    used = [*writers, *readers]
+    shape = max(row for row, _ in used) + 1, max(puzzle.group_size, *(n + 1 for _, n in used))
+    top = _heading(picture, f"{name}: who wrote each slot; a new row after each barrier")
+    _draw_grid(picture, puzzle, top, shape, writers, races)
+    # A thread that reads back what it wrote needs no barrier, and would hide the one that does.
+    others = {
+        at: [t for t in ts if t not in writers.get(at, ())] or ts for at, ts in readers.items()
+    }
+    top = _heading(picture, f"{name}: who read each slot{'; red is a race' * bool(races)}")
+    _draw_grid(picture, puzzle, top, shape, others, races)
+
+
+def _draw_barriers(picture: Picture, puzzle: Puzzle, recording: Recording) -> None:
+    top = _heading(picture, "who reaches each barrier; red threads never come")
+    users, missing = {}, []
+    for row, threads in enumerate(recording.barriers):
+        first = min(threads) // puzzle.group_size * puzzle.group_size
+        for place in range(puzzle.group_size):
+            users[row, place] = [first + place]
+            missing += [(row, place)] * (first + place not in threads)
+    _draw_grid(picture, puzzle, top, (len(recording.barriers), puzzle.group_size), users, missing)
 
 
 def draw_threads(puzzle: Puzzle, recording: Recording, wrong: Collection[Element] = ()) -> str:
     """An SVG. `wrong` are the elements of the output that hold a wrong value."""
     picture = Picture(live=False)
     _draw_launch(picture, puzzle, recording)
-    for name in puzzle.shapes:
-        _draw_tensor(picture, puzzle, recording, name, ())
-    for name in dict.fromkeys(access.name for access in recording.shared):
-        if writers := recording.threads_at(name, "write"):
-            top = _heading(picture, f"{name}: who wrote each slot; a new row after each barrier")
-            shape = max(row for row, _ in writers) + 1, puzzle.group_size
-            _draw_grid(picture, puzzle, top, shape, writers, writes=True)
-    _draw_tensor(picture, puzzle, recording, "out", wrong)
+    for name, shape in puzzle.shapes.items():
+        _draw_tensor(picture, puzzle, recording, name, shape)
+    for name in recording.of("read", "write")["name"].unique():
+        _draw_shared(picture, puzzle, recording, name)
+    if any(len(threads) < puzzle.group_size for threads in recording.barriers):
+        _draw_barriers(picture, puzzle, recording)
+    top = _draw_tensor(picture, puzzle, recording, "out", puzzle.out_shape)
+    for row, column in wrong:
+        picture.outline(*_box(column, row, top), RED, bold=True)
     return picture.svg()

@@ -197,7 +197,7 @@ class LayoutView(PictureView):
         if form.is_texture:
             *texel, component = self._texel(slot)
             where, hover = (
-                f"texel {tuple(texel)}, component {'rgba'[component]}",
+                f"texel {tuple(texel)}, component {component}",
                 {"group": slot // 4},
             )
         else:

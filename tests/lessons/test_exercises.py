@@ -10,6 +10,7 @@ import torch
 import etvk_lab as lab
 from etvk_lab import lessons
 from etvk_lab.custom import op as op_module
+from etvk_lab.lessons.verdicts import MARKS
 from scripts.run_notebooks import NOTEBOOKS, SOLUTION
 
 # For each notebook: text of its solution, what a reader might write instead, and part of the hint.
@@ -29,6 +30,9 @@ MISTAKES = {
         ("return w, h", "return h, w", "x runs along the width"),
         ("c % 4", "w % 4", "Four channels"),
         (", c % 4", "", "four numbers"),
+        ("w, h, n * ((C + 3) // 4) + c // 4,", "(w, h, n * ((C + 3) // 4) + c // 4),", "four numb"),
+        ("return w, h", "return w % 4, h", "x runs along the width"),
+        (", w, C)", ", w)", "takes 4 positional arguments"),
         ("(C + 3)", "(channels + 3)", "NameError.*channels"),
     ],
     "05": [
@@ -36,6 +40,7 @@ MISTAKES = {
         ("*range(0, D, 2), *range(1, D, 2)", "*range(1, D, 2), *range(0, D, 2)", "a and b of pair"),
         ("*range(0, D, 2), *range(1, D, 2)", "i // 2 + i % 2 * 8 for i in range(D)", "pair 0"),
         ("*range(0, D, 2), *range(1, D, 2)", "range(0, D, 2), range(1, D, 2)", "one flat list"),
+        ("*range(1, D, 2)", "range(1, D, 2)", "one flat list"),
         (", *range(1, D, 2)", "", "each of 0 to 15"),
         ("[*range(0, D, 2), *range(1, D, 2)]", "2", "one flat list"),
     ],
@@ -48,7 +53,8 @@ MISTAKES = {
         ("starts], 1)", "starts][:1])", "join the outputs"),
         ("in (q, k, v)", "in (q, v, k)", "differs from one call"),
         ("starts], 1)", "starts])", "RuntimeError"),
-        ("v)), i)", "v)))", "missing.*pos"),
+        ("v)), i)", "v)))", r"program\(q, k, v, pos\)"),
+        ("v)), i)", "v)), pos=i)", "with no names"),
     ],
     "07": [
         ("-(-context // align) * align", "context", "context is padded too"),
@@ -60,6 +66,20 @@ MISTAKES = {
         ("// row_bytes // align", "/ row_bytes / align", "only in part"),
         ("align * 4", "align", "4 bytes each"),
         ("32 * ", "", "each head"),
+        ("return limit_bytes", "return [1, 2], limit_bytes", "must give one number"),
+    ],
+    "08": [
+        (".abs()", "", "may be negative"),
+        (".abs().amax(1)", ".amax(1).abs()", "may be negative"),
+        (".amax(1)", ".max().expand(len(weight))", "a scale of its own"),
+        ("/ 127", "/ 128", "level 127"),
+        ("/ 127", "/ 255", "level 127"),
+        (".round()", "", "nearest level"),
+        (".round()", ".floor()", "nearest level"),
+        (".to(torch.int8)", "", "dtype torch.int8"),
+        ("int8), scales", "int8), 1 / scales", "level 127"),
+        ("int8), scales", "int8)", "two tensors"),
+        ("int8), scales", "int8), None", "kind of answer"),
     ],
     "10": [
         (", dtype=np.float32", "", "first one's dtype"),
@@ -92,7 +112,8 @@ MISTAKES = {
         ),
         ("gated(row, i) * scale", "x_load4(row, i) * scale", "Both loops"),
         ("x * F.silu(gate)", "x", "change the GLSL"),
-        ("sigmoid(gate)", "silu(gate)", "line 4 of the GLSL.*'silu'"),
+        ("sigmoid(gate)", "silu(gate)", r"line 4 of the GLSL.*write x \* sigmoid"),
+        (" + eps", "", "Keep eps"),
     ],
     "09": [
         ("layers * 2", "layers", "both keys and values"),
@@ -105,11 +126,26 @@ MISTAKES = {
     "13": [
         ("total = 0.0;", "kept[x_columns], total = 0.0;", "cannot be exported"),
         ("total = 0.0;", "kept[2048], total = kept[x_columns - 1] = 0.0;", "its own arrays"),
+        (
+            "total = 0.0;",
+            "kept[1024], total = 0.0; for (int i = 0; i < x_columns; i++) kept[i] = 0.0;",
+            r"kept\[1024\], which is out of range",
+        ),
+        ("total = 0.0;", "kept[32768], total = kept[x_columns] = 0.0;", "longer still"),
         ("total / x_columns", "total", "is wrong at"),
         ("x - x.mean(-1, keepdim=True)", "x + 0", "change the GLSL"),
     ],
     "14": [
-        ('events[~events["warm_up"]]', "events", "only in the warm-up"),
+        ('events[~events["warm_up"]]', "events", "only in warm-ups"),
+        ('~events["warm_up"]', "events.run > 0", "only in warm-ups"),
+        ('~events["warm_up"]', "events.run > 1", "only in warm-ups"),
+        ('~events["warm_up"]', "events.warm_up", "only in warm-ups"),
+        ('~events["warm_up"]', "events.run == events.run.max()", "in one run"),
+        ('warm.groupby("node")["us"].sum()', "events.node.value_counts()", "the most shaders"),
+        (".sum()", ".count()", "the most shaders"),
+        (".sum()", ".median()", "may have several"),
+        ('"node"', '"kernel"', "name of a node"),
+        ('warm.groupby("node")["us"].sum().idxmax()', '"attention"', "it is not 'attention'"),
         (".sum()", ".max()", "may have several"),
         (".sum()", ".mean()", "may have several"),
         (".idxmax()", ".max()", "name of a node"),
@@ -155,6 +191,7 @@ def test_only_the_solution_is_right(number, capsys, tmp_path):
         said = verdict(solution.replace(right, wrong))
         assert said.startswith("Not yet") and "Right" not in said, (wrong, said)
         assert re.search(hint, said, re.DOTALL) and len(said.splitlines()) < 10, (wrong, said)
+        assert not re.search(r"_Watched|__\w+__|inhomogeneous", said), (wrong, said)
 
 
 @pytest.mark.parametrize(
@@ -162,8 +199,39 @@ def test_only_the_solution_is_right(number, capsys, tmp_path):
     [
         (lessons.check_order, torch.arange(16).reshape(8, 2).T.flatten()),
         (lessons.check_locate, lambda n, c, h, w, C: [w, h, n * np.ceil(C / 4) + (c >> 2), c & 3]),
+        (lessons.check_order, np.argsort(np.arange(16) % 2, kind="stable")),
+        (lessons.check_most_rows, lambda n, c, a: a * np.floor(n / 128 / np.ceil(c / a) / a**2)),
+        (lessons.check_cache_bytes, lambda *sizes: 4 * torch.tensor(sizes).prod()),
+        (lessons.check_slowest_node, lambda e: (e.us * ~e.warm_up).groupby(e.node).sum().idxmax()),
+        (
+            lessons.check_slowest_node,
+            lambda e: e[~e.warm_up].pivot_table("us", "run", "node", "sum").mean().idxmax(),
+        ),
+        (
+            lessons.check_quantize,
+            lambda w: ((w / (s := w.abs().amax(1, True) / 127) + 0.5).floor().char(), s),
+        ),
     ],
 )
 def test_a_right_answer_in_another_form_is_right(check, answer, capsys):
     check(answer)
     assert capsys.readouterr().out.startswith("Right")
+
+
+def test_a_notebook_ends_with_the_latest_verdicts(capsys, monkeypatch):
+    for name in list(MARKS):
+        monkeypatch.delitem(MARKS, name)
+
+    def ending(notebook):
+        capsys.readouterr()
+        lessons.passed(notebook)
+        return capsys.readouterr().out
+
+    assert ending(5) == "Notebook 05: 0 of 1 passed.\n✗ order (not run)\n"
+    lessons.check_order([*range(0, 16, 2), *range(1, 16, 2)])
+    assert ending(5) == "Notebook 05: 1 of 1 passed.\n✓ order\n"
+    lessons.check_order(range(16))
+    assert ending(5) == "Notebook 05: 0 of 1 passed.\n✗ order\n"
+    lessons.try_puzzle("threads", "out_store(THREAD, x_load(THREAD) + 10);")
+    lessons.try_puzzle("guard", "does not compile")
+    assert "1 of 12 passed.\n✓ puzzle 1, threads\n✗ puzzle 2, guard\n✗ puzzle 3" in ending(3)

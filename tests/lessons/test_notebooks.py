@@ -4,15 +4,23 @@ import ast
 import json
 import re
 import shutil
+from collections import Counter
 
 import nbformat
 import pandas as pd
 import pytest
 from nbformat.v4 import new_code_cell
 
+from etvk_lab.cli import main
 from scripts.run_notebooks import NOTEBOOKS, ROOT, SOLUTION, WIDGET, execute
 
+BOLD = r"(?s)\*\*(.+?)\*\*"
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def prose(path):
+    cells = nbformat.read(path, 4).cells
+    return "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
 
 
 def printed(cell):
@@ -28,10 +36,20 @@ def test_it_runs_unsolved_and_solved(path):
     solved = [new_code_cell(f"{s}\n{c.source}") for c in checks for s in solutions]
     assert len(solved) == len(checks)
     sooner = new_code_cell("import gc; gc.set_threshold(50_000); del gc")  # as in conftest.py
-    notebook.cells = [sooner, *notebook.cells, *solved]
+    ending = next(cell for cell in notebook.cells if "lessons.passed(" in cell.source)
+    listing = new_code_cell("import os; print(os.listdir())")
+    notebook.cells = [
+        sooner,
+        *notebook.cells,
+        *solved,
+        again := new_code_cell(ending.source),
+        listing,
+    ]
     execute(notebook)
     assert not any("Right" in printed(cell) for cell in checks)
     assert all("Right" in printed(cell) for cell in solved)
+    assert ": 0 of " in printed(ending) and f": {len(solved)} of " in printed(again)
+    assert printed(listing) == "[]\n", "it leaves files behind"
 
 
 @each_notebook
@@ -46,6 +64,54 @@ def test_the_committed_copy_is_clean_and_has_pictures(path):
     assert not re.findall(r"[\s\"'(]/(?:home|tmp|Users|root|work)/|site-packages", text)
 
 
+@each_notebook
+def test_it_opens_and_ends_as_a_lesson(path):
+    cells, number = nbformat.read(path, 4).cells, int(path.name[:2])
+    assert NOTEBOOKS[number - 1] == path
+    (needs,) = re.findall(
+        r"\*Teaches:\* .+\n- \*Needs:\* (.+)\n- \*Takes:\* about", cells[0].source
+    )
+    assert all(int(earlier) < number for earlier in re.findall(r"\[(\d\d)\]", needs))
+    assert [cell for cell in cells if cell.cell_type == "code"][
+        -1
+    ].source == f"lessons.passed({number})"
+    links = re.findall(r"\]\(([^)#]+)", prose(path))
+    assert all((path.parent / link).exists() for link in links)
+    assert all(
+        "Next: [" in cells[-1].source and n.name in cells[-1].source for n in NOTEBOOKS[number:][:1]
+    )
+
+
+def test_the_students_copy_has_all_the_work_and_no_answers(tmp_path):
+    assert main(["notebooks", str(tmp_path), "--student"]) == 0
+    for path in NOTEBOOKS:
+        full, copy = nbformat.read(path, 4), nbformat.read(tmp_path / path.name, 4)
+        nbformat.validate(copy)
+        given, kept = ([c for c in n.cells if c.cell_type == "code"] for n in (full, copy))
+        assert [cell.source for cell in kept] == [cell.source for cell in given]
+        assert not any(cell.outputs or cell.execution_count for cell in kept)
+        before, after = prose(path), prose(tmp_path / path.name)
+        assert "Solution" in before and "Solution" not in after and "```" not in after
+        assert after.count("<summary>Hint") == before.count("<summary>Hint")
+        answers = [c for c in copy.cells if "answer" in c.metadata.get("tags", ())]
+        assert all(cell.source.startswith("<details>") for cell in answers)
+        assert answers or "Predict" not in before
+
+
+def test_the_glossary_has_each_bold_term_once():
+    def stem(term):
+        return re.sub(r"[`.]|(?<!s)s$", "", " ".join(term.lower().split()))
+
+    glossary = (ROOT / "docs" / "glossary.md").read_text(encoding="utf-8")
+    entries = re.findall(r"(?m)^\| (?!Term \|)(.+?) \|", glossary)
+    terms = [stem(term) for entry in entries for term in entry.split(", ")]
+    terms += map(stem, re.findall(BOLD, glossary))
+    assert not [term for term, count in Counter(terms).items() if count > 1]
+    bold = {term for path in NOTEBOOKS for term in re.findall(BOLD, prose(path))}
+    sentences = {term for term in bold if term.endswith((".", "?"))} | {"Predict"}
+    assert not {term for term in bold - sentences if stem(term) not in terms}
+
+
 @pytest.mark.parametrize(
     "term",
     [
@@ -54,13 +120,13 @@ def test_the_committed_copy_is_clean_and_has_pictures(path):
         *("specialization", "epilogue"),
     ],
 )
-def test_a_term_is_in_bold_where_it_is_first_used_and_in_the_glossary(term):
+def test_a_term_is_in_bold_where_it_is_first_used(term):
     cells = (cell for path in NOTEBOOKS for cell in nbformat.read(path, 4).cells)
-    prose = (cell.source for cell in cells if cell.cell_type == "markdown")
+    openings = r"(?m)^- \*(Teaches|Needs):.*"  # these name what is to come
+    texts = (re.sub(openings, "", cell.source) for cell in cells if cell.cell_type == "markdown")
     word = rf"(?i)`?{re.escape(term)}(e?s)?\b`?"
-    first = next(text for text in prose if re.search(word, text))
-    assert any(re.fullmatch(word, bold) for bold in re.findall(r"\*\*(.+?)\*\*", first, re.S))
-    assert re.search(word, (ROOT / "docs" / "glossary.md").read_text(encoding="utf-8"))
+    first = next(text for text in texts if re.search(word, text))
+    assert any(re.fullmatch(word, bold) for bold in re.findall(BOLD, first))
 
 
 @pytest.mark.slow

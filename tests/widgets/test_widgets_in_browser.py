@@ -176,7 +176,7 @@ def test_the_views_in_jupyterlab(jupyterlab):
     card.get_by_role("button", name="channels").click()
     expect(card).to_contain_text("40 bytes (25%)")
     card.locator('[data-tip^="Element [2, 1, 3]"]').first.hover()
-    expect(tip).to_have_text("Element [2, 1, 3] lies in texel (3, 1, 0), component b.")
+    expect(tip).to_have_text("Element [2, 1, 3] lies in texel (3, 1, 0), component 2.")
     expect(card.locator(".linked")).to_have_count(2)
     expect(card.locator(".grouped")).to_have_count(7)
 
