@@ -241,8 +241,11 @@ class _Lowering:
                 final, features.output_storage, features.output_packing, self.options.pad
             )
             name = f"as_{layout.packing}_{position}" if layout else ""
+            exact = value in self.partition.wide
             targets.append(
-                build.scratch(name, value.shape, value.dtype, layout=layout) if layout else final
+                build.scratch(name, value.shape, value.dtype, layout=layout, exact=exact)
+                if layout
+                else final
             )
 
         assert node.op.lower

@@ -52,6 +52,17 @@ def test_the_compiler_keeps_to_storages_and_precisions(own, other, dtype):
     assert_close(program(x), -fraction(-x.T.reshape(7, 5)))
 
 
+@pytest.mark.parametrize("storages", ["buffer", "texture"])
+def test_an_op_for_fp32_is_not_rounded_on_the_way_in_or_out(storages):
+    @lab.custom_op(elementwise="out = x * x;", storages=storages, precisions="fp32")
+    def square(x):
+        return x * x
+
+    g, x = lab.Graph(), 1e5 * torch.randn(3, 5)
+    g.output(g.op(square, g.input("x", (3, 5))))
+    assert_close(lab.compile(g, precision="fp16")(x), x * x)
+
+
 def test_what_cannot_be_a_texture_is_refused():
     @lab.custom_op(elementwise="x = 2.0 * x;", mutates="x", storages="texture")
     def double(x):
