@@ -100,6 +100,6 @@ def ask(bench, request, **details):
     bench.send = replies.put
     bench._handle_custom_msg({"id": 1, "request": request, "details": details}, [])
     reply = replies.get(timeout=120)
-    bench.wait()
+    bench._experiment.worker.wait()  # not for the count, which compiles every shader again
     json.dumps([reply, bench.get_state()], allow_nan=False)  # or it would never reach the page
     return reply

@@ -36,7 +36,7 @@ class Bar:
 
 def layer_pattern(names: pd.Series) -> pd.Series:
     """Names without their numbers, so that those which repeat from layer to layer are equal."""
-    stems = names.str.replace(r"_\d+(?=$|[+.])", "", regex=True)
+    stems = names.str.replace(r"_\d+(?=$|[+. ])", "", regex=True)
     return stems.str.replace(r"(?<![A-Za-z\d])\d+(?!\d* fused)", "*", regex=True)
 
 

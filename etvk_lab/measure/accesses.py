@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -214,9 +214,13 @@ def _in_tensor(site: Site) -> bool:
 
 
 def accesses(
-    executor: Executor, inputs: Sequence[Input], lanes: int, outputs: Sequence[str] = ()
+    executor: Executor,
+    inputs: Sequence[Input],
+    lanes: int,
+    outputs: Sequence[str] = (),
+    step: Callable[[float], None] = lambda done: None,
 ) -> Accesses:
-    """`outputs` replace the names of the graph's."""
+    """`outputs` replace the names of the graph's. `step` is told the share that is done."""
     if not isinstance(lanes, int) or isinstance(lanes, bool) or lanes < 1:
         raise LabError(f"lanes must be a positive int, such as 32; got {lanes!r}.")
     rows: list[_Row] = []
@@ -224,6 +228,7 @@ def accesses(
     renamed = dict(zip((value.name for value in executor.graph.outputs), outputs, strict=False))
 
     def visit(recorder: Recorder) -> None:
+        step(len(dispatches) / len(executor.specialization(executor.dims).dispatches))
         dispatch, sites = recorder.dispatch, recorder.shader.sites
         said = [f"some accesses to {name} are not counted." for name in unwatched(recorder)]
         own: list[_Row] = []

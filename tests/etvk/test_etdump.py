@@ -163,6 +163,10 @@ def test_the_workbench_shows_a_dump_and_compares_two(tmp_path):
     assert list(run.on_cpu) == ["cumsum"] and bench._results["verdict"]["value"] == "Not checked"
     assert list(bench.compare()["against_first"]) == ["", "within the noise"]
     assert "on the GPU" in bench._still_html()
+    assert run.memory.computed and bench._results["peak"]["note"] == "computed"
+    assert set(bench.compare()["peak_bytes"]) == {run.profile.memory.peak_bytes}
+    assert "(staging)" in bench._results["plots"][1]["bars"]
+    assert bench._traffic["note"] == "not counted for ExecuTorch"
     with pytest.raises(lab.LabError, match="another model"):
         bench.show_etdump(dump("convnet"))
     bench.start()

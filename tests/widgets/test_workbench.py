@@ -264,6 +264,7 @@ def test_two_hundred_toggles_leak_nothing(bench):
         for storage, fuse in itertools.islice(toggles, count):
             bench.set(storage=storage, fuse=fuse)
             assert bench.check.ok
+        assert bench.traffic.bytes_moved
         gc.collect()
         return +live_objects, psutil.Process().memory_info().rss
 

@@ -373,3 +373,15 @@ def test_the_layout_view_keeps_the_click_that_ends_the_typing(jupyterlab):
     card.get_by_role("textbox", name="Shape").fill("4, 1, 1")
     card.get_by_role("button", name="channels").click(delay=700)
     expect(card).to_contain_text("0 bytes (0%)")
+
+
+def test_traffic_is_shown_down_to_the_line(open_workbench):
+    bench = open_workbench("lab.trace(torch.nn.Sequential(torch.nn.Tanh()), (torch.ones(1024),))")
+    bench.shows(".wb-tile.traffic", "8 KiB")
+    bench.root.locator(".wb-tile.traffic").click()
+    bench.shows(".box.node", "8 KiB")
+    bench.root.locator(".wb-plot.latency td:nth-child(2)").click()
+    bench.shows(".wb-annotated", "4 KiB, 100% used")
+    bench.press("As compiled")
+    bench.shows(".wb-code", "#version")
+    bench.press("Close")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,17 +37,20 @@ class _Cure:
     samples: list[Samples] = field(default_factory=list)
 
 
-def workarounds(faulty: Trial, first_bad: str) -> pd.DataFrame:
+def workarounds(
+    faulty: Trial, first_bad: str, on_try: Callable[[], None] | None = None
+) -> pd.DataFrame:
+    """`on_try` takes the place of the progress bar, and may raise to stop the search."""
     graph = faulty.method.graph
     nodes = {node.name: node for node in graph.nodes}
     start = _Cure("", faulty.settings.keywords(), faulty)
     suspects, known, cures = [nodes[first_bad]], {first_bad}, []
-    with progress_bar(desc="Trying cures", unit="export", delay=1) as bar:
+    with progress_bar(desc="Trying cures", unit="export", delay=1, disable=bool(on_try)) as bar:
         for _ in range(_MAX_FAULTS):
             tried = []
             for words, options in _cures(start.trial or faulty, suspects, start.options):
                 tried.append(_try(faulty, f"{start.words}{words}", options))
-                bar.update()
+                (on_try or bar.update)()
             cures += tried
             if not all(cure.problem for cure in tried) or not (found := _next_fault(tried, known)):
                 break

@@ -43,6 +43,10 @@ def to_python(
     return _Script(graph, taken).text(normal_options(graph.options if options is None else options))
 
 
+def call_to_python(graph: BaseGraph, function: str, /, *args: Any, **keywords: Any) -> str:
+    return _Script(graph, ()).call(function, *args, **keywords)
+
+
 class _Script:
     def __init__(self, graph: BaseGraph, taken: Collection[str]) -> None:
         self.graph = graph

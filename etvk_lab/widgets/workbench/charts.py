@@ -20,16 +20,16 @@ _WIDTH, _HEIGHT = 380, 132
 _LEFT, _RIGHT, _TOP, _BOTTOM = 36, 368, 22, 114
 
 
-def charts(curves: Curves) -> Payload:
+def charts(curves: Curves, traffic_leads: bool) -> Payload:
     devices = ", ".join(curves.table["device"].unique())
-    return {"charts": drawn(curves), "legend": legend(curves), "devices": devices}
+    return {"charts": drawn(curves, traffic_leads), "legend": legend(curves), "devices": devices}
 
 
 def _colours(curves: Curves) -> dict[str, str]:
     return dict(zip(curves.setups, itertools.cycle(COLOURS), strict=False))
 
 
-def drawn(curves: Curves) -> list[str]:
+def drawn(curves: Curves, traffic_leads: bool) -> list[str]:
     table, colours = curves.table, _colours(curves)
     if table.empty:
         return []
@@ -37,10 +37,16 @@ def drawn(curves: Curves) -> list[str]:
     per_unit, size_unit = byte_unit(table["activation_bytes"].max())
     times = table.assign(amount=table["gpu_ms"] * per_ms, spread=table["gpu_spread_ms"] * per_ms)
     sizes = table.assign(amount=table["activation_bytes"] / per_unit, spread=0)
-    return [
+    found = [
         _chart("GPU time", time_unit, curves.name, times, colours),
         _chart("Activations and scratch, padded", size_unit, curves.name, sizes, colours),
     ]
+    if "bytes_moved" in table and len(table := table.dropna(subset="bytes_moved")):
+        per_unit, unit = byte_unit(table["bytes_moved"].max())
+        moved = table.assign(amount=table["bytes_moved"] / per_unit, spread=0)
+        chart = _chart("Traffic, with no cache model", unit, curves.name, moved, colours)
+        found.insert(0 if traffic_leads else 2, chart)
+    return found
 
 
 def legend(curves: Curves) -> list[Key]:
@@ -53,6 +59,9 @@ def legend(curves: Curves) -> list[Key]:
         ]
         if on_cpu := max(table.loc[table["curve"] == label, "cpu_nodes"], default=0):
             facts.append(f"leaves out {counted(on_cpu, 'node')} on the CPU")
+        for column, words in (("sampled", "is sampled"), ("partial", "is counted in part")):
+            if column in table and table.loc[table["curve"] == label, column].any():
+                facts.append(f"traffic {words}")
         if label in curves.left_out:
             facts.append(f"not swept: {curves.left_out[label]}")
         keys.append({"colour": colour, "text": f"{label}: {', '.join(facts)}" if facts else label})

@@ -1,4 +1,4 @@
-"""Time and memory against one dim or scalar, for several setups."""
+"""Time, memory and traffic against one dim or scalar, for several setups."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import pandas as pd
 from ...base.errors import LabError, check_choice
 from ...measure.memory import live_bytes
 from ...measure.profile import time_on_gpu
+from . import traffic
 from .ranges import adjustable, size_ranges, unmet_condition
 from .runs import Run
 from .setups import Setup, with_its_shaders
@@ -85,6 +86,22 @@ def measure_curves(
             left_out[label] = str(error)
     table = pd.DataFrame(rows, columns=_COLUMNS)
     return Curves(name, table, setups, left_out)
+
+
+def counted_curves(worker: Worker, curves: Curves, step: Step) -> Curves:
+    """With each point's traffic, which takes far longer than its time."""
+    table, setups = curves.table, curves.setups
+    rows: list[dict[str, object]] = []
+
+    def counting(done: float) -> None:
+        step("Counting traffic", (len(rows) + done) / len(table))
+
+    for label, value in zip(table["curve"], table["value"].tolist(), strict=True):
+        point = replace(setups[label], sizes=setups[label].sizes | {curves.name: value})
+        rows.append(
+            traffic.columns(traffic.count(worker.program, with_its_shaders(point), counting))
+        )
+    return replace(curves, table=table.join(pd.DataFrame(rows)))
 
 
 def _possible(setup: Setup, name: str, values: Sequence[int]) -> list[int]:

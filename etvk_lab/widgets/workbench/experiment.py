@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -12,14 +13,16 @@ from ...base.errors import LabError, check_choice
 from ...base.files import Location
 from ...base.options import over_saved
 from ...graph.graph import Graph
-from . import edits
-from .curves import measure_curves, swept_values
-from .native_runs import measure_natively, read_dump
+from . import edits, traffic
+from .curves import counted_curves, measure_curves, swept_values
+from .native_runs import Fault, measure_natively, read_dump
 from .ranges import checked_sizes
 from .runs import check_run, time_run
 from .setups import Setup, fingerprint, ingredient, with_its_shaders
 from .state import State
 from .worker import Cancelled, Result, Step, Worker
+
+_PAUSE_SECONDS = 0.2  # before a count, so that changes in quick succession never wait for one
 
 
 class Experiment:
@@ -130,12 +133,42 @@ class Experiment:
                 step(label, 0.05)
                 return work(step)
             finally:
-                self.apply(lambda now: replace(now, progress=None) if now.epoch == epoch else now)
+                with self.lock:
+                    if epoch == self.state.epoch:
+                        if not self.state.is_released:
+                            self.count()
+                        self.update(progress=None)
 
         with self.lock:
             epoch = self.state.epoch
             self.update(progress=self.state.progress or (label, 0))
             return self.worker.submit(job)
+
+    def count(self) -> None:
+        """Count the runs' traffic. It gives way to any other work, after which it starts again."""
+
+        def job(wanted: threading.Event) -> None:
+            def step(done: float) -> None:
+                with self.lock:
+                    if epoch != self.state.epoch or wanted.is_set():
+                        raise Cancelled
+                    self.update(counting=done)
+
+            wanted.wait(_PAUSE_SECONDS)
+            with contextlib.suppress(Cancelled):
+                while runs := self.state.uncounted:
+                    found = traffic.count(self.worker.program_as_new, runs[0], step)
+                    with self.lock:
+                        self.update(counts=self.state.counts_with(runs[0], found))
+            if self.state.is_released:
+                self.worker.close_program()
+            self.update(counting=None)
+
+        with self.lock:
+            epoch = self.state.epoch
+            if self.state.uncounted:
+                self.update(counting=0.0)
+                self.worker.submit_spare(job)
 
     def _deliver(self, step: Step, done: float, transition: Callable[[State], State]) -> None:
         with self.lock:
@@ -163,7 +196,8 @@ class Experiment:
             try:
                 program = self.worker.program_as_new(setup)
                 run = timed = time_run(program, setup, step)
-                self._deliver(step, 0.7, lambda state: state.measured(run))
+                on_cpu = program._executor.device.adapter.kind == "CPU"
+                self._deliver(step, 0.7, lambda s: replace(s.measured(run), on_cpu_driver=on_cpu))
                 checked = check_run(program, run, step)
                 self._deliver(step, 1, lambda state: state.checked(run, checked))
             except Exception as error:  # whatever it is, the user must get to see it
@@ -179,6 +213,9 @@ class Experiment:
 
         def work(step: Step) -> None:
             run = measure_natively(setup, runner, adb, step)
+            if isinstance(run, Fault):
+                self._deliver(step, 1, lambda state: replace(state, fault=run))
+                raise LabError(repr(run.check))  # it names the node that the runtime fails on
             with self.lock:
                 if (own := self.state.current) and not own.is_native:
                     self._deliver(step, 1, lambda state: state.pinned(own))
@@ -186,6 +223,16 @@ class Experiment:
 
         setup = self._present_setup()
         return self.submit("Starting the runner", work)
+
+    def workarounds(self) -> Future[None]:
+        def work(step: Step) -> None:
+            assert fault
+            cures = fault.workarounds(step) if fault.cures is None else fault.cures
+            self._deliver(step, 1, lambda state: replace(state, fault=replace(fault, cures=cures)))
+
+        if (fault := self.state.current_fault) is None:
+            raise LabError("No run on ExecuTorch's runtime has blamed a node with these settings.")
+        return self.submit("Trying workarounds", work)
 
     def show_dump(self, path: Location) -> Future[None]:
         def work(step: Step) -> None:
@@ -195,13 +242,16 @@ class Experiment:
         setup = self._present_setup()
         return self.submit("Reading the dump", work)
 
-    def sweep(self, name: str, up_to: int | None) -> Future[None]:
+    def sweep(self, name: str, up_to: int | None, with_traffic: bool = True) -> Future[None]:
         def work(step: Step) -> None:
             try:
-                curves = measure_curves(self.worker, pins, setup, name, values, step)
+                timed = measure_curves(self.worker, pins, setup, name, values, step)
+                self._deliver(step, 1, lambda state: replace(state, curves=timed))
+                if with_traffic:
+                    counted = counted_curves(self.worker, timed, step)
+                    self._deliver(step, 1, lambda state: replace(state, curves=counted))
             finally:
                 self.worker.close_program()  # it has grown to serve every size
-            self._deliver(step, 1, lambda state: replace(state, curves=curves))
 
         setup, pins = self._present_setup(), self.state.pins
         values = swept_values(setup, name, up_to)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 from ...base.errors import LabError
 from ...base.files import Location, bundled, user_path
@@ -19,15 +20,15 @@ DUMP_SUFFIXES = (".etdp", ".etdump")
 SUFFIXES = (".etvk", ".pte", ".pt2", ".ptd", *DUMP_SUFFIXES)
 
 
-def save(setup: Setup, path: Location, overwrite: bool) -> list[Warning]:
-    """Gives what did not take effect in an export."""
+def save(setup: Setup, path: Location, overwrite: bool, /, **cure: Any) -> list[Warning]:
+    """Gives what did not take effect in an export. `cure` has more keywords for `to_pte`."""
     file = user_path(path)
     if file.suffix not in (".etvk", ".pte"):
         raise LabError(f"A saved graph's name ends in .etvk or .pte; got {file.name!r}.")
     if os.path.lexists(file) and not overwrite:
         raise LabError(f"{path} exists. Choose another name, or pass overwrite=True.")
     if file.suffix == ".pte":  # the Workbench's own device and staged attention are no news
-        return write_pte(setup.graph, file, {"attention": "auto", "device": None})
+        return write_pte(setup.graph, file, {"attention": "auto", "device": None, **cure})
     twin = edits.with_options(setup.graph, setup.graph.options)
     twin.saved_sizes = dict(setup.sizes)
     twin.save(file)

@@ -13,11 +13,13 @@ from ...base.text import show_bytes, show_microseconds, show_number
 from ...codegen.formats import padding_multiples
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value
+from ...measure.accesses import Accesses
 from ..base import Payload
 from .fills import fill_of
 from .palette import node_fields
 from .runs import Run
 from .setups import Setup
+from .traffic import Counts, report_of, show_moved
 from .worker import Worker
 
 _ROWS_SHOWN = _COLUMNS_SHOWN = _READERS_SHOWN = 8
@@ -32,7 +34,12 @@ def selection(graph: Graph, name: str | None) -> tuple[Node | None, Value | None
     return None, value
 
 
-def inspected(graph: Graph, name: str | None, run: Run | None) -> Payload:
+def place_of(node: Node) -> str:
+    """Where the user's model has it."""
+    return ", ".join(filter(None, (node.module, node.line)))
+
+
+def inspected(graph: Graph, name: str | None, run: Run | None, counts: Counts) -> Payload:
     """`run` is None unless it is of this very graph."""
     node, value = selection(graph, name)
     subject = node or value
@@ -42,9 +49,10 @@ def inspected(graph: Graph, name: str | None, run: Run | None) -> Payload:
     if node:
         return shown | {
             "kind": node.op.name.removesuffix(".default"),
+            "place": place_of(node),
             "fields": node_fields(node),
             "results": [result.name for result in node.outputs],
-            **(_measured(node, run) if run else {}),
+            **(_measured(node, run, report_of(counts, run)) if run else {}),
         }
     assert value
     if not value.is_tensor:
@@ -60,7 +68,7 @@ def _value(graph: Graph, value: Value, run: Run | None) -> Payload:
     layout = graph.options.get("layouts", {}).get(value.name, Layout())
     multiples = padding_multiples(value.shape, layout.pad)
     stored = ""
-    if run and run.memory and value.is_tensor:
+    if run and not run.is_native and value.is_tensor:
         rows = run.tensors[run.tensors["name"] == value.name]
         stored = "Has no memory of its own: it is fused away, a view, repacked or unused."
         for row in rows.head(1).itertuples():
@@ -85,7 +93,7 @@ def _value(graph: Graph, value: Value, run: Run | None) -> Payload:
     }
 
 
-def _measured(node: Node, run: Run) -> Payload:
+def _measured(node: Node, run: Run, traffic: Accesses | None) -> Payload:
     hosts = [host for host, members in run.members.items() if node.name in members]
     partners = {name: None for host in hosts for name in run.members[host] if name != node.name}
     notes = []
@@ -102,12 +110,15 @@ def _measured(node: Node, run: Run) -> Payload:
             )
             notes.append({"tone": "good", "text": text})
     table = run.profile.by_shader()
+    counted = traffic.dispatches.groupby(level=0) if traffic else ()
+    moved = {index: show_moved(row) for index, row in counted if row["node"].iloc[0] in hosts}
     dispatches = [
         {
             "index": None if run.is_native else index,  # only the lab's shaders can be shown
             "kernel": row["shader"],
             "note": row["note"]
             or ("" if run.is_native else f"{show_number(row['gb_per_s'])} GB/s"),
+            "traffic": moved.get(index, ""),
             "time": show_microseconds(row["us"]),
         }
         for index, row in table[table["node"].isin(hosts)].iterrows()

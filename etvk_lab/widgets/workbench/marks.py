@@ -13,9 +13,11 @@ from ...codegen.dispatch import CONVERSION
 from ...display.boxes import Box
 from ...display.drawing import Mark
 from ...display.style import BLUE, GREEN, ORANGE, RED
+from ...measure.accesses import Accesses
 from .runs import Run
+from .traffic import show_moved
 
-Colouring = Literal["latency", "memory", "error", "runs on", "plain"]
+Colouring = Literal["latency", "traffic", "memory", "error", "runs on", "plain"]
 _ERROR_DECADES = (-8, -2)
 
 
@@ -40,8 +42,9 @@ def fused_groups(run: Run) -> list[tuple[str, ...]]:
 class Marker:
     """A fused group has one cost. All its members get the tint, and the last gets the figure."""
 
-    def __init__(self, run: Run, colouring: Colouring) -> None:
-        self.run, self.colouring = run, colouring
+    def __init__(self, run: Run, colouring: Colouring, traffic: Accesses | None) -> None:
+        self.run, self.colouring, self.traffic = run, colouring, traffic
+        self.moved = traffic.by_node.to_dict() if traffic else {}
         self.hosts: defaultdict[str, list[str]] = defaultdict(list)
         for host, members in run.members.items():
             for member in members:
@@ -69,6 +72,9 @@ class Marker:
         mark, on_cpu = Mark(), len(members & self.run.on_cpu.keys())
         if self.colouring == "latency":
             mark = cost(self.microseconds, ORANGE, show_microseconds)
+        elif self.colouring == "traffic" and self.traffic:
+            rows = self.traffic.dispatches
+            mark = cost(self.moved, ORANGE, lambda _: show_moved(rows[rows["node"].isin(ending)]))
         elif self.colouring == "memory":
             mark = cost(self.bytes, BLUE, show_bytes)
         elif self.colouring == "error":
@@ -94,7 +100,9 @@ class Marker:
     @property
     def legend(self) -> list[Key]:
         runtime = "ExecuTorch" if self.run.is_native else "PyTorch"
+        missing = "no traffic for ExecuTorch" if self.run.is_native else "not counted yet"
         keys = {
+            "traffic": [(ORANGE, "more traffic" if self.traffic else missing)],
             "latency": [(ORANGE, "more time")],
             "memory": [(BLUE, "more bytes")],
             "error": [(ORANGE, "more error"), (RED, "differs from PyTorch")],

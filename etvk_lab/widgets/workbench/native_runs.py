@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -13,8 +14,9 @@ from ...base.errors import FallbackWarning, LabError
 from ...base.files import Location
 from ...etvk.pte.to_pte import LAB_ONLY_OPTIONS, open_runnable
 from ...etvk.runtime.etdump import DumpProfile, read_etdump
-from ...etvk.runtime.native import LEFT_ON_CPU, NativeProgram
+from ...etvk.runtime.native import LEFT_ON_CPU, NativeCheck, NativeProgram
 from ...etvk.runtime.runners import open_runner
+from ...etvk.runtime.workarounds import workarounds
 from ...measure.check import Check
 from ...measure.tables import DispatchTable
 from . import edits
@@ -23,15 +25,37 @@ from .setups import Setup
 from .worker import Step
 
 
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """A check that blames a node. No runner stays open for it: `workarounds` opens its own."""
+
+    setup: Setup
+    check: NativeCheck
+    runner: Location | None
+    adb: bool | str | None
+    cures: pd.DataFrame | None = None
+
+    def workarounds(self, step: Step) -> pd.DataFrame:
+        def on_try() -> None:
+            step("Trying workarounds", 1 - 0.8 ** next(tries))  # their number is not known ahead
+
+        assert self.check._trial
+        tries = itertools.count(1)
+        with contextlib.closing(open_runner(self.runner, self.adb)) as opened:
+            trial = replace(self.check._trial, runner=opened)
+            return workarounds(trial, str(self.check.first_bad), on_try)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class NativeRun(Run):
-    """ExecuTorch reports no memory, and a dump holds no results to check."""
+    """It has no traffic, and a dump holds no results to check."""
 
     is_native = True
     applied: dict[str, Any]
     """The options of the export that ran."""
     notes: tuple[Warning, ...]
     """What did not take effect in the export."""
+    fault: Fault | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -48,7 +72,8 @@ def _exportable(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def measure_natively(
     setup: Setup, runner: Location | None, adb: bool | str | None, step: Step
-) -> NativeRun:
+) -> NativeRun | Fault:
+    """A fault comes alone if the runtime aborts, since nothing can then be timed."""
     graph = edits.with_options(setup.graph, _exportable(setup.graph.options))
     with contextlib.closing(open_runner(runner, adb)) as opened:
         step("Exporting", 0.15)
@@ -57,14 +82,19 @@ def measure_natively(
             inputs = program.example_inputs(**setup.sizes)
             step("Checking on ExecuTorch", 0.4)
             check = program.check(*inputs)
+            is_blamed = check.first_bad in set(check.table["node"])
+            fault = Fault(setup, check, runner, adb) if is_blamed else None
             step("Timing on ExecuTorch", 0.8)
             try:
                 profile = program.profile(*inputs)
             except LabError:
+                if fault:
+                    return fault
                 if check.first_bad is None:
                     raise
-                raise LabError(repr(check)) from None  # it names the node that the runtime fails on
-    return _native_run(setup, profile, _exportable(vars(settings.options)), notes, check)
+                raise LabError(repr(check)) from None
+    options = _exportable(vars(settings.options))
+    return replace(_native_run(setup, profile, options, notes, check), fault=fault)
 
 
 def read_dump(setup: Setup, path: Location) -> NativeRun:
@@ -93,12 +123,21 @@ def _native_run(
     table = profile.table
     names = {node.name for node in setup.graph.nodes}
     on_cpu = names & set(table["node"][table["kind"] == "cpu"])
+    assert profile.memory
+    tensors = profile.memory.table
+    stems = tensors["name"].str.replace(r" \([^()]*\)$", "", regex=True)  # as in "x (staging)"
+    owners = {
+        value.name: node.name
+        for node in reversed(setup.graph.nodes)
+        for value in (*node.inputs, *node.outputs)
+        if value.kind in ("node", "constant")
+    }
     return NativeRun(
         **vars(setup),
         profile=profile,
         check=check,
-        memory=None,
-        tensors=pd.DataFrame(columns=["name", "owner", "allocated_bytes"]),
+        memory=profile.memory,
+        tensors=tensors.assign(owner=[owners.get(name, name) for name in stems]),
         dispatches=DispatchTable(table[table["kind"].isin(["shader", "staging"])]),
         members={name: (name,) for name in names},
         rewrites={},

@@ -14,7 +14,7 @@ from ...display.drawing import draw
 from ...models.presets import PRESETS
 from ...ops.registry import REGISTRY
 from ..base import Payload
-from . import results
+from . import results, traffic
 from .charts import charts
 from .controls import controls, shader_folder
 from .files import examples
@@ -29,6 +29,8 @@ def parts(state: State) -> dict[str, tuple[tuple[object, ...], Callable[[], obje
     """For each of the widget's traits: all that it depends on, and how to make it."""
     setup, run, current, pins = state.setup, state.run, state.current, [*state.pins.items()]
     view = state.colouring, state.collapsed, state.opened, state.adopted
+    counts, leads = state.counts, state.traffic_leads
+    is_counted = run in counts
     return {
         "_catalogue": (tuple(REGISTRY.values()), _catalogue),
         "_controls": (
@@ -36,14 +38,19 @@ def parts(state: State) -> dict[str, tuple[tuple[object, ...], Callable[[], obje
             lambda: controls(setup, current),
         ),
         "_values": ((setup.graph,), lambda: _values(state)),
-        "_canvas": ((setup.fingerprint, run, *view), lambda: _canvas(state)),
+        "_canvas": ((setup.fingerprint, run, is_counted, *view), lambda: _canvas(state)),
         "_results": ((run,), lambda: results.summary(run, state.previous) if run else {}),
-        "_inspector": (
-            (setup.fingerprint, state.selected, current),
-            lambda: inspected(setup.graph, state.selected, current),
+        "_traffic": (
+            (run, is_counted, leads),
+            lambda: traffic.figure(counts, run, state.previous) | {"leads": leads},
         ),
-        "_comparison": ((current, pins), lambda: results.comparison(state.pins, current)),
-        "_charts": ((state.curves, setup, pins), lambda: _charts(state)),
+        "_fault": ((state.current_fault, run), lambda: results.fault(state.current_fault, run)),
+        "_inspector": (
+            (setup.fingerprint, state.selected, current, is_counted),
+            lambda: inspected(setup.graph, state.selected, current, counts),
+        ),
+        "_comparison": ((current, pins, [*counts], leads), lambda: results.comparison(state)),
+        "_charts": ((state.curves, setup, pins, leads), lambda: _charts(state)),
     }
 
 
@@ -60,6 +67,7 @@ def status(state: State, fault: Exception | None) -> Payload:
     return {
         "label": label,
         "done": round(done * 20) / 20,  # so that few steps are sent
+        "counting": None if state.counting is None else 10 * round(state.counting * 10),
         "error": explained(failure) if failure else "",
         "current": bool(state.current),
         "runnable": state.is_runnable,
@@ -88,7 +96,7 @@ def _values(state: State) -> list[Payload]:
 
 def _canvas(state: State) -> Payload:
     graph, run = state.setup.graph, state.run
-    marker = Marker(run, state.colouring) if run else None
+    marker = Marker(run, state.colouring, traffic.report_of(state.counts, run)) if run else None
     groups = fused_groups(run) if run else ()
     svg = draw(graph, collapse=state.collapsed, opened=state.opened, groups=groups, mark=marker)
     return {
@@ -106,4 +114,5 @@ def _canvas(state: State) -> Payload:
 def _charts(state: State) -> Payload:
     if state.curves is None:
         return {}
-    return charts(state.curves) | {"current": state.curves.are_of(state.pins, state.setup)}
+    is_current = state.curves.are_of(state.pins, state.setup)
+    return charts(state.curves, state.traffic_leads) | {"current": is_current}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...base.text import counted, show_bytes
 from ...display.cards import card_html
 from ...display.style import BLUE, GREEN, ORANGE, RED, escape, image_html
-from . import charts, results
+from . import charts, results, traffic
 from .state import State
 
 _COLOURS = {"good": GREEN, "warning": ORANGE, "bad": RED, "": BLUE}
@@ -27,10 +27,14 @@ def picture(drawing: str, state: State) -> str:
             f'<div><span style="color:{key["colour"]}">■</span> {escape(key["text"])}</div>'
             for key in charts.legend(state.curves)
         )
-        drawn = (image_html(s.encode(), "svg+xml", "A curve") for s in charts.drawn(state.curves))
+        curves = charts.drawn(state.curves, state.traffic_leads)
+        drawn = (image_html(svg.encode(), "svg+xml", "A curve") for svg in curves)
         body.insert(0, _section("Curves", "", "".join((*keys, *drawn))))
     title = f"{results.show_time(run.profile.gpu_ms)} on the GPU"
-    title += f", {show_bytes(run.peak_bytes)} at peak" if run.peak_bytes else ""
+    if report := traffic.report_of(state.counts, run):
+        moved = f"{traffic.show_traffic(report)} of traffic (no cache model)"
+        title = f"{moved}, {title}" if state.traffic_leads else f"{title}, {moved}"
+    title += f", {show_bytes(run.peak_bytes)} at peak{' (computed)' * run.is_native}"
     verdict = results.verdict(run)
     chosen = {
         n: value for n, value in run.options.items() if n in run.graph.options or run.is_native

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -17,10 +18,11 @@ from ...base.files import user_path
 from ...base.options import Layout
 from ...base.sizes import Dim
 from ...base.text import shortened
+from ...display.access_cards import listing_html
 from ...graph.graph import Graph
 from ...graph.nodes import Value
 from ...graph.serialize.description import find_op
-from ...graph.serialize.python_source import to_python
+from ...graph.serialize.python_source import call_to_python, to_python
 from ...importers.load import load
 from ...models.presets import PRESETS
 from ...runtime.replacements import editable_copy
@@ -29,11 +31,12 @@ from . import edits, files, forms, inspector, palette
 from .controls import shader_folder
 from .draft import Arguments, Declaration
 from .experiment import Experiment
-from .inspector import selection
+from .inspector import place_of, selection
 from .marks import Colouring
 from .ranges import adjustable
 from .runs import Run
 from .state import State
+from .traffic import report_of
 from .worker import Step
 
 _MAX_LISTED = 200
@@ -46,6 +49,7 @@ _OF_THE_EXPERIMENT = {
     "release",
     "run_native",
     "sweep",
+    "workarounds",
 }
 
 
@@ -208,11 +212,11 @@ class Requests:
 
     def colour(self, colouring: Colouring) -> None:
         check_choice("colouring", colouring, get_args(Colouring))
-        self._experiment.update(colouring=colouring)
+        self._experiment.update(chosen_colouring=colouring)
 
     def search(self, text: str) -> list[dict[str, str]]:
         named = {value.name: value.type for value in self._graph.values.values()}
-        named |= {node.name: node.label for node in self._graph.nodes}
+        named |= {n.name: f"{n.label} {place_of(n)}".strip() for n in self._graph.nodes}
         words = text.lower().split()
         found = [name for name in named if all(w in f"{name} {named[name]}".lower() for w in words)]
         found.sort(key=lambda name: (name != text, self._is_constant(name)))
@@ -223,6 +227,17 @@ class Requests:
 
     def shader(self, index: int) -> str:
         return self._run.dispatches.source(index)
+
+    def annotated(self, index: int) -> Payload | None:
+        """The shader's lines with their traffic, once that is counted."""
+        report = report_of(self._state.counts, self._run)
+        if report is None or index not in report.sources:
+            return None
+        idle = report.dispatches["idle"][index]
+        extent = (
+            "Not counted in full." if math.isnan(idle) else f"{idle:.0%} of the threads do nothing."
+        )
+        return {"html": listing_html(report, index), "note": f"{report.detail} {extent}"}
 
     def statistics(self, index: int) -> dict[str, float]:
         return self._run.dispatches._statistics(index)
@@ -245,6 +260,18 @@ class Requests:
         variables = shell.user_ns if (shell := get_ipython()) else {}
         taken = [name for name, item in variables.items() if not isinstance(item, Value | Dim)]
         return to_python(self._graph, taken=taken)
+
+    # Workarounds
+
+    def _cure(self, row: int) -> dict[str, Any]:
+        fault = self._state.current_fault
+        if fault is None or fault.cures is None or row not in fault.cures.index:
+            raise LabError("That workaround was for other settings. Run on the device again.")
+        return fault.cures["options"][row]
+
+    def cure_to_python(self, row: int) -> str:
+        call = call_to_python(self._graph, "g.to_pte", "model.pte", **self._cure(row))
+        return f"# g is the graph, as the Workbench's .graph gives it.\n{call}\n"
 
     # Files
 
@@ -276,14 +303,18 @@ class Requests:
         make = functools.partial(load, file, data or None, delegate=delegate)
         return self._replace("Opening the file", source, make)
 
-    def save(self, path: str, overwrite: bool = False) -> Payload | Future[Payload]:
+    def save(
+        self, path: str, overwrite: bool = False, cure: int | None = None
+    ) -> Payload | Future[Payload]:
+        """`cure` is a row of the workarounds, whose options the `.pte` gets."""
+
         def work(_: Step | None) -> Payload:
-            notes = files.save(setup, path, overwrite)
+            notes = files.save(setup, path, overwrite, **options)
             return {"path": path, "exists": False, "notes": [*map(str, notes)]}
 
         if not Path(path).name:
             raise LabError("Give the file a name.")
-        setup = self._state.setup
+        setup, options = self._state.setup, {} if cure is None else self._cure(cure)
         path = path if Path(path).suffix in files.SUFFIXES else f"{path}.etvk"
         if path.endswith((".etvk", ".pte")) and os.path.exists(user_path(path)) and not overwrite:
             return {"path": path, "exists": True}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal, TypedDict
 
@@ -15,9 +16,12 @@ from ...display.style import GREY, KIND_COLOURS
 from ...measure.memory import kind_of
 from ..base import Payload
 from .controls import caption, label_of
-from .native_runs import NativeRun
+from .inspector import place_of
+from .native_runs import Fault, NativeRun
 from .runs import Run, verdict_on_time
 from .setups import differing_settings, graph_names
+from .state import State
+from .traffic import report_of, show_traffic
 
 _MAX_BARS, _LONGEST_NAME = 60, 200
 _MAX_COMPARED_KERNELS = 12
@@ -75,14 +79,28 @@ def _leaders(run: Run) -> dict[str, str]:
     }
 
 
+def _labels(run: Run, leaders: Iterable[str]) -> dict[str, str]:
+    """A traced node goes by its module, and by its name too if others share the module."""
+    modules = {node.name: node.module for node in run.graph.nodes}
+    modules = {name: modules[name] for name in leaders if modules.get(name)}
+    uses = Counter(modules.values())
+    return {name: path if uses[path] == 1 else f"{path}: {name}" for name, path in modules.items()}
+
+
+def _with_places(run: Run, bars: Iterable[Bar]) -> list[Bar]:
+    places = {node.name: place_of(node) for node in run.graph.nodes}
+    return [replace(b, tooltip=f"{b.tooltip}\n{places.get(b.target, '')}".strip()) for b in bars]
+
+
 def _latency_bars(run: Run) -> list[Bar]:
     leaders = _leaders(run)
+    labels = _labels(run, leaders.values())
 
     def name(node: str) -> tuple[str, str]:
         leader, others = leaders.get(node, node), len(run.members.get(node, [node])) - 1
-        return f"{leader} +{others} fused" if others else leader, leader
+        return labels.get(leader, leader) + f" +{others} fused" * bool(others), leader
 
-    bars = latency_bars(run.profile, _MAX_BARS, name, _LONGEST_NAME)
+    bars = _with_places(run, latency_bars(run.profile, _MAX_BARS, name, _LONGEST_NAME))
     return [replace(bar, dispatch=None) for bar in bars] if run.is_native else bars
 
 
@@ -91,27 +109,34 @@ def _memory_bars(run: Run) -> list[Bar]:
     leaders, table = _leaders(run), run.tensors
     if table.empty:
         return []
-    owners = [leaders.get(owner, owner) for owner in table["owner"]]
-    names = zip(table["name"], table["owner"], owners, strict=True)
-    table = table.assign(leader=owners, label=[name.replace(old, new) for name, old, new in names])
+    owners, labels = [leaders.get(o, o) for o in table["owner"]], _labels(run, leaders.values())
+    shown = [
+        labels.get(new, new) + name.removeprefix(old) if name.startswith(old) else name
+        for name, old, new in zip(table["name"], table["owner"], owners, strict=True)
+    ]
+    table = table.assign(leader=owners, label=shown)
     table["pattern"] = layer_pattern(table["label"]) if len(table) > _MAX_BARS else table["name"]
-    groups = summed(
-        table, ["pattern", "shape", "storage", "packing"], ["allocated_bytes", "logical_bytes"]
-    )
+    alike = ["kind"] if run.is_native else ["shape", "storage", "packing"]
+    groups = summed(table, ["pattern", *alike], ["allocated_bytes", "logical_bytes"])
     bars = []
     for row in groups[:_MAX_BARS].to_dict("records"):
         size = row["allocated_bytes"]
         padding = max(size - row["logical_bytes"], 0)
-        layout = f"{row['storage']}, {row['packing']}-packed {row['dtype']}"
-        shapes = f"{list(row['shape'])} in {list(row['padded_shape'])}"
-        lines = (row["name"], layout, f"{shapes}: {show_bytes(padding)} of padding", row["note"])
+        lines = [row["name"], f"{show_bytes(padding)} of padding"]
+        if run.is_native:
+            kind = detail = row["kind"]
+        else:
+            kind, detail = kind_of(row["role"]), f"{row['packing']} {row['storage']}"
+            layout = f"{row['storage']}, {row['packing']}-packed {row['dtype']}"
+            shapes = f"{list(row['shape'])} in {list(row['padded_shape'])}"
+            lines[1:] = layout, f"{shapes}: {lines[1]}", row["note"]
         bars.append(
             Bar(
                 row["label"] if row["count"] == 1 else f"{row['pattern']} ×{row['count']}",
                 size,
                 show_bytes(size),
-                f"{row['packing']} {row['storage']}",
-                KIND_COLOURS[kind_of(row["role"])],
+                detail,
+                KIND_COLOURS[kind],
                 faint=padding,
                 tooltip="\n".join(filter(None, lines)),
                 target=row["name"] if row["name"] in run.graph.values else row["leader"],
@@ -120,33 +145,28 @@ def _memory_bars(run: Run) -> list[Bar]:
     if len(rest := groups[_MAX_BARS:]):
         size = rest["allocated_bytes"].sum()
         bars.append(Bar(f"all others ×{rest['count'].sum()}", size, show_bytes(size), colour=GREY))
-    return bars
+    return _with_places(run, bars)
 
 
 def plots(run: Run) -> list[Plot]:
     native_note = "ExecuTorch's shaders, and its ops and copies on the CPU. Warm-up is left out."
     note = native_note if run.is_native else latency_note(run.profile)
-    found = [
+    total, saved = run.tensors["allocated_bytes"].sum(), run.memory.saved_bytes
+    sizes = f"Tensors, before reuse: {show_bytes(total)} in all. Padding is fainter."
+    return [
         Plot(
             name="Latency",
             title="Latency per dispatch",
             note=note,
             bars=bars_html(_latency_bars(run)),
-        )
+        ),
+        Plot(
+            name="Memory",
+            title="Memory per tensor" + ", computed from the file" * run.is_native,
+            note=sizes + (f" Reuse saves {show_bytes(saved)}." if saved else ""),
+            bars=bars_html(_memory_bars(run)),
+        ),
     ]
-    if run.memory:
-        total, saved = run.tensors["allocated_bytes"].sum(), run.memory.saved_bytes
-        note = f"Tensors, before reuse: {show_bytes(total)} in all. Padding is fainter."
-        note += f" Reuse saves {show_bytes(saved)}." if saved else ""
-        found.append(
-            Plot(
-                name="Memory",
-                title="Memory per tensor",
-                note=note,
-                bars=bars_html(_memory_bars(run)),
-            )
-        )
-    return found
 
 
 def _slowest(run: Run) -> dict[str, str] | None:
@@ -161,13 +181,12 @@ def _slowest(run: Run) -> dict[str, str] | None:
 
 
 def _peak(run: Run, previous: Run | None) -> Payload:
-    if run.peak_bytes is None:
-        return {"value": "–", "note": "ExecuTorch does not say"}
     dims = ", ".join(f"{name} ≤ {dim.max}" for name, dim in run.graph.dims.items())
-    more = run.peak_bytes - previous.peak_bytes if previous and previous.peak_bytes else 0
+    note = f"for {dims}" if dims else "after reuse"
+    more = run.peak_bytes - previous.peak_bytes if previous else 0
     return {
         "value": show_bytes(run.peak_bytes),
-        "note": f"planned for {dims}" if dims else "after reuse",
+        "note": "computed" if run.is_native else note,
         "change": f"{'+' if more > 0 else '−'}{show_bytes(abs(more))}" if more else "",
     }
 
@@ -186,7 +205,7 @@ def summary(run: Run, previous: Run | None) -> Payload:
         "peak": _peak(run, previous),
         "kinds": [
             {"colour": KIND_COLOURS[kind], "amount": int(n), "text": f"{kind} {show_bytes(n)}"}
-            for kind, n in (run.memory.by_kind.items() if run.memory else ())
+            for kind, n in run.memory.by_kind.items()
             if n
         ],
         "against": run.check.compared_with if run.check else "PyTorch",
@@ -200,6 +219,23 @@ def summary(run: Run, previous: Run | None) -> Payload:
     }
 
 
+def fault(found: Fault | None, run: Run | None) -> Payload:
+    """The offer of workarounds, or those that were tried."""
+    if found is None:
+        return {}
+    rows = [
+        {"cure": row.cure, "ok": row.ok, "problem": row.problem}
+        | {"times": ["–" if math.isnan(ms) else show_time(ms) for ms in (row.gpu_ms, row.wall_ms)]}
+        for row in (() if found.cures is None else found.cures.itertuples())
+    ]
+    is_told = run and run.check is found.check
+    return {
+        "sentence": "" if is_told else repr(found.check),
+        "device": found.check.device,
+        "rows": rows,
+    }
+
+
 def _worst_error(run: Run) -> str:
     if run.check is None:
         return "–"
@@ -208,8 +244,9 @@ def _worst_error(run: Run) -> str:
     return f"{run.error:.1e} ✗" if run.check.first_bad else "not compared"
 
 
-def comparison(pins: Mapping[str, Run], current: Run | None) -> Payload:
+def comparison(state: State) -> Payload:
     """Runs side by side, as columns. The first pin is the baseline."""
+    pins, current = state.pins, state.current
     runs = [*pins.values(), *([current] if current and current not in pins.values() else [])]
     if not pins:
         return {"columns": []}
@@ -218,18 +255,23 @@ def comparison(pins: Mapping[str, Run], current: Run | None) -> Payload:
     def row(label: str, texts: Iterable[str], amounts: Sequence[float] = ()) -> Payload:
         return {"label": label, "texts": list(texts), "amounts": amounts}
 
-    times, peaks = [r.profile.gpu_ms for r in runs], [r.peak_bytes or 0 for r in runs]
+    times, peaks = [r.profile.gpu_ms for r in runs], [r.peak_bytes for r in runs]
     changes = (verdict_on_time(runs[0], run) for run in runs[1:])
+    memory = (show_bytes(n) + ", computed" * r.is_native for r, n in zip(runs, peaks, strict=True))
     measured = [
         row("GPU time", map(show_time, times), times),
         row("spread", (show_time(run.profile.gpu_spread_ms) for run in runs)),
         row(f"against {next(iter(pins))}", ["baseline", *changes]),
         row("CPU nodes", (f"{len(r.on_cpu):,} of {len(r.graph.nodes):,}" for r in runs)),
         row("whole call", (show_time(run.profile.wall_ms) for run in runs)),
-        row("peak memory", (show_bytes(peak) if peak else "–" for peak in peaks), peaks),
+        row("peak memory", memory, peaks),
         row("dispatches", (show_number(len(run.dispatches)) for run in runs)),
         row("worst error", map(_worst_error, runs)),
     ]
+    reports = [report_of(state.counts, run) for run in runs]
+    moved = [report.bytes_moved if report else 0 for report in reports]
+    counts = row("traffic, no cache model", map(show_traffic, reports), moved)
+    measured.insert(0 if state.on_cpu_driver else len(measured) - 2, counts)
     devices = [run.profile.device for run in runs]
     if len(set(devices)) > 1:
         measured.append(row("device", devices))

@@ -15,6 +15,7 @@ from ...measure.noise import within_noise
 from ...measure.profile import Profile
 from ...measure.tables import DispatchTable, allocations
 from ...program import Program, Runnable
+from . import traffic
 from .setups import Setup, differing_settings, graph_names
 from .worker import Step
 
@@ -26,10 +27,10 @@ class Run(Setup):
     profile: Profile
     check: Check | None
     """None for a run from an ETDump, and for the lab's own until it has been checked."""
-    memory: MemoryReport | None
-    """None for a run on ExecuTorch's runtime."""
+    memory: MemoryReport
+    """For a run on ExecuTorch's runtime, it is `computed`."""
     tensors: pd.DataFrame
-    """`program.tensors`, with each one's `owner`: a compiled node, an input or a state."""
+    """`program.tensors`, or a native run's `memory.table`, with each one's `owner`."""
     dispatches: DispatchTable
     members: dict[str, tuple[str, ...]]
     """For each compiled node, the graph's own nodes that it stands for."""
@@ -47,8 +48,8 @@ class Run(Setup):
         return self.is_native or self.check is not None
 
     @property
-    def peak_bytes(self) -> int | None:
-        return self.memory.peak_bytes if self.memory else None
+    def peak_bytes(self) -> int:
+        return self.memory.peak_bytes
 
     @property
     def error(self) -> float:
@@ -93,7 +94,7 @@ def verdict_on_time(baseline: Run, other: Run) -> str:
     return str(difference(baseline.profile, other.profile))
 
 
-def comparison(pins: Mapping[str, Run]) -> pd.DataFrame:
+def comparison(pins: Mapping[str, Run], counts: traffic.Counts) -> pd.DataFrame:
     runs = list(pins.values())
     rows = [
         {
@@ -108,6 +109,7 @@ def comparison(pins: Mapping[str, Run]) -> pd.DataFrame:
             "source": name,
             "cpu_nodes": len(run.on_cpu),
             "wall_ms": run.profile.wall_ms,
+            **traffic.columns(counts.get(run)),
         }
         for run, name, settings in zip(
             runs, graph_names(runs), differing_settings(runs), strict=True

@@ -16,6 +16,7 @@ from ...base.options import OPTION_NAMES
 from ...etvk.pte.to_pte import warn_of
 from ...graph.graph import Graph
 from ...importers.load import load
+from ...measure.accesses import Accesses
 from ...measure.check import Check
 from ...measure.profile import Profile
 from ..assets import script, styles
@@ -28,6 +29,7 @@ from .ranges import adjustable
 from .requests import Requests
 from .runs import Run, comparison
 from .state import State
+from .traffic import Counts
 from .worker import Cancelled
 
 _STATIC = Path(__file__).with_name("static")
@@ -39,7 +41,7 @@ _PICTURE_PATIENCE_SECONDS = 5
 
 
 class Workbench(LabWidget):
-    """Edit a graph, toggle how it is compiled, and see its latency, memory and error.
+    """Edit a graph, toggle how it is compiled, and see its time, traffic, memory and error.
 
     `settings` are options of `compile`, dims and scalars: `Workbench(g, storage="texture", S=5)`.
     """
@@ -52,6 +54,8 @@ class Workbench(LabWidget):
     _values: Any = traitlets.List().tag(sync=True)
     _canvas = traitlets.Dict().tag(sync=True)
     _results = traitlets.Dict().tag(sync=True)
+    _traffic = traitlets.Dict().tag(sync=True)
+    _fault = traitlets.Dict().tag(sync=True)
     _inspector = traitlets.Dict().tag(sync=True)
     _comparison = traitlets.Dict().tag(sync=True)
     _charts = traitlets.Dict().tag(sync=True)
@@ -144,8 +148,8 @@ class Workbench(LabWidget):
         self._experiment.cancel()
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Whether all work ended in time."""
-        return self._experiment.worker.wait(seconds)
+        """Whether all work ended in time, the counting of traffic included."""
+        return self._experiment.worker.wait(seconds, spare=True)
 
     def release(self) -> None:
         """Free the device memory. The next run compiles again."""
@@ -169,7 +173,7 @@ class Workbench(LabWidget):
         """The measurements of the graph as it is now. It waits for them, or raises what failed."""
         self._experiment.refresh()
         for is_last_try in (False, True):
-            self.wait()
+            self._experiment.worker.wait()
             state = self._experiment.state
             if state.failure:
                 raise state.failure
@@ -189,6 +193,21 @@ class Workbench(LabWidget):
             raise LabError("An ETDump holds no results to check. start() runs the graph here.")
         return check
 
+    @property
+    def traffic(self) -> Accesses:
+        """The current run's `program.accesses`. Unlike `run`, it waits for the count."""
+        if (run := self.run).is_native:
+            raise LabError("Traffic is not counted for ExecuTorch. start() runs the graph here.")
+        found = self._counts().get(run, Cancelled())
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    def _counts(self) -> Counts:
+        self._experiment.count()
+        self.wait()
+        return self._experiment.state.counts
+
     def run_native(self, runner: Location | None = None, adb: bool | str | None = None) -> Run:
         """Check and time the graph on ExecuTorch's runtime, as `lab.native` does.
 
@@ -196,6 +215,13 @@ class Workbench(LabWidget):
         """
         self._experiment.run_native(runner, adb).result()
         return self.run
+
+    def workarounds(self) -> pd.DataFrame:
+        """After a native run that differs or aborts: the table of `report.workarounds()`."""
+        self._experiment.workarounds().result()
+        fault = self._experiment.state.fault
+        assert fault
+        return fault.cures
 
     def show_etdump(self, path: Location) -> Run:
         """Show the run that an ETDump of this graph holds. `pin` keeps it."""
@@ -214,11 +240,11 @@ class Workbench(LabWidget):
 
     def compare(self) -> pd.DataFrame:
         """A row for each pinned run: the settings that differ, and its time against the first's."""
-        return comparison(self._experiment.state.pins)
+        return comparison(self._experiment.state.pins, self._counts())
 
-    def sweep(self, name: str, up_to: int | None = None) -> pd.DataFrame:
-        """Time and memory against a dim or scalar, for each pin and the current settings."""
-        self._experiment.sweep(name, up_to).result()
+    def sweep(self, name: str, up_to: int | None = None, traffic: bool = True) -> pd.DataFrame:
+        """Time, memory and traffic against a dim or scalar, for each pin and the settings now."""
+        self._experiment.sweep(name, up_to, traffic).result()
         curves = self._experiment.state.curves
         assert curves
         return curves.table
@@ -267,7 +293,7 @@ class Workbench(LabWidget):
             self._refresh_still()
 
     def _settle(self) -> None:
-        self.wait(_PICTURE_PATIENCE_SECONDS)
+        self._experiment.worker.wait(_PICTURE_PATIENCE_SECONDS)
 
     def _still_html(self) -> str:
         with self._experiment.lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Callable
 from concurrent import futures
@@ -30,17 +31,25 @@ class Worker:
         self._first_peak = 0
         self._thread = futures.ThreadPoolExecutor(1, "etvk_lab")
         self._job: futures.Future[Any] = self._thread.submit(int)
+        self._last, self._wanted = self._job, threading.Event()
 
     def submit(self, job: Callable[[], Result]) -> futures.Future[Result]:
-        self._job = self._thread.submit(job)
+        self._wanted.set()
+        self._last = self._job = self._thread.submit(job)
         return self._job
 
-    def wait(self, seconds: float | None = None) -> bool:
+    def submit_spare(self, job: Callable[[threading.Event], None]) -> None:
+        """Work for spare time. It must end once its event tells that another job is waiting."""
+        if self._wanted.is_set():
+            self._wanted = threading.Event()
+        self._last = self._thread.submit(job, self._wanted)
+
+    def wait(self, seconds: float | None = None, spare: bool = False) -> bool:
         while True:
-            job = self._job
+            job = self._last if spare else self._job
             if futures.wait([job], seconds).not_done:
                 return False
-            if job is self._job:
+            if job is (self._last if spare else self._job):
                 return True
 
     def program(self, setup: Setup) -> Program:

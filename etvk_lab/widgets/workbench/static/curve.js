@@ -1,4 +1,4 @@
-// Time and memory against a dim, for the current settings and each pin.
+// Time, memory and traffic against a dim, for the current settings and each pin.
 
 import { button, form, h, hint, menu, note, region } from "./dom.js";
 import { legendKey } from "./canvas.js";
@@ -26,7 +26,7 @@ export function curvePanel(bench) {
   const showForm = region(top, (names) => names.length && sweepForm(bench, names));
   const showCharts = region(body, ({ charts, names }) => {
     if (charts.legend) return drawnCharts(charts);
-    return hint(names.length ? "Sweep draws time and memory against a dim, for these settings and for each pin."
+    return hint(names.length ? "Sweep draws time, memory and traffic against a dim, for these settings and for each pin."
       : "A curve needs a dim or a scalar. In an input's shape, S<=64 declares a dim.");
   });
   bench.watch(["charts", "controls"], (charts, { sliders }) => {

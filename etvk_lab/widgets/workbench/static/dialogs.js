@@ -71,7 +71,15 @@ export async function showShader(bench, { index, kernel }) {
   const figures = h(".wb-statistics.etvk-faint", {}, error,
     Object.entries(numbers ?? {}).map(([name, number]) => h("span", {}, `${name} `, h("b", {}, number.toLocaleString("en")))));
   const actions = { ...(numbers && { Assembly: showAssembly }), "Edit a copy": edit };
-  showCode(bench, `${kernel}, as compiled`, result, false, actions, figures);
+  const showCompiled = (remark) => showCode(bench, `${kernel}, as compiled`, result, false, actions, [figures.cloneNode(true), remark]);
+  const { result: annotated } = await bench.ask("annotated", { index });
+  if (!annotated) return showCompiled(h(".etvk-faint", {}, "Once traffic is counted, this opens with each line's figures."));
+  const [lines, outcome] = [h(".wb-code.wb-annotated.etvk-mono", { tabindex: 0 }), h("span.etvk-faint", { role: "status" })];
+  lines.innerHTML = annotated.html; // Python escapes all the text in it
+  const own = [button("As compiled", () => (close(), showCompiled())), button("Edit a copy", async () => (await edit(outcome)) && close())];
+  const close = openSheet(bench, `${kernel}, with each line's traffic`, "large", [outcome, ...own],
+    figures, h(".etvk-faint", {}, annotated.note), lines);
+  lines.scrollTop = (lines.querySelector("td:first-child:not(:empty)")?.offsetTop ?? 0) - 60;
 }
 
 /** A box for a path, above the files of the folder that it names. */
@@ -118,12 +126,13 @@ export function showOpen(bench) {
     form(submit, h(".wb-inline", {}, path, go), data, message, list));
 }
 
-export function showSave(bench) {
+/** `cure` is a row of the workarounds, which only a .pte can hold. */
+export function showSave(bench, cure = null) {
   const message = h("div");
-  const { path, list } = fileChooser(bench, bench.path, message, (picked) => (path.value = picked));
+  const { path, list } = fileChooser(bench, cure === null ? bench.path : "model.pte", message, (picked) => (path.value = picked));
   async function submit(target, overwrite) {
     fill(message, note("", "Saving…"));
-    const { result } = await bench.ask("save", { path: target, overwrite }, message);
+    const { result } = await bench.ask("save", { path: target, overwrite, cure }, message);
     if (result?.exists) {
       const replace = button("Replace it", () => submit(result.path, true));
       fill(message, note("warning", `${result.path} exists. `, replace));
@@ -139,6 +148,6 @@ export function showSave(bench) {
   const go = button("Save", null, { type: "submit", primary: true });
   const asPte = () => submit(path.value.replace(/(\.etvk|\.pte)?$/, ".pte"), false);
   const exportIt = button("Save as .pte", asPte, { title: "Export it for ExecuTorch, with these options" });
-  const close = openSheet(bench, "Save the graph and its options", "small", [],
-    form(() => submit(path.value, false), h(".wb-inline", {}, path, go, exportIt), message, list));
+  const close = openSheet(bench, cure === null ? "Save the graph and its options" : "Export with this workaround", "small", [],
+    form(cure === null ? () => submit(path.value, false) : asPte, h(".wb-inline", {}, path, cure === null && go, exportIt), message, list));
 }

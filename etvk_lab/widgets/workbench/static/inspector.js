@@ -4,7 +4,7 @@ import { button, fill, form, formRow, h, heading, hint, menu, note, region, segm
 import { showShader } from "./dialogs.js";
 import { argumentFields, declarationFields, dimHint } from "./fields.js";
 
-function identity(bench, { name, kind }) {
+function identity(bench, { name, kind, place }) {
   const message = h("div");
   const box = textBox("Name", name, {
     title: "Rename",
@@ -13,6 +13,7 @@ function identity(bench, { name, kind }) {
   return [
     h(".wb-inline.wb-identity", {}, box, h("span.etvk-faint.wb-name", { title: kind }, kind),
       button("Delete", () => bench.ask("delete", { name }, message))),
+    place && h(".wb-place.etvk-faint", {}, `From ${place}`),
     message,
   ];
 }
@@ -99,6 +100,7 @@ function dispatchList(bench, { dispatches, partners }) {
     dispatches.map((dispatch) => h(".wb-inline", {},
       h("span.wb-kernel", {}, dispatch.kernel),
       h("span.wb-grow.wb-name.etvk-faint", { title: dispatch.note }, dispatch.note),
+      dispatch.traffic && h("span.wb-figure", { title: "Its traffic" }, dispatch.traffic),
       h("span.wb-figure", {}, dispatch.time),
       dispatch.index !== null && button("Shader", () => showShader(bench, dispatch)))),
   ];
@@ -125,12 +127,12 @@ export function inspectorPanel(bench) {
   };
   let shownName;
   bench.watch(["inspector", "values", "controls"], (selected, values, settings) => {
-    const { name, kind, fields, declared, results, notes, dispatches, partners } = selected;
+    const { name, kind, place, fields, declared, results, notes, dispatches, partners } = selected;
     const { stored, ...value } = selected.value ?? {};
     if (name !== shownName) element.parentElement?.scrollTo(0, 0);
     shownName = name;
     parts.hint(name === undefined);
-    parts.identity(name !== undefined && { name, kind });
+    parts.identity(name !== undefined && { name, kind, place });
     parts.readers(value.tensor && value.readers.length && { name: value.name, readers: value.readers });
     parts.notes(notes);
     parts.arguments(fields && { name, fields, values });

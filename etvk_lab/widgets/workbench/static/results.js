@@ -3,6 +3,7 @@
 import { button, h, heading, hint, note, region } from "./dom.js";
 import { legendKey } from "./canvas.js";
 import { showShader } from "./dialogs.js";
+import { workaroundOffer } from "./device.js";
 
 export function share(amount, most) {
   return `width: ${most ? (100 * amount) / most : 0}%`;
@@ -11,7 +12,7 @@ export function share(amount, most) {
 function tile(label, tone, { value, note: remark, change, tooltip } = {}, onclick) {
   return h(`.wb-tile.${tone}`, { title: tooltip, onclick },
     h("span.etvk-label", {}, label), h("b", {}, value ?? "–"), h("span.etvk-faint", {}, remark),
-    h("span.wb-change", { title: tone === "time" && change ? "Against the run before this one" : null }, change));
+    h("span.wb-change", { title: ["time", "traffic"].includes(tone) && change ? "Against the run before this one" : null }, change));
 }
 
 export function headline(bench) {
@@ -21,14 +22,20 @@ export function headline(bench) {
     const section = bench.root.querySelector(`.wb-plot.${plot}`);
     if (section) section.closest(".wb-page").scrollTop = section.offsetTop;
   }
-  const show = region(element, ([{ time, peak, verdict, against = "PyTorch", cpu_note, device }, isChecking]) => [
+  const trafficTile = (traffic) => tile("Traffic", "traffic", traffic, () => bench.ask("colour", { colouring: "traffic" }));
+  const show = region(element, ([{ time, peak, verdict, against = "PyTorch", cpu_note, device }, isChecking, traffic]) => [
+    traffic.leads && trafficTile(traffic),
     tile("GPU time", "time", time, () => reveal("latency")),
     tile("Peak memory", "peak", peak, () => reveal("memory")),
+    !traffic.leads && trafficTile(traffic),
     tile(`Against ${against}`, verdict?.tone ?? "", { ...verdict, ...(isChecking && { value: "Checking…" }), change: cpu_note },
       () => verdict?.node && bench.select(verdict.node)),
     h(".wb-device.etvk-faint", {}, device ? `On ${device}` : " "),
   ]);
-  bench.watch(["results", "status"], (results, { label }) => show([results, results.verdict?.tone === "" && label.startsWith("Checking")]));
+  bench.watch(["results", "status", "traffic"], (results, { label, counting }, traffic) => {
+    const pending = counting !== null ? `counting… ${counting}%` : results.device && !label && "not counted";
+    show([results, results.verdict?.tone === "" && label.startsWith("Checking"), { note: pending, ...traffic }]);
+  });
   return element;
 }
 
@@ -46,14 +53,13 @@ function bars(bench, label, html) {
 
 function plots(bench, results) {
   const link = (name) => button(name, () => bench.select(name), { class: "wb-link" });
-  const { verdict, kinds, slowest } = results;
+  const { kinds, slowest } = results;
   const total = kinds.reduce((sum, kind) => sum + kind.amount, 0);
   const byKind = [
     h(".wb-stacked", {}, kinds.map(({ colour, amount }) => h(".wb-bar", { style: `${share(amount, total)}; background: ${colour}` }))),
     h(".wb-keys.etvk-faint", {}, kinds.map(legendKey)),
   ];
   return [
-    ["bad", "warning"].includes(verdict.tone) && note(verdict.tone, verdict.sentence),
     results.left_out && note("warning", results.left_out),
     ...results.warnings.map((text) => note("warning", text)),
     results.on_cpu.length && note("warning", h("details", {},
@@ -76,5 +82,13 @@ export function resultsPanel(bench) {
     showMessage(!results.device && !status.error && advice);
     showPlots(results);
   });
-  return h(".wb-results", {}, message, body);
+  const remarks = h(".wb-stack.wb-remarks");
+  const showRemarks = region(remarks, ([verdict, fault, uncounted]) => [
+    ["bad", "warning"].includes(verdict?.tone) && note(verdict.tone, verdict.sentence),
+    fault.rows && workaroundOffer(bench, fault),
+    uncounted?.length && note("", h("details", {}, h("summary", {}, "What the traffic leaves out"),
+      h(".wb-reasons", {}, uncounted.map((text) => h("div", {}, text))))),
+  ]);
+  bench.watch(["results", "fault", "traffic"], ({ verdict }, fault, traffic) => showRemarks([verdict, fault, traffic.left_out]));
+  return h(".wb-results", {}, remarks, message, body);
 }

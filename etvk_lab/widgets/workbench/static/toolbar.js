@@ -47,7 +47,8 @@ function progress(bench) {
   bench.watch(["status"], (status) => {
     const state = status.label ? "busy" : status.current ? "current" : status.error ? "failed" : "stale";
     fill(label, status.label ? `${status.label}…` : state === "stale" && status.runnable && "Not measured yet");
-    bar.hidden = cancel.hidden = !status.label;
+    bar.hidden = !status.label;
+    cancel.hidden = !status.label && status.counting === null;
     bar.style.width = `${100 * status.done}%`;
     bar.setAttribute("aria-valuenow", Math.round(100 * status.done));
     bench.root.dataset.state = state;
