@@ -224,7 +224,8 @@ def accesses(
     if not isinstance(lanes, int) or isinstance(lanes, bool) or lanes < 1:
         raise LabError(f"lanes must be a positive int, such as 32; got {lanes!r}.")
     rows: list[_Row] = []
-    dispatches, sources, notes = {}, {}, list[str]()
+    dispatches: dict[int, tuple[str, str, int, float, int, bool]] = {}
+    sources, notes = {}, list[str]()
     renamed = dict(zip((value.name for value in executor.graph.outputs), outputs, strict=False))
 
     def visit(recorder: Recorder) -> None:

@@ -159,7 +159,7 @@ def test_a_sweep_draws_each_pin_and_all_fits_a_narrow_page(open_workbench, jupyt
     bench.press("Curve", "tab")
     bench.type("Sweep up to", "5")
     bench.press("Sweep")
-    bench.expect(bench.root.locator(".wb-charts circle")).to_have_count(2 * 4 * 5)
+    bench.expect(bench.root.locator(".wb-charts circle")).to_have_count(3 * 4 * 5)
     bench.shows(".wb-charts", "Pin 2: Pad S: 4")
     bench.shows(".wb-charts", "Pin 1, S = 5: 10 KiB")
     bench.shows(".wb-charts", "Pin 2, S = 5: 16 KiB")

@@ -228,7 +228,8 @@ class Experiment:
         def work(step: Step) -> None:
             assert fault
             cures = fault.workarounds(step) if fault.cures is None else fault.cures
-            self._deliver(step, 1, lambda state: replace(state, fault=replace(fault, cures=cures)))
+            tried = replace(fault, cures=cures)
+            self._deliver(step, 1, lambda state: replace(state, fault=tried))
 
         if (fault := self.state.current_fault) is None:
             raise LabError("No run on ExecuTorch's runtime has blamed a node with these settings.")
