@@ -329,14 +329,14 @@ def custom_op(
     example: Sequence[Any] | None = None,
     outputs: Sequence[str] | None = None,
     mutates: str | Sequence[str] | None = None,
-    prepack: Prepack | None = None,
-    storages: Storage | Collection[Storage] | None = None,
-    precisions: Precision | Collection[Precision] | None = None,
-    values: tuple[float, float] | None = None,
     template: str | os.PathLike[str] | None = None,
     bind: Mapping[str, Any] | None = None,
     variant: str | None = None,
     packing: Packing | None = None,
+    prepack: Prepack | None = None,
+    storages: Storage | Collection[Storage] | None = None,
+    precisions: Precision | Collection[Precision] | None = None,
+    values: tuple[float, float] | None = None,
 ) -> Callable[[Callable[..., Any]], CustomOp]:
     """Give a PyTorch function a shader. The function is its reference, shape rule and pattern.
 

@@ -59,14 +59,14 @@ class OpFeatures:
     output_storage: frozenset[Storage] = frozenset(STORAGES)
     input_packing: frozenset[Packing] = frozenset(PACKINGS)
     output_packing: frozenset[Packing] = frozenset(PACKINGS)
-    precisions: frozenset[Precision] = frozenset(PRECISIONS)
-    """Without "fp16", its float32 tensors are never halves. Without "fp32", they must be."""
     supports_resize: bool = True
     supports_highdim: bool = False
     supports_prepacking: bool = False
     """The op lays out its own constants, so the compiler converts none of them."""
     check: Callable[..., str | None] | None = None
     """Takes the op's arguments, and gives the reason to refuse them, if any."""
+    precisions: frozenset[Precision] = frozenset(PRECISIONS)
+    """Without "fp16", its float32 tensors are never halves. Without "fp32", they must be."""
 
 
 ANY_TENSOR = OpFeatures(dtypes.ALL, dtypes.ALL, supports_highdim=True)
