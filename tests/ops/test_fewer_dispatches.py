@@ -4,7 +4,6 @@ import pytest
 import torch
 from support import KERNEL_OPS, STORAGES, as_list, assert_close, on_vulkan, run_eagerly
 from torch import nn
-from torch.nn import functional as F
 
 import etvk_lab as lab
 from etvk_lab.compiler import lowering
@@ -106,7 +105,7 @@ class DenseBlock(nn.ModuleList):
         features = []
         for layer in self:
             features.append(layer(torch.cat(features, 1) if features else x))
-        return F.max_pool2d(torch.cat(features, 1), 2)
+        return torch.cat(features, 1).tanh()
 
 
 @pytest.mark.parametrize(
