@@ -128,10 +128,16 @@ def test_the_interface_only_grows():
             if name.removesuffix("()") in removed:
                 continue
             assert name in today
-            items = [item for item in items if item not in removed or item in today[name]]
-            assert [item for item in today[name] if item in items] == items, name
+            # A parameter that was required may gain a default.
+            required = {item for item in items if "=" not in item}
+            today_items = [
+                item.partition("=")[0] if item.partition("=")[0] in required else item
+                for item in today[name]
+            ]
+            items = [item for item in items if item not in removed or item in today_items]
+            assert [item for item in today_items if item in items] == items, name
             if name.endswith("()"):
-                added = [item for item in today[name] if item not in items]
+                added = [item for item in today_items if item not in items]
                 assert all("=" in item or "*" in item for item in added), name
                 positional = [item for item in items if not item.startswith("**")]
-                assert today[name][: len(positional)] == positional, name
+                assert today_items[: len(positional)] == positional, name

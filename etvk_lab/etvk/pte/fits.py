@@ -21,9 +21,9 @@ def fits(
     graph: Model,
     limits: Limits | str | None = None,
     *,
-    adb: bool | str | None = None,
     data: Data = None,
     method: str = "forward",
+    adb: bool | str | None = None,
     **options: Any,
 ) -> pd.DataFrame:
     """A row for each tensor that passes a limit and each node that ET-VK cannot run, with its cure.
