@@ -4,6 +4,7 @@
 
 The wait is a cold one only if XDG_CACHE_HOME names an empty folder, and each network has its own
 process: the lab and the drivers keep compiled shaders there, and networks share some.
+Swin-T needs torchvision.
 """
 
 import argparse
@@ -124,15 +125,10 @@ def densenet():
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 1000))
 
 
-class Swin(nn.Module):
-    def __init__(self):
-        from transformers import SwinConfig, SwinForImageClassification
+def swin():
+    from torchvision.models import swin_t
 
-        super().__init__()
-        self.model = SwinForImageClassification(SwinConfig(num_labels=1000))
-
-    def forward(self, x):
-        return self.model(x).logits
+    return swin_t()
 
 
 IMAGE = (1, 3, 224, 224)
@@ -140,9 +136,9 @@ NETWORKS = {
     "UNet": (unet, (1, 4, 64, 64)),
     "vocoder": (vocoder, (1, 80, 400)),
     "Whisper-base encoder": (WhisperEncoder, (1, 80, 3000)),
-    "Swin-T": (Swin, IMAGE),
     "DenseNet-121": (densenet, IMAGE),
     "depthwise 7x7": (functools.partial(nn.Conv2d, 192, 192, 7, 1, 3, 1, 192), (1, 192, 56, 56)),
+    "Swin-T": (swin, IMAGE),
 }
 
 
