@@ -49,7 +49,15 @@ def assert_right(graph, storage):
 
 @pytest.mark.parametrize("index", range(len(CASES)), ids=[op.name for op, _ in CASES])
 def test_every_case(index):
-    (op, case), storage = CASES[index], STORAGES[index % 2]
+    assert_case_is_right(*CASES[index], STORAGES[index % 2])
+
+
+@pytest.mark.parametrize("op", OP_FAMILIES.values(), ids=lambda op: op.name)
+def test_a_case_of_every_lowering(op):
+    assert_case_is_right(op, op.cases[0], STORAGES[len(op.name) % 2])
+
+
+def assert_case_is_right(op, case, storage):
     if not assert_right(example_graph(op, case), storage):
         try:
             graph = example_graph(op, narrowed(case))

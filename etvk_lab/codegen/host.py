@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import sympy
 import torch
@@ -59,7 +60,7 @@ def can_gather(view: View) -> bool:
 
 def _offsets(view: View) -> torch.Tensor:
     grids = torch.meshgrid(*map(torch.arange, view.shape), indexing="ij")
-    index = {f"i{axis}": grid for axis, grid in enumerate(grids)}
+    index: dict[str, Any] = {f"i{axis}": grid for axis, grid in enumerate(grids)}
     return sizes.evaluate(view.address[0], index)
 
 

@@ -33,18 +33,27 @@ def missing(driver):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{driver} is not installed")
 
 
-def test_every_case_and_a_block_on_swiftshader(request):
+def on_swiftshader(request, tests):
     if not SWIFTSHADER.exists():
         missing("SwiftShader, from Debian's chromium-common,")
+    run(request, tests, "SwiftShader", 4, VK_DRIVER_FILES=str(SWIFTSHADER))
+
+
+@pytest.mark.large
+def test_every_case_on_swiftshader(request):
+    on_swiftshader(request, [f"{CHILD}every_case"])
+
+
+def test_every_lowering_and_a_block_on_swiftshader(request):
     tests = [
-        f"{CHILD}every_case",
+        f"{CHILD}a_case_of_every_lowering",
         f"{CHILD}a_block_prefills_and_decodes",
         f"{SMALL_DEVICES}rows_are_reduced_at_any_subgroup_size",
         f"{SMALL_DEVICES}a_block_is_right_at_any_subgroup_size",
         "tests/measure/test_accesses.py::test_a_texture_moves_whole_texels",
         "tests/measure/test_accesses.py::test_a_column_of_a_tile_conflicts_unless_it_is_padded",
     ]
-    run(request, tests, "SwiftShader", 4, VK_DRIVER_FILES=str(SWIFTSHADER))
+    on_swiftshader(request, tests)
 
 
 def on_lavapipe(request, tests, bits):
