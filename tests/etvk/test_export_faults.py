@@ -13,6 +13,7 @@ from support import ROOT, as_list, assert_close
 
 import etvk_lab as lab
 from etvk_lab.etvk.pte import forms
+from etvk_lab.etvk.runtime.runners import Runner
 from etvk_lab.importers.pte import mapping
 from etvk_lab.measure.end_to_end import calls_in_pytorch
 
@@ -281,6 +282,26 @@ def test_nonzero_gives_its_rows_on_executorchs_own_kernel(tmp_path):
     with lab.native(graph, runner.path, on_cpu=["nonzero"]) as program:
         assert_close(program(x), x.nonzero())
     runner.close()
+
+
+def test_an_empty_output_has_the_length_that_the_runner_prints(tmp_path, monkeypatch, capsys):
+    runner, run = StandInRunner(tmp_path / "runner"), Runner.run
+    # The stand-in prints in this process.
+    monkeypatch.setattr(Runner, "run", lambda *given: run(*given) + capsys.readouterr().out)
+    graph = lab.trace(lambda x: x.nonzero(), (torch.tensor(2.0),))
+    with lab.native(graph, runner.path, on_cpu=["nonzero"]) as program:
+        assert [program(torch.tensor(x)).shape for x in (2.0, 0.0)] == [(1, 0), (0, 0)]
+    runner.close()
+
+
+def test_a_batch_norm_does_not_end_its_delegate(path):
+    norm, x = torch.nn.BatchNorm2d(3), torch.randn(1, 3, 5, 7)
+    norm(3 * x + 1)
+    net = torch.nn.Sequential(norm, torch.nn.Tanh()).eval().requires_grad_(False)
+    graph = reopened(lab.trace(net, (x,)), path)
+    assert len(set(graph.delegates.values())) == 1
+    assert not on_cpu(graph)
+    assert_gives(graph, net, (x,))
 
 
 def test_a_rounding_to_int8_is_not_erased(path):

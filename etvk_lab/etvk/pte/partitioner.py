@@ -73,7 +73,9 @@ class Partitioner:
                 return named
             if node in wide or (_has_dtype(node, torch.float64) and not _is_quantized(node)):
                 return _WIDE
-            gap = None if _is_quantized(node) else gap_at(_site(node, constants))
+            # A getitem is no call. Refused, it would follow its source, and end the delegate there.
+            is_call = op_name(node) != "getitem" and not _is_quantized(node)
+            gap = gap_at(_site(node, constants)) if is_call else None
             return gap and gap.reason
 
         def supported(theirs: Any, submodules: object, node: Node) -> bool:

@@ -77,9 +77,11 @@ class Runner:
         """The errors that a process logged elsewhere than in its output."""
         return ""
 
-    def run(self, arguments: Sequence[str]) -> None:
+    def run(self, arguments: Sequence[str]) -> str:
+        """The end of what it printed."""
         with contextlib.closing(self.start(arguments)) as process:
             process.wait()
+            return process.output()
 
     @functools.cached_property
     def has_server_mode(self) -> bool:

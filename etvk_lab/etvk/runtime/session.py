@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import secrets
 import struct
 import time
@@ -26,6 +27,7 @@ Shapes = dict[int, tuple[int, ...]]
 Stop = tuple[int, int] | None
 _MAX_COPIES = 4
 _POLL_SECONDS = 0.005
+_PRINTED_SHAPE = re.compile(r"OutputX (\d+): tensor\(sizes=(\[[\d, ]*\])")
 
 
 class Session:
@@ -45,9 +47,9 @@ class Session:
         """One call, in a process of its own, and so from the first state."""
         outputs = list(self._outputs())
         self.runner.remove(*outputs)
-        self.runner.run(self._arguments(call))
+        printed = self.runner.run(self._arguments(call))
         self.runner.fetch(outputs)
-        return self._results(call)
+        return self._results(call, printed)
 
     def step(self, call: Call) -> dict[Value, torch.Tensor]:
         """The next call of a process that lives on, and so keeps the state."""
@@ -222,11 +224,19 @@ class Session:
             time.sleep(_POLL_SECONDS if -1 not in shape else 100 * _POLL_SECONDS)
         raise server.failure()
 
-    def _results(self, call: Call) -> dict[Value, torch.Tensor]:
-        return {
-            value: self._read(name, _known_shape(value, call), value.dtype, _order(stored))
-            for name, (value, stored) in self._outputs().items()
+    def _results(self, call: Call, printed: str = "") -> dict[Value, torch.Tensor]:
+        """A file's size does not tell the n of an [n, 0] or an [n, m], but the runner prints it."""
+        shapes = {
+            f"{self._prefix}-output-{place}.bin": tuple(json.loads(lengths))
+            for place, lengths in _PRINTED_SHAPE.findall(printed)
         }
+        results = {}
+        for name, (value, stored) in self._outputs().items():
+            shape = _known_shape(value, call)
+            if -1 in shape and (0 in shape or shape.count(-1) > 1):
+                shape = shapes.get(name, shape)
+            results[value] = self._read(name, shape, value.dtype, _order(stored))
+        return results
 
     def _read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, order: Sequence[int]

@@ -66,6 +66,8 @@ def main(words: Sequence[str], lines: Iterable[str], folder: Path = Path()) -> N
                 ordered = output.permute(list(plan.values[plan.outputs[index]].val.dim_order))
                 raw = ordered.contiguous().flatten().view(torch.uint8).numpy()
                 (folder / f"{flags.output_file}-{index}.bin").write_bytes(raw.tobytes())
+                if not output.numel():
+                    print(f"OutputX {index}: tensor(sizes={list(output.shape)}, [])")
     if flags.etdump_path:
         dump = folder / flags.etdump_path
         program.write_etdump_result_to_file(str(dump), str(dump.with_suffix(".debug")))
