@@ -5,7 +5,7 @@
 #define OWN_ROW (GROUP.x * (THREADS / CLUSTER_SIZE) + CLUSTER_ID)
 #define OWN_BEGIN (PARTITIONS == 1 ? 0 : GROUP.y * PARTITION_LENGTH)
 // A cluster past the last row has nothing to read, but must still reach the barriers.
-#define OWN_END (OWN_ROW < ROWS ? min(OWN_BEGIN + PARTITION_LENGTH, LENGTH) : 0)
+#define OWN_END min(OWN_BEGIN + PARTITION_LENGTH, OWN_ROW < ROWS ? LENGTH : 0)
 
 struct Moments { float count, mean, squares; };  // the last sums the squared distances from the mean
 
