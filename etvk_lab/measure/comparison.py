@@ -18,8 +18,8 @@ HALF_TINY = torch.finfo(torch.float16).tiny
 # Rounding errors that add up follow a bell curve, so among millions a few are far above the mean.
 _TAIL = 4
 _MAX_SAMPLES = 1 << 14
-# What counts as a mask: values from this size up, which stand this many times above the others.
-_LEAST_MASK, _MASK_GAP = 1000, 30
+# What counts as a mask: values from one of these sizes up, this many times above the others.
+_LEAST_MASKS, _MASK_GAP = (1e3, 1e5, 1e8), 30
 # Near zero, GLSL's and PyTorch's own functions err by a few units in the last place of 1.
 _FUNCTION_ERROR = 1e-6
 _HALF_STEP = 5e-7  # a few times the spacing of the smallest halves
@@ -67,10 +67,15 @@ def largest_magnitude(tensor: torch.Tensor) -> float:
 def unmasked(tensor: torch.Tensor) -> torch.Tensor:
     """Where it is finite, and not a mask such as -1e9, which says nothing of the others' size."""
     size = tensor.abs()
-    finite, small = size.isfinite(), size < _LEAST_MASK
-    large = size[finite & ~small]
-    others = size[small & (size > 0)] if len(large) else large
-    return small if len(others) and large.min() > _MASK_GAP * others.median() else finite
+    finite = size.isfinite()
+    for least in _LEAST_MASKS:
+        small = size < least
+        if not len(large := size[finite & ~small]):
+            break
+        others = size[small & (size > 0)].median().nan_to_num()  # beside zeros alone, it is 0
+        if small.any() and large.min() > _MASK_GAP * others:
+            return small
+    return finite
 
 
 def as_half(tensor: torch.Tensor) -> torch.Tensor:

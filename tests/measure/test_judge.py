@@ -87,6 +87,16 @@ def test_plain_rounding_is_never_reported(spread, half):
             assert not judge(rounded.half().float() if half else rounded, x, half, tolerance).fault
 
 
+@pytest.mark.parametrize(("scale", "mask"), [(0, -1e4), (0, -1e9), (500, -1e9), (1e5, -1e12)])
+def test_a_mask_hides_no_fault_among_zeros_or_large_values(scale, mask):
+    above = torch.ones(32, 32).triu(1).bool()
+    x = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)) * scale
+    right, wrong = x.masked_fill(above, mask), (7 - x).masked_fill(above, mask)
+    for half, tolerance in itertools.product([False, True], [None, END_TO_END[torch.float16]]):
+        assert judge(wrong, right, half, tolerance).fault
+        assert not judge(right * (1 + 3e-7), right, half, tolerance).fault
+
+
 @pytest.mark.parametrize("precision", [None, "fp16"])
 @pytest.mark.parametrize("spread", SPREADS)
 def test_a_kernel_is_judged_the_same_way(spread, precision):
