@@ -1,8 +1,10 @@
 """Whatever a call changes becomes state, or is refused by name. The user's objects stay theirs."""
 
+import array
 import collections
 import dataclasses
 import itertools
+import logging
 import queue
 import random
 import sys
@@ -13,6 +15,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from support import assert_close, on_vulkan
@@ -181,6 +184,8 @@ FIRST = "if self.item is None: self.item = "
             "self.item.move_to_end(key := next(iter(self.item))); return x * (key > 7)",
         ),
         (np.zeros(1 << 14), "self.item[0] += 1; return x * bool(self.item[0] > 9)"),
+        (array.array("i", [0]), "self.item[0] += 1; return x * (self.item[0] > 9)"),
+        (pd.Series([0]), "self.item[0] += 1; return x * bool(self.item[0] > 9)"),
         (itertools.count(), "return x * (next(self.item) > 9)"),
         ((itertools.count().__next__,), "return x * (self.item[0]() > 9)"),
         (queue.Queue(), "self.item.put(1); return x * (self.item.qsize() > 9)"),
@@ -220,6 +225,46 @@ def test_what_is_only_held_or_filled_does_no_harm():
     model.unused = [random.Random(), iter("ab"), torch.Generator()]
     assert on_vulkan(lab.trace(model, torch.ones(3))).check().ok
     assert model.item.empty() and type(model.unused[0]) is random.Random
+
+
+@pytest.mark.parametrize(
+    ("item", "read"),
+    [
+        (pd.DataFrame({"gain": [1.0, 2.0]}), "float(self.item['gain'].iloc[1])"),
+        (array.array("f", [1, 2]), "self.item[1]"),
+        (np.array([2, "two"], dtype=object), "self.item[0]"),
+        ({"gain": 2}.get, "self.item('gain')"),
+    ],
+)
+def test_an_opaque_object_may_be_read(item, read):
+    model = holding(item, f"return x * {read}")
+    program = on_vulkan(lab.trace(model, torch.ones(2)))
+    assert program(torch.ones(2)).tolist() == [2, 2] and program.check().ok
+    assert model.item is item
+
+
+def test_an_opaque_object_may_not_change_under_another_name():
+    model = holding({"calls": 0}, "self.item['calls'] += 1; return x * (self.get('calls') > 9)")
+    model.get = model.item.get
+    with pytest.raises(lab.LabError, match="'get'"):
+        lab.trace(model, torch.ones(2))
+    assert model.item == {"calls": 0}
+
+
+@pytest.mark.parametrize("reach", ["settings = self.item", "import traced_settings as settings"])
+def test_a_counter_in_a_python_module_is_refused(reach, monkeypatch):
+    settings = types.ModuleType("traced_settings")
+    settings.calls = 0
+    monkeypatch.setitem(sys.modules, settings.__name__, settings)
+    source = f"{reach}; settings.calls += 1; return x * (settings.calls > 9)"
+    with pytest.raises(lab.LabError, match=r"\.calls'"):
+        lab.trace(holding(settings if "self" in reach else None, source), torch.ones(2))
+    assert settings.calls == 0
+
+
+def test_a_counter_may_be_logged():
+    source = "self.count += 1; self.item.warning('%d, %.1f', self.count, self.count); return x * 2"
+    assert not lab.trace(holding(logging.getLogger("model"), source), torch.ones(2)).states
 
 
 def test_a_table_that_grows_with_the_length_is_no_state():

@@ -153,7 +153,7 @@ def _holders(name: str, item: Any) -> Iterator[Holder]:
             names = _global_names(code)
             yield Holder("", item.__globals__, names)
             for each in names:  # as in `settings.count += 1`
-                module = item.__globals__.get(each)
+                module = item.__globals__.get(each, sys.modules.get(each))  # it may import it
                 if inspect.ismodule(module) and _is_users(module.__name__):
                     yield Holder(each, vars(module), names)
             yield Holder(name or item.__name__, item, ["__defaults__", "__kwdefaults__"])
@@ -161,6 +161,8 @@ def _holders(name: str, item: Any) -> Iterator[Holder]:
     elif isinstance(item, type):
         if _is_users(item.__module__):
             yield Holder(item.__name__, item)
+    elif inspect.ismodule(item) and _is_users(item.__name__):
+        yield Holder(name, vars(item), [k for k, x in vars(item).items() if isinstance(x, PLAIN)])
     elif isinstance(item, _OPEN) or not is_closed(type(item).__module__):
         if isinstance(attributes := getattr(item, "__dict__", None), dict):
             yield Holder(name, attributes)

@@ -43,9 +43,13 @@ _GENERATORS: dict[str, Any] = {
 
 @contextlib.contextmanager
 def rehearsed(model: Model, roots: Mapping[str, Any], inputs: Sequence[Any]) -> Iterator[Rehearsal]:
-    """Stand-ins take the place of all that could not be put back, so no call ever touches that."""
+    """Stand-ins take the place of all that could not be put back, so no call ever touches that.
+
+    Where a call needs more, as to read a table, it gets a copy, and must leave that as it was.
+    """
     original, reads = Structure(roots), list[str]()
     hidden = [(at, x) for at, x in original.places() if is_opaque(x, arrays=True)]
+    watched: list[tuple[str, Any, bytes]] = []
     with contextlib.ExitStack() as stack:
         stack.callback(original.restore)
         stack.enter_context(moved_to_cpu(x for _, x in original.places(torch.Tensor)))
@@ -54,19 +58,36 @@ def rehearsed(model: Model, roots: Mapping[str, Any], inputs: Sequence[Any]) -> 
         while True:
             stack.callback((start := Snapshot(roots)).restore)
             rehearsal = Rehearsal(model, roots, start, inputs)
+            changed = (name for name, x, before in watched if _pickled(name, x) != before)
+            for name in (*rehearsal.drawn, *changed):
+                raise _unfollowed(name)
             used = [(at, x) for at, x in hidden if f"<{at.name}>" in f"{reads}{rehearsal.failure}"]
-            if names := [*rehearsal.drawn, *(at.name for at, x in used if is_opaque(x))]:
-                raise LabError(
-                    f"The graph would not give the model's results: a call uses {names[0]!r}, "
-                    f"whose state tracing cannot follow. {_ADVICE}"
-                )
             if not used:
                 break
             start.restore()
-            for place, array in used:  # it is worth a copy after all
-                place.put(array)
+            for place, item in used:
+                if is_opaque(item):  # or else it is an array, which the next snapshot copies
+                    # The original is watched too, as another name may lead into it.
+                    watched.append((place.name, item, pickled := _pickled(place.name, item)))
+                    item = pickle.loads(pickled)
+                    watched.append((place.name, item, _pickled(place.name, item)))
+                place.put(item)
             hidden = [(at, x) for at, x in hidden if all(at is not other for other, _ in used)]
         yield rehearsal
+
+
+def _pickled(name: str, item: Any) -> bytes:
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        if not isinstance(item, Iterator):
+            return pickle.dumps(item)
+    raise _unfollowed(name)
+
+
+def _unfollowed(name: str) -> LabError:
+    return LabError(
+        f"The graph would not give the model's results: a call uses {name!r}, "
+        f"whose state tracing cannot follow. {_ADVICE}"
+    )
 
 
 class Rehearsal:

@@ -88,6 +88,9 @@ class StandIn:
     put = put_nowait = write = flush = _allow
     __getattr__ = __setattr__ = _refuse
 
+    def __index__(self) -> int:  # `int` and `float` ask too, as for a log's "%d"
+        return 0 if sys._getframe(1).f_globals.get("__name__") == "logging" else self._refuse()
+
     def __format__(self, form: str) -> str:
         return type(self).__name__
 
@@ -97,7 +100,7 @@ class StandIn:
 
 
 for _method in (
-    *("bool", "int", "float", "index", "hash", "array", "call", "len", "iter", "next", "contains"),
+    *("bool", "hash", "array", "call", "len", "iter", "next", "contains"),
     *("getitem", "setitem", "eq", "ne"),  # Python itself refuses the other operators
 ):
     setattr(StandIn, f"__{_method}__", StandIn._refuse)
