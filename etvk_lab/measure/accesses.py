@@ -229,7 +229,7 @@ def accesses(
     renamed = dict(zip((value.name for value in executor.graph.outputs), outputs, strict=False))
 
     def visit(recorder: Recorder) -> None:
-        step(len(dispatches) / len(executor.specialization(executor.dims).dispatches))
+        step(len(dispatches) / len(recorder.specialization.dispatches))
         dispatch, sites = recorder.dispatch, recorder.shader.sites
         said = [f"some accesses to {name} are not counted." for name in unwatched(recorder)]
         own: list[_Row] = []

@@ -59,7 +59,7 @@ class Recorder:
     def __init__(
         self, specialization: Specialization, dispatch: Dispatch, call: Call, log: Buffer
     ) -> None:
-        self.dispatch, self._specialization, self._call, self._log = (
+        self.dispatch, self.specialization, self._call, self._log = (
             dispatch,
             specialization,
             call,
@@ -99,11 +99,11 @@ class Recorder:
 
     def _copy_kept(self, commands: Commands, restore: bool) -> None:
         for tensor in self._kept:
-            parts = self._specialization.parts(tensor)
+            parts = self.specialization.parts(tensor)
             self._saved.record(commands, tensor, parts, self._call.dims, upload=restore)
 
     def _run(self, sample: _Sample, watched: Sequence[bool]) -> _Outcome:
-        specialization, shader = self._specialization, self.dispatch.shader
+        specialization, shader = self.specialization, self.dispatch.shader
         header = self._header.bytes.view(np.uint32)
         fields = *sample, self._trusted_barriers, self.max_turns, 0, 0, 0, _ALL
         header[: len(fields)], header[_FIELDS : _FIELDS + len(watched)] = fields, watched
@@ -126,7 +126,7 @@ class Recorder:
 
     def _read(self, sample: _Sample, room: int) -> np.ndarray:
         """A row of words for each event. A thread's events come in the order in which it ran."""
-        device = self._specialization.device
+        device = self.specialization.device
         host, commands = HostBuffer(device, 4 * _EVENT_WORDS * room), Commands(device)
         commands.copy(self._log, _HEADER_BYTES, host, 0, host.size)
         commands.finish().run()

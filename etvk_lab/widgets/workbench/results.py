@@ -80,11 +80,12 @@ def _leaders(run: Run) -> dict[str, str]:
 
 
 def _labels(run: Run, leaders: Iterable[str]) -> dict[str, str]:
-    """A traced node goes by its module, and by its name too if others share the module."""
+    """A traced node goes by its module, and by its name too if that is shared or a number."""
     modules = {node.name: node.module for node in run.graph.nodes}
     modules = {name: modules[name] for name in leaders if modules.get(name)}
-    uses = Counter(modules.values())
-    return {name: path if uses[path] == 1 else f"{path}: {name}" for name, path in modules.items()}
+    clear = {path for path, n in Counter(modules.values()).items() if n == 1}
+    clear -= {path for path in clear if path.rpartition(".")[2].isdigit()}
+    return {name: path if path in clear else f"{path}: {name}" for name, path in modules.items()}
 
 
 def _with_places(run: Run, bars: Iterable[Bar]) -> list[Bar]:

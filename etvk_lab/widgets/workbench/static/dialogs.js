@@ -76,7 +76,8 @@ export async function showShader(bench, { index, kernel }) {
   if (!annotated) return showCompiled(h(".etvk-faint", {}, "Once traffic is counted, this opens with each line's figures."));
   const [lines, outcome] = [h(".wb-code.wb-annotated.etvk-mono", { tabindex: 0 }), h("span.etvk-faint", { role: "status" })];
   lines.innerHTML = annotated.html; // Python escapes all the text in it
-  const own = [button("As compiled", () => (close(), showCompiled())), button("Edit a copy", async () => (await edit(outcome)) && close())];
+  const own = Object.entries(actions).map(([label, act]) => button(label, async () => (await act(outcome)) && close()));
+  own.unshift(button("As compiled", () => (close(), showCompiled())));
   const close = openSheet(bench, `${kernel}, with each line's traffic`, "large", [outcome, ...own],
     figures, h(".etvk-faint", {}, annotated.note), lines);
   lines.scrollTop = (lines.querySelector("td:first-child:not(:empty)")?.offsetTop ?? 0) - 60;
