@@ -13,7 +13,7 @@ from ..base.options import Layout
 from ..base.sizes import Size
 from ..codegen import mirrors
 from ..codegen.builder import Builder, has_aligned_rows
-from ..codegen.views import Tensor, View, lanes
+from ..codegen.views import Tensor, View, lanes, lies_in_runs
 
 _DRIVER_SHARED_BYTES = 8192  # what a driver keeps for itself, in a shader with workgroup matrices
 
@@ -30,6 +30,13 @@ def is_gathered(view: View) -> bool:
     """Whether its rows, along axis 1, overlap or are not evenly spaced, as an image's patches."""
     strided = view.strided
     return not strided or not (view.shape[1] == 1 or sizes.decided(strided[1][1] >= view.shape[-1]))
+
+
+def is_gathered_in_words(build: Builder, view: View) -> bool:
+    """Whether it is gathered, eight elements at a time. A texture is judged by its mirror."""
+    if view.format.is_texture:
+        view = view.moved_to(_new_mirror(build, view.tensor, 8))
+    return is_gathered(view) and lies_in_runs(view.format, view.shape, view.address, 8)
 
 
 def as_matrices(build: Builder, view: View) -> View:

@@ -22,7 +22,7 @@ from .aligned_operands import (
     as_matrices,
     fits_matrices,
     from_mirror,
-    is_gathered,
+    is_gathered_in_words,
     matrix_output,
 )
 from .epilogues import NO_EPILOGUE, Epilogue
@@ -257,8 +257,7 @@ def _suits_workgroup_matrices(build: Builder, out: View, x: View, w: Weights) ->
         return False
     # A gathered operand, such as a convolution's patches, would have to be written out whole.
     # Subgroup matrices read it where it lies, which pays if they can take 16 bytes at a time.
-    in_words = lies_in_runs(x.format, x.shape, x.address, 8)
-    if is_gathered(x) and in_words and subgroup_matrix_tiles(build.device):
+    if subgroup_matrix_tiles(build.device) and is_gathered_in_words(build, x):
         return False
     if any(not view.strided and sizes.largest(view.numel) > 2**26 for view in (x, w.values)):
         return False
