@@ -85,7 +85,9 @@ def record(puzzle: Puzzle, executor: Executor, inputs: Inputs) -> Recording:
         if recorder.dispatch.kernel != puzzle.function.__name__:
             return
         recorder.max_turns = _MAX_TURNS
-        recording.hazards += [f"{each.message.rstrip('.')}." for each in hazards(recorder)]
+        for each in hazards(recorder):
+            advice = " Does every loop end?" * (each.kind == "not checked")
+            recording.hazards.append(f"{each.message.rstrip('.')}.{advice}")
         recorder.may_run = False
         with contextlib.suppress(Unrecordable):  # it is then too long to draw
             log = recorder.record(is_kept, _MAX_EVENTS).events
