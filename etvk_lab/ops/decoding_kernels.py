@@ -73,8 +73,10 @@ def _arrivals(build: Builder, batches: int, heads: int) -> View:
     )
 
 
-def _rounding(cache: View) -> str:
-    """The GLSL function that gives a float as this cache would hold it, if that differs."""
+def _rounding(cache: View, row: View | None) -> str:
+    """The GLSL function that gives a new row as this cache would hold it, if that is narrower."""
+    if row is None or (row.dtype, row.format.stored) == (cache.dtype, cache.format.stored):
+        return ""
     return ROUNDING.get(cache.dtype) or ROUNDING.get(cache.format.stored, "")
 
 
@@ -103,7 +105,10 @@ def decode(build: Builder, out: View, attention: Attention, new: NewRow | None =
         CLUSTER_SIZE=cluster_size,
         TILE_ROWS=rows,
         halves=attention.k.format.stored == attention.v.format.stored == torch.float16,
-        roundings=(_rounding(attention.k), _rounding(attention.v)),
+        roundings=(
+            _rounding(attention.k, new.reads.get("k")),
+            _rounding(attention.v, new.reads.get("v")),
+        ),
         **partitioning,
         **new.constants,
     )
