@@ -49,6 +49,8 @@ def lengths_that_run(graph, model, lengths=range(1, 10)):
         (lambda x: x[1:].squeeze().softmax(0), AUTO, {2}),
         (lambda x: x * 2 if (x.shape[0] == 3) | (x.shape[0] > 5) else x, AUTO, {1, 2, 4, 5}),
         (lambda x: x * 2 if x.shape[0] / 2.5 > 1.9 else x, AUTO, {1, 2, 3, 4}),
+        (lambda x: x * 2 if x.shape[0] ** 0.5 > 2 else x, AUTO, {1, 2, 3, 4}),
+        (lambda x: x[: int(x.shape[0] ** 0.5)] if x.shape[0] ** 0.5 < 3 else x, AUTO, {1, 2, 3, 9}),
         (lambda x: x if x.shape[0] == 1 else x.cumsum(0), S, set()),
         (lambda x: x.squeeze().sum(), S, set()),
     ],

@@ -17,6 +17,7 @@ from unittest import mock
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.utils._sympy.functions import FloatPow, OpaqueUnaryFn_sqrt
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ...base import sizes
@@ -96,6 +97,8 @@ def conditions_for(guard: Any, ours: Mapping[Any, Size], hints: Mapping[Any, int
         if isinstance(guard, sympy.Or):
             choices = [conditions_for(part, ours, hints) for part in guard.args]
             return [sympy.Ne(sum(sizes.product(map(as_integer, each)) for each in choices), 0)]
+    # PyTorch can bound a square root, but not the power that `S ** 0.5` gives.
+    guard = guard.replace(FloatPow(base := sympy.Wild("base"), 0.5), OpaqueUnaryFn_sqrt(base))
     # Sizes cannot express floats. Widen the example to ranges in which the guard is sure to hold.
     box = {symbol: ValueRanges(hints[symbol], hints[symbol]) for symbol in guard.free_symbols}
 
