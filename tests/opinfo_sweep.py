@@ -113,8 +113,8 @@ def cases(op, seed, count=1):
 def compare(found, expected, values):
     assert len(found) == len(expected), f"{len(found)} results, not {len(expected)}"
     for one, other in zip(found, expected, strict=True):
-        if not isinstance(other, torch.Tensor):
-            assert_close(torch.as_tensor(one), torch.as_tensor(other))
+        if not isinstance(other, torch.Tensor):  # a Python number has a kind, and no width
+            assert_close(torch.tensor(torch.as_tensor(one).tolist()), torch.as_tensor(other))
         elif not values:
             assert (one.shape, one.dtype) == (other.shape, other.dtype)
         elif other.is_complex():
