@@ -136,3 +136,9 @@ def test_tuning_says_when_its_winner_is_a_tie(time, spread, tie):
     tuning = Tuning("op", "a device", "x [4]", {"TILE": 8}, table)
     assert tuning.tied == ([{"TILE": 4}] if tie else [])
     assert ("a tie" in repr(tuning)) == tie and ("fastest" in tuning.headline) != tie
+
+
+def test_keywords_that_do_not_parse_are_reported_in_words(shell):
+    with pytest.raises(lab.LabError, match=r"keywords after triple: [^<>]+\.$") as caught:
+        shell.run_cell_magic("glsl", "triple threads=lambda x: (x.rows", TRIPLE)
+    assert "SyntaxError" not in str(caught.value)
