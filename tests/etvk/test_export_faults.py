@@ -304,6 +304,30 @@ def test_a_batch_norm_does_not_end_its_delegate(path):
     assert_gives(graph, net, (x,))
 
 
+def test_a_product_with_a_transposed_input_stays_on_vulkan(path):
+    def function(x, y, bias):
+        return x[0] @ y.T, F.linear(x, y, bias)
+
+    inputs = torch.randn(2, 3, 7), torch.randn(5, 7), torch.randn(5)
+    assert_gives(reopened(lab.trace(function, inputs), path, fallback="error"), function, inputs)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"), [(lambda x: x.roll(7, 0), (5,)), (lambda x: F.hardsigmoid(x), ())]
+)
+def test_a_delegate_may_read_only_constants(path, function, shape):
+    x = torch.randn(shape)
+    assert_gives(reopened(lab.trace(function, (x,)), path), function, (x,))
+
+
+def test_shifts_have_cpu_kernels(path):
+    def function(x, n):
+        return x.bitwise_left_shift(n).float()
+
+    inputs = torch.tensor([3, -40], dtype=torch.int32), torch.tensor([1, 2], dtype=torch.int32)
+    assert_gives(reopened(lab.trace(function, inputs), path), function, inputs)
+
+
 def test_a_rounding_to_int8_is_not_erased(path):
     graph = lab.Graph()
     x, how = graph.input("x", (3, 5)), (0.25, 0, -128, 127, torch.int8)

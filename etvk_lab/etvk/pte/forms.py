@@ -65,6 +65,10 @@ def form_of(node: Node, plain: bool, verbatim: bool) -> Callable[..., Any] | Non
     name, given = node.op.short_name, node.arguments
     if name == "hardswish" and plain:
         return lambda x: x * (x + 3).clamp(0, 6) / 6
+    if plain and is_product_of_activations(node):
+        if name == "linear":
+            return lambda x, weight, bias: _batched_product(x, weight.mT, bias)
+        return _batched_product
     if verbatim or not node.inputs or not node.outputs:
         return None
     if not node.op.name.startswith(("aten.", "dim_order_ops.")):
@@ -126,6 +130,19 @@ def _softmax(x: Tensor, dim: int, logarithm: bool) -> Tensor:
     shifted = x - x.amax(dim, keepdim=True)
     total = shifted.exp().sum(dim, keepdim=True)
     return shifted - total.log() if logarithm else shifted.exp() / total
+
+
+def is_product_of_activations(node: Node) -> bool:
+    """The delegate turns `x @ y.T` into a `linear`, whose weight must be a constant."""
+    if node.op.name not in ("aten.linear.default", "aten.matmul.default", "aten.mm.default"):
+        return False
+    x, weight = list(node.arguments.values())[:2]
+    return weight.kind != "constant" and len(weight.shape) == 2 and x.dtype == weight.dtype
+
+
+def _batched_product(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    out = torch.bmm(x.reshape(1, -1, x.shape[-1]), matrix[None]).reshape(*x.shape[:-1], -1)
+    return out if bias is None else out + bias
 
 
 def _on_one_element(node: Node, values: tuple[Any, ...]) -> Any:

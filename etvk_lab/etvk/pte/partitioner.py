@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -108,6 +109,7 @@ class Partitioner:
                     node.meta.pop("delegation_tag", None)
                 result = self._partition(edge)
         _drop_partitions_without_tensors(edge, result.partition_tags)
+        _give_partitions_a_fake_input(edge)
         if not self._aliases:
             _keep_state_on_cpu(edge)
         calls = [node for node in edge.graph.nodes if node.op == "call_function"]
@@ -145,7 +147,7 @@ def _edge_ops(option: str, given: Any) -> list[Any] | None:
 def _cpu_kernels() -> set[str]:
     kernels = importlib.resources.files("executorch") / "kernels"
     listed = (kernels / "portable" / "functions.yaml").read_text()
-    names = re.findall(r"^- op: ([\w.]+)", listed, re.MULTILINE)
+    names = re.findall(r"^- (?:op|func): ([\w.]+)", listed, re.MULTILINE)
     built_in = ("_local_scalar_dense", "sym_size.int", "sym_numel")
     return {spelling for name in (*names, *built_in) for spelling in (name, name.split(".")[0])}
 
@@ -278,6 +280,23 @@ def _drop_partitions_without_tensors(edge: ExportedProgram, tags: Any) -> None:
     for node in tagged:
         if node.meta["delegation_tag"] not in useful:
             tags.pop(node.meta.pop("delegation_tag"), None)
+
+
+def _give_partitions_a_fake_input(edge: ExportedProgram) -> None:
+    """ExecuTorch's passes fail on a delegate whose inputs are all scalars of known value."""
+    inputs: dict[str, list[Any]] = {}
+    for node in edge.graph.nodes:
+        if tag := node.meta.get("delegation_tag"):
+            inputs.setdefault(tag, []).extend(
+                each.meta.get("val")
+                for each in node.all_input_nodes
+                if each.op == "placeholder" or each.meta.get("delegation_tag") != tag
+            )
+    for values in inputs.values():
+        tensors = [value for value in values if isinstance(value, FakeTensor)]
+        if all(tensor.constant is not None for tensor in tensors):
+            for tensor in tensors:
+                tensor.constant = None
 
 
 def _keep_state_on_cpu(edge: ExportedProgram) -> None:

@@ -93,7 +93,8 @@ def _is_named(node: Node, names: Sequence[str]) -> bool:
 def has_plain_form(node: Node) -> bool:
     """Whether it can be written in other ops than at first."""
     is_own = node.op.name.partition(".")[0] in (*OP_LIBRARIES, "torchao", "quantized_decomposed")
-    return is_own or forms.is_plain_attention(node) or node.op.short_name == "hardswish"
+    has_form = forms.is_plain_attention(node) or forms.is_product_of_activations(node)
+    return is_own or has_form or node.op.short_name == "hardswish"
 
 
 def _varies(size: sizes.Size) -> bool:
