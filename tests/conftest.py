@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import sys
 
 import pytest
 
@@ -21,6 +22,15 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("--no-validation"):
         instance.enable_validation()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_custom_ops_left():
+    """One file's would show in another's tables of the registry."""
+    yield
+    if custom_ops := sys.modules.get("etvk_lab.custom.op"):
+        for op in list(custom_ops._DEFINED.values()):
+            op.remove()
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import array
 import collections
 import dataclasses
+import functools
 import itertools
 import logging
 import queue
@@ -260,6 +261,33 @@ def test_a_counter_in_a_python_module_is_refused(reach, monkeypatch):
     with pytest.raises(lab.LabError, match=r"\.calls'"):
         lab.trace(holding(settings if "self" in reach else None, source), torch.ones(2))
     assert settings.calls == 0
+
+
+@pytest.mark.parametrize("test", ['str(self.count) == "5"', 'f"{self.count}".endswith("5")'])
+def test_a_counter_that_is_read_as_text_is_refused(test):
+    with pytest.raises(lab.LabError, match="'count'"):
+        lab.trace(model_of(f"self.count += 1; return x * ({test})"), torch.ones(2))
+
+
+@pytest.mark.parametrize("is_filled", [False, True])
+@pytest.mark.parametrize("size", [None, 4])
+def test_a_cached_result_may_be_read_and_not_changed(size, is_filled):
+    def cached():
+        function = functools.lru_cache(size)(lambda: {"calls": 0, "table": torch.arange(2.0)})
+        assert not is_filled or function()
+        return function
+
+    counting = "self.item()['calls'] += 1; return x * (self.item()['calls'] > 9)"
+    with pytest.raises(lab.LabError, match="calls"):
+        lab.trace(holding(cached(), counting), torch.ones(2))
+    graph = lab.trace(holding(cached(), "return x * self.item()['table']"), torch.ones(2))
+    assert on_vulkan(graph)(torch.ones(2)).tolist() == [0, 1]
+
+
+def test_a_counter_may_be_printed():
+    source = "self.count += 1; print(self.count, f'{self.count:3d}', file=self.item); return x * 2"
+    notebooks = type("Stream", (), {"write": lambda _, text: "\n" in text or len(text)})
+    assert not lab.trace(holding(notebooks(), source), torch.ones(2)).states
 
 
 def test_a_counter_may_be_logged():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import gc
 import inspect
 import sys
 import sysconfig
@@ -21,6 +22,7 @@ MISSING: Any = object()
 SMALL_BYTES = 1 << 16
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 SEQUENCES = (list, collections.deque, set, bytearray)
+CACHED = type(functools.cache(len))
 
 INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
 # Their objects hold no state of a model's, and other threads may be changing them.
@@ -177,6 +179,10 @@ def _parts(name: str, item: Any) -> list[tuple[str, Any]]:
         return [(name, item.__self__), (name, item.__func__)]
     if isinstance(item, functools.partial):
         return [(name, item.func), (f"{name}.args", item.args), (name, item.keywords)]
+    if isinstance(item, CACHED):  # it may fill up unseen, but what it has returned is watched
+        held = [x for x in gc.get_referents(item) if x is not vars(item)]
+        *_, cache = (x for x in held if type(x) is dict)
+        return [(f"{name}()", x) for x in (*held, *cache.values()) if x is not cache]
     if isinstance(item, staticmethod | classmethod | property):
         return [(name, item.fget if isinstance(item, property) else item.__func__)]
     if isinstance(item, type):

@@ -115,7 +115,8 @@ class Rehearsal:
                 self._repeat_first_call(changes)
         except Exception as error:  # the user's code may raise anything
             self.calls, self.failure = [], f"it raises {type(error).__name__}: {error}".strip()
-        self.changes_nothing = not (self.first or start.written)
+        has_cached = len(Structure(roots)) > len(start)  # a new result in a functools.cache
+        self.changes_nothing = not (self.first or start.written or has_cached)
         if self.calls and not self.changes_nothing:
             self._warm = warm = Snapshot(roots)
             for count in range(1, _CALLS):

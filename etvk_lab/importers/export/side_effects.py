@@ -91,8 +91,13 @@ class StandIn:
     def __index__(self) -> int:  # `int` and `float` ask too, as for a log's "%d"
         return 0 if sys._getframe(1).f_globals.get("__name__") == "logging" else self._refuse()
 
-    def __format__(self, form: str) -> str:
-        return type(self).__name__
+    def __format__(self, form: str = "") -> str:
+        """Text that can be printed, and that tells if it is examined."""
+        examining = ("__eq__", "__ne__", "__getitem__", "endswith")  # a stream uses none of these
+        text = type("Text", (str,), dict.fromkeys((*examining, "__hash__"), self._refuse))
+        return text(type(self).__name__)
+
+    __str__ = __format__
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -69,6 +69,9 @@ class Structure:
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._held: list[tuple[Holder, dict[Any, Any]]] = list(walk(roots))
 
+    def __len__(self) -> int:
+        return len(self._held)
+
     def places(self, kind: Any = object) -> Iterator[tuple[Place, Any]]:
         for holder, contents in self._held:
             found = (pair for pair in contents.items() if issubclass(type(pair[1]), kind))
