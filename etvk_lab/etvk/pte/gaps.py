@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ...base import sizes
+from ...base.options import Storage
 from ...graph.nodes import leaves
 from ...importers.pte import Method
 from ...importers.pte.files import Body, Call, DelegateCall, Members, Stored, SymInt
@@ -48,7 +49,7 @@ class Site:
     def tensors(self) -> list[Stored]:
         return [each for each in leaves([self.arguments, self.out]) if isinstance(each, Stored)]
 
-    def stored_as(self, storage: str) -> bool:
+    def stored_as(self, storage: Storage) -> bool:
         return self[0].layout is not None and self[0].layout.storage == storage
 
     def lacks_constant(self, *places: int) -> bool:

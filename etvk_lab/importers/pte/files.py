@@ -216,7 +216,7 @@ def _checked(body: Body) -> Body:
 def program_root(file: memoryview) -> tuple[Table, int]:
     """The program's table, and where the segments after it start."""
     size, start = len(file), 0
-    if file[8:12] == b"eh00":
+    if bytes(file[8:12]) == b"eh00":
         size, start = struct.unpack_from("<QQ", file, 16)
     return Table.root(part(file, 0, size)), start
 
