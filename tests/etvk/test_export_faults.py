@@ -278,9 +278,9 @@ def test_scalars_sorting_and_a_split_into_one_part(path):
 
 def test_nonzero_gives_its_rows_on_executorchs_own_kernel(tmp_path):
     runner, x = StandInRunner(tmp_path / "runner"), torch.randn(3, 4).relu()
-    graph = lab.trace(lambda x: x.nonzero(), (x,))
-    with lab.native(graph, runner.path, on_cpu=["nonzero"]) as program:
-        assert_close(program(x), x.nonzero())
+    graph = lab.trace(lambda x: (x.nonzero(), x.argwhere()), (x,))
+    with lab.native(graph, runner.path, on_cpu=["nonzero", "argwhere"]) as program:
+        assert_close(tuple(program(x)), (x.nonzero(), x.argwhere()))
     runner.close()
 
 
@@ -318,6 +318,19 @@ def test_a_product_with_a_transposed_input_stays_on_vulkan(path):
 def test_a_delegate_may_read_only_constants(path, function, shape):
     x = torch.randn(shape)
     assert_gives(reopened(lab.trace(function, (x,)), path), function, (x,))
+
+
+def test_constants_that_are_all_empty_still_fill_a_segment(path):
+    inputs = torch.randn(2, 5), torch.randn(5)
+    graph = reopened(lab.trace(lambda x, y: torch.block_diag(x, y), inputs), path)
+    assert all(len(segment) for segment in graph.file.reader.segments)
+    assert_gives(graph, torch.block_diag, inputs)
+
+
+def test_a_3d_convolution_is_refused_by_name(path):
+    graph = lab.trace(torch.nn.Conv3d(1, 2, 2).eval(), (torch.randn(1, 1, 3, 3, 3),))
+    with pytest.raises(lab.LabError, match=r"conv3d: .*no kernel for a 3-D convolution"):
+        graph.to_pte(path)
 
 
 def test_shifts_have_cpu_kernels(path):

@@ -89,7 +89,7 @@ def form_of(node: Node, plain: bool, verbatim: bool) -> Callable[..., Any] | Non
     if node.op.name in ("aten.sort.default", "aten.argsort.default"):  # only topk has a kernel
         part = 1 if name == "argsort" else slice(None)
         return lambda x, dim, descending: x.topk(x.shape[dim], dim, descending)[part]
-    if name == "nonzero" and x.shape:
+    if name in ("nonzero", "argwhere") and x.shape:
         return _nonzero
     if name in _IMAGE_NORMS and len(x.shape) != 4 and len(node.outputs) == 1:
         return lambda x, *others: node.op.reference(_as_image(x), *others).reshape(x.shape)

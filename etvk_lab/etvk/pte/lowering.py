@@ -18,7 +18,7 @@ from ...base.errors import LabError
 from ...base.options import Layout
 from ...graph.graph import Graph
 from ...importers.pte import Method
-from ...importers.pte.files import Call, Reader, reading
+from ...importers.pte.files import Body, Call, Reader, reading
 from ...importers.pte.labels import CallId, encode_labels
 from ...importers.pte.translation import FOREIGN
 from .edge_forms import respell
@@ -83,8 +83,8 @@ class Export:
         if not self.settings.verbatim and (gaps := list(gaps_in(method))):
             raise Fault({name: gap.reason for name, _, gap in gaps})
         for call in method.body.calls:
-            if isinstance(call, Call) and lacks_cpu_kernel(call.name, exactly=True):
-                raise Fault({method.nodes.get((call.id, None), ""): _NO_KERNEL.format(call.name)})
+            if isinstance(call, Call) and (lacking := _lacking_kernel(call, method.body)):
+                raise Fault({method.nodes.get((call.id, None), ""): _NO_KERNEL.format(lacking)})
         self.proved = self._proves and prove(self._graph, method)
         return method
 
@@ -142,6 +142,13 @@ class Export:
         with reading(_NAME):
             reader = Reader(_NAME, (), memoryview(file))
             return Method(reader, "forward", reader.method("forward"), graph, nodes)
+
+
+def _lacking_kernel(call: Call, body: Body) -> str:
+    """What a call on the CPU needs, if the runtime does not have that."""
+    if call.name == "aten.convolution.out" and len(body.values[call.arguments[0]].shape) > 4:
+        return "a 3-D convolution"
+    return call.name if lacks_cpu_kernel(call.name, exactly=True) else ""
 
 
 def _partitioner_options(graph: Graph, settings: Settings) -> dict[str, Any]:
@@ -226,10 +233,12 @@ def _serializing(names: list[str]) -> Iterator[None]:
     """
     from executorch.backends.vulkan import utils
     from executorch.backends.vulkan.serialization.vulkan_graph_builder import VkGraphBuilder
+    from executorch.exir._serialize import _program
 
     replace_uses = torch.fx.Node.replace_all_uses_with
     serialize = VkGraphBuilder.process_call_function_node
     declare = VkGraphBuilder.process_placeholder_node
+    extract = _program._extract_constant_segment
     handles = {name: place + 1 for place, name in enumerate(names)}
 
     def hand_on(old: torch.fx.Node, new: Any, *args: Any, **kwargs: Any) -> Any:
@@ -254,7 +263,14 @@ def _serializing(names: list[str]) -> Iterator[None]:
         if node not in self.node_to_value_ids and not utils.is_param_node(self.program, node):
             self.input_ids.append(self.create_node_value(node))  # before 1.6 it is left out
 
+    def never_empty(*args: Any, **kwargs: Any) -> Any:
+        data, offsets = extract(*args, **kwargs)
+        if len(offsets) > 1 and not len(data):  # the runtime takes no bytes for an older format
+            data.append(bytes(1))
+        return data, offsets
+
     with (
+        mock.patch.object(_program, "_extract_constant_segment", never_empty),
         mock.patch.object(torch.fx.Node, "replace_all_uses_with", hand_on),
         mock.patch.object(VkGraphBuilder, "process_call_function_node", with_handle),
         mock.patch.object(VkGraphBuilder, "process_placeholder_node", with_unused_inputs),
