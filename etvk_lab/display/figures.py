@@ -7,7 +7,6 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -15,7 +14,7 @@ from PIL import Image
 
 from ..base.text import shortened, show_number
 from .bars import Bar
-from .style import INK, THEMED_INK
+from .style import INK
 
 WIDTH = 7.6
 """In inches."""
@@ -82,15 +81,6 @@ def set_legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], **how: A
     legend = ax.legend(handles, [" "] * len(labels), frameon=False, fontsize=9, **how)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=plain(label, 48), color=INK)  # `legend` drops labels that start with "_"
-
-
-def to_svg(figure: Figure) -> str:
-    """An `<svg>` element. Inline in JupyterLab, its text takes the theme's colour."""
-    stream = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "etvk_lab"}):
-        figure.savefig(stream, format="svg", transparent=True, metadata={"Date": None})
-    text = stream.getvalue()
-    return text[text.index("<svg") :].replace(f": {INK}", f": {THEMED_INK}")
 
 
 def to_png(figure: Figure) -> bytes:

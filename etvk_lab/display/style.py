@@ -7,7 +7,6 @@ import html
 
 INK = "#7c7c7c"
 """Has a contrast above 4 against both white and JupyterLab's dark background."""
-THEMED_INK = f"var(--jp-ui-font-color1, {INK})"
 COLOURS = ("#3b8ad9", "#e8863a", "#2fa583", "#a674d6", "#c9a227", "#d9679f", "#3aafc4", "#8c9440")
 BLUE, ORANGE, GREEN, PURPLE = COLOURS[:4]
 RED = "#e0524d"

@@ -1,6 +1,7 @@
 """Plots and rich displays."""
 
 import html
+import io
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -11,13 +12,15 @@ from matplotlib import pyplot
 
 import etvk_lab as lab
 from etvk_lab.base.text import short_name
-from etvk_lab.display.figures import to_svg
 
 NAME = r"$\nope$<img onerror=x>"
 
 
 def texts(figure):
-    root = ElementTree.fromstring(to_svg(figure))
+    svg = io.StringIO()
+    with pyplot.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(svg, format="svg")
+    root = ElementTree.fromstring(svg.getvalue())
     return ["".join(each.itertext()) for each in root.findall(".//{*}text")]
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import heapq
-from collections import defaultdict
+import contextlib
+import graphlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
@@ -177,26 +177,20 @@ class Draft:
         """Put each node after what it reads. Nodes that share a written tensor keep their order."""
         written = {value.name for value in self.graph.written}
         latest = {name: n for n, node in enumerate(self.nodes) for name in node["results"]}
-        waits: list[set[int]] = []
-        followers = defaultdict(list)
+        sorter = graphlib.TopologicalSorter[int]()
         for n, node in enumerate(self.nodes):
             names = {reference["value"] for reference in references(node)}
-            waits.append({latest[name] for name in names & latest.keys()})
+            sorter.add(n, *(latest[name] for name in names & latest.keys()))
             latest |= dict.fromkeys(names & written, n)
-            for earlier in waits[n]:
-                followers[earlier].append(n)
-        order, ready = [], [n for n, earlier in enumerate(waits) if not earlier]
-        while ready:
-            order.append(heapq.heappop(ready))
-            for n in followers[order[-1]]:
-                waits[n].remove(order[-1])
-                if not waits[n]:
-                    heapq.heappush(ready, n)
-        for node, unmet in zip(self.nodes, waits, strict=True):
-            if unmet:
-                raise LabError(
-                    f"That would make a cycle: {node['name']} would need its own result."
-                )
+        with contextlib.suppress(graphlib.CycleError):  # its nodes are then never ready
+            sorter.prepare()
+        order, ready = [], list[int]()
+        while ready := sorted((*ready, *sorter.get_ready())):
+            order.append(ready.pop(0))
+            sorter.done(order[-1])
+        if stuck := set(range(len(self.nodes))).difference(order):
+            name = self.nodes[min(stuck)]["name"]
+            raise LabError(f"That would make a cycle: {name} would need its own result.")
         self.nodes[:] = [self.nodes[n] for n in order]
 
     def built(self) -> Graph:

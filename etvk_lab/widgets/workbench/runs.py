@@ -62,26 +62,12 @@ class Run(Setup):
         return "\n".join(repr(part) for part in (self.profile, self.memory, self.check) if part)
 
 
-@dataclass(frozen=True)
-class Difference:
+def difference(baseline: Profile, other: Profile) -> str:
     """How a run's GPU time compares with a baseline's."""
-
-    ratio: float
-    within_noise: bool
-
-    def __str__(self) -> str:
-        if self.within_noise:
-            return "within the noise"
-        factor = show_number(max(self.ratio, 1 / self.ratio))
-        return f"{factor}× {'slower' if self.ratio > 1 else 'faster'}"
-
-
-def difference(baseline: Profile, other: Profile) -> Difference:
-    times = baseline.gpu_ms, other.gpu_ms
-    if not min(times):
-        return Difference(1.0, True)
-    spreads = baseline.gpu_spread_ms + other.gpu_spread_ms
-    return Difference(other.gpu_ms / baseline.gpu_ms, within_noise(*times, spreads))
+    less, more = sorted((baseline.gpu_ms, other.gpu_ms))
+    if not less or within_noise(less, more, baseline.gpu_spread_ms + other.gpu_spread_ms):
+        return "within the noise"
+    return f"{show_number(more / less)}× {'slower' if more == other.gpu_ms else 'faster'}"
 
 
 def verdict_on_time(baseline: Run, other: Run) -> str:
@@ -91,7 +77,7 @@ def verdict_on_time(baseline: Run, other: Run) -> str:
         return "not comparable: work on the CPU"
     if baseline.has_sizes != other.has_sizes:
         return "not comparable: a dump has no sizes"
-    return str(difference(baseline.profile, other.profile))
+    return difference(baseline.profile, other.profile)
 
 
 def comparison(pins: Mapping[str, Run], counts: traffic.Counts) -> pd.DataFrame:
