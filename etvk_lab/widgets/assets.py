@@ -9,8 +9,8 @@ _LOCAL_IMPORT = re.compile(r'^import [^;]* from "\.[^"]+";\n', re.MULTILINE)
 
 
 def script(*paths: Path) -> str:
-    """The shared ES module and a widget's own, joined into the one that anywidget takes."""
-    modules = (Path(__file__).with_name("shared.js"), *paths)
+    """The shared ES modules and a widget's own, joined into the one that anywidget takes."""
+    modules = (*map(Path(__file__).with_name, ("dom.js", "shared.js")), *paths)
     return "\n".join(_LOCAL_IMPORT.sub("", path.read_text(encoding="utf-8")) for path in modules)
 
 

@@ -1,49 +1,29 @@
 // Shows the frame that Python drew, sends back the controls' requests, and links cells on hover.
 
+import { fill, h, region, segments, textBox } from "./dom.js";
 import { betweenClicks, mount } from "./shared.js";
 
-function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
-}
-
-function control({ setting, label, options, value }, request) {
-  let field;
-  if (options) {
-    const buttons = options.map(([option, caption]) => {
-      const button = element("button", "", caption);
-      button.setAttribute("aria-pressed", option === value);
-      button.dataset.key = `${setting} ${option}`;
-      button.onclick = () => request(setting, option);
-      return button;
-    });
-    field = element("span", "etvk-segments", ...buttons);
-    field.role = "group";
-  } else {
-    field = Object.assign(element("input", "etvk-mono"), { value, size: 14, spellcheck: false });
-    field.dataset.key = setting;
-    field.onchange = () => request(setting, field.value);
-    field.onkeydown = (event) => {
-      if (event.key === "Enter") field.onchange(); // inside a notebook, Enter fires no change
-    };
-  }
-  field.ariaLabel = label;
-  return element("div", "etvk-picture-control", element("span", "etvk-label", label), field);
+function control(model, { setting, label, options, value }) {
+  const request = (chosen) => model.send({ setting, value: chosen });
+  const field = options ? segments(label, options, value, request) : textBox(label, value, {
+    class: "etvk-mono",
+    size: 14,
+    onchange: () => request(field.value),
+    onkeydown: ({ key }) => key === "Enter" && request(field.value), // inside a notebook, Enter fires no change
+  });
+  return h(".etvk-picture-control", {}, h("span.etvk-label", {}, label), field);
 }
 
 function render({ model, el }) {
-  const controls = element("div", "etvk-picture-controls");
-  const problem = element("div", "etvk-note bad");
-  const facts = element("div", "etvk-picture-facts");
-  const note = element("div", "etvk-note warning");
-  const canvas = element("div", "etvk-picture-canvas");
-  const tip = element("div", "etvk-picture-tip");
-  problem.role = "alert";
+  const controls = h(".etvk-picture-controls");
+  const problem = h(".etvk-note.bad", { role: "alert" });
+  const facts = h(".etvk-picture-facts");
+  const note = h(".etvk-note.warning");
+  const canvas = h(".etvk-picture-canvas", { role: "img" });
+  const tip = h(".etvk-picture-tip");
   // JupyterLab takes keys for its own commands unless the focused element itself says otherwise.
   controls.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = ""));
-  const parts = [controls, problem, facts, note, canvas, tip];
-  const root = element("div", "etvk etvk-card etvk-picture", ...parts);
+  const root = h(".etvk.etvk-card.etvk-picture", {}, controls, problem, facts, note, canvas, tip);
   const [unmount, whenFree] = [mount(model, el, root), betweenClicks(root)];
 
   function point(cell) {
@@ -63,17 +43,11 @@ function render({ model, el }) {
     box.hidden = !text;
   }
 
+  const showControls = region(controls, (data) => data.map((each) => control(model, each)));
   function show() {
     const frame = model.get("frame");
-    const focused = controls.contains(document.activeElement) && document.activeElement.dataset.key;
-    const request = (setting, value) => model.send({ setting, value });
-    controls.replaceChildren(...frame.controls.map((each) => control(each, request)));
-    if (focused) controls.querySelector(`[data-key="${CSS.escape(focused)}"]`)?.focus();
-    facts.replaceChildren(
-      ...Object.entries(frame.facts).map(([name, fact]) =>
-        element("div", "", element("div", "etvk-label", name), element("div", "", fact)),
-      ),
-    );
+    showControls(frame.controls);
+    fill(facts, Object.entries(frame.facts).map(([name, fact]) => h("div", {}, h(".etvk-label", {}, name), h("div", {}, fact))));
     say(note, frame.note);
     canvas.innerHTML = frame.svg; // Python escapes all the text in it
     canvas.ariaLabel = frame.title;
@@ -81,7 +55,6 @@ function render({ model, el }) {
   }
 
   const showProblem = () => say(problem, model.get("problem"));
-  canvas.role = "img";
   canvas.onpointerover = (event) => point(event.target.closest("[data-tip]"));
   canvas.onpointerleave = () => point(null);
   model.on("change:frame", () => whenFree(show));

@@ -32,10 +32,8 @@ class Scene:
 def choice(
     setting: str, label: str, options: Mapping[Any, str] | Iterable[Any], value: object
 ) -> Payload:
-    """A control with a button for each option. A mapping gives their captions."""
+    """A control with a button for each option and for `value`. A mapping gives their captions."""
     captions = options if isinstance(options, Mapping) else {o: str(o) for o in options}
-    if value not in captions:
-        captions = {**captions, value: str(value)}
     return {"setting": setting, "label": label, "options": list(captions.items()), "value": value}
 
 

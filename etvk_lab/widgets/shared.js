@@ -1,5 +1,7 @@
 // What every widget shares: it stands in for its still picture, and knows when its kernel is gone.
 
+import { h } from "./dom.js";
+
 const WIDGET = "application/vnd.jupyter.widget-view+json";
 const ENDED = ["restarting", "autorestarting", "starting", "terminating", "dead"];
 
@@ -21,14 +23,9 @@ function keepStill(model) {
 /** Puts a widget's `root` on the page. Returns a function to call when it is taken off. */
 export function mount(model, el, root) {
   const still = `.${model.get("_still_id")}`;
-  const hideStill = document.createElement("style");
-  hideStill.textContent = `${still}, .jp-OutputArea-child:has(${still}) { display: none !important }`;
-  const banner = Object.assign(document.createElement("div"), {
-    className: "etvk etvk-note warning etvk-ended",
-    role: "alert",
-    hidden: true,
-    textContent: "The kernel has stopped or restarted. Run the cell again to use this.",
-  });
+  const hideStill = h("style", {}, `${still}, .jp-OutputArea-child:has(${still}) { display: none !important }`);
+  const banner = h(".etvk.etvk-note.warning.etvk-ended", { role: "alert", hidden: true },
+    "The kernel has stopped or restarted. Run the cell again to use this.");
   el.append(hideStill, banner, root);
 
   function end() {

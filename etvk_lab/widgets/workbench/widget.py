@@ -34,7 +34,7 @@ from .worker import Cancelled
 
 _STATIC = Path(__file__).with_name("static")
 _MODULES = (
-    "dom keyboard fields dialogs device toolbar controls viewport canvas results inspector palette "
+    "keyboard fields dialogs device toolbar controls viewport canvas results inspector palette "
     "compare curve main"
 )
 _PICTURE_PATIENCE_SECONDS = 5

@@ -1,6 +1,6 @@
 // The drawn graph: select, connect, search and expand.
 
-import { button, fill, h, menu, region, textBox } from "./dom.js";
+import { button, fill, h, menu, region, textBox } from "../../dom.js";
 import { viewport } from "./viewport.js";
 
 const DRAG_PIXELS = 4;

@@ -1,6 +1,6 @@
 // Pinned runs, side by side.
 
-import { button, fill, h, hint, region, textBox } from "./dom.js";
+import { button, fill, h, hint, region, textBox } from "../../dom.js";
 import { share } from "./results.js";
 
 function pinHeading(bench, name) {

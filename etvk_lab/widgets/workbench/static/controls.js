@@ -1,6 +1,6 @@
 // The toggles for compile options, and the sliders for dims and scalars.
 
-import { button, fill, h, note, region, segments } from "./dom.js";
+import { button, fill, h, note, region, segments } from "../../dom.js";
 
 const MULTIPLES = [1, 4, 8, 16];
 const SIZES_IN_VIEW = 3;

@@ -1,6 +1,6 @@
 // Time, memory and traffic against a dim, for the current settings and each pin.
 
-import { button, form, h, hint, menu, note, region } from "./dom.js";
+import { button, form, h, hint, menu, note, region } from "../../dom.js";
 import { legendKey } from "./canvas.js";
 
 function sweepForm(bench, sliders) {

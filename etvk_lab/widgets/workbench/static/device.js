@@ -1,6 +1,6 @@
 // Runs on ExecuTorch's own runtime, and workarounds for its faults.
 
-import { button, fill, form, formRow, h, note, textBox } from "./dom.js";
+import { button, fill, form, formRow, h, note, textBox } from "../../dom.js";
 import { openSheet, showCode, showSave } from "./dialogs.js";
 
 export function showDevice(bench) {

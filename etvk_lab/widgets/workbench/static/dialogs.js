@@ -1,6 +1,6 @@
 // Sheets that cover the widget: code, and the opening and saving of files.
 
-import { button, fill, form, h, note, textBox } from "./dom.js";
+import { button, fill, form, h, note, textBox } from "../../dom.js";
 
 const TOKENS = new RegExp([
   /(\/\/ .*|# .*)/,

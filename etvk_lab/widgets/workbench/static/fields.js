@@ -1,6 +1,6 @@
 // Form fields for a node's arguments and for declarations. Each has an element and `read()`.
 
-import { fill, formRow, h, menu, textBox } from "./dom.js";
+import { fill, formRow, h, menu, textBox } from "../../dom.js";
 
 const NEW_KINDS = ["input", "constant", "state"];
 

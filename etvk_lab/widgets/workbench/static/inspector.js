@@ -1,6 +1,6 @@
 // The selected node or tensor: its arguments, layout, values and shaders.
 
-import { button, fill, form, formRow, h, heading, hint, menu, note, region, segments, textBox } from "./dom.js";
+import { button, fill, form, formRow, h, heading, hint, menu, note, region, segments, textBox } from "../../dom.js";
 import { showShader } from "./dialogs.js";
 import { argumentFields, declarationFields, dimHint } from "./fields.js";
 

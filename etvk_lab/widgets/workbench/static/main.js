@@ -1,7 +1,7 @@
 // Puts the Workbench together. The page holds no graph: it shows Python's traits, and asks.
 
 import { betweenClicks, mount, notebookOf } from "../../shared.js";
-import { button, fill, h, note, region } from "./dom.js";
+import { button, fill, h, note, region } from "../../dom.js";
 import { keyboard } from "./keyboard.js";
 import { toolbar } from "./toolbar.js";
 import { controls } from "./controls.js";

@@ -1,6 +1,6 @@
 // Adds to the graph: the list of ops, and the form for a new node or declaration.
 
-import { button, fill, form, formRow, h, heading, hint, note, textBox } from "./dom.js";
+import { button, fill, form, formRow, h, heading, hint, note, textBox } from "../../dom.js";
 import { argumentFields, declarationFields, dimHint } from "./fields.js";
 
 const NICKNAMES = { rotary: "rope", sdpa: "attention", linear: "matmul dense", view: "reshape", copy: "cast", batch_norm: "batchnorm2d" };

@@ -1,6 +1,6 @@
 // The headline figures, and the plots of latency and memory.
 
-import { button, h, heading, hint, note, region } from "./dom.js";
+import { button, h, heading, hint, note, region } from "../../dom.js";
 import { legendKey } from "./canvas.js";
 import { showShader } from "./dialogs.js";
 import { workaroundOffer } from "./device.js";

@@ -1,6 +1,6 @@
 // The top row: files, history, progress and runs.
 
-import { button, fill, h, menu } from "./dom.js";
+import { button, fill, h, menu } from "../../dom.js";
 import { showCode, showOpen, showSave } from "./dialogs.js";
 import { showDevice } from "./device.js";
 

@@ -47,7 +47,7 @@ export function segments(label, choices, chosen, onchoose) {
   return h(".etvk-segments", { role: "group", "aria-label": label },
     all.map(([value, text]) => button(text, () => onchoose(value), {
       "aria-pressed": String(value === chosen),
-      "data-key": `${label} ${text}`,
+      "data-key": `${label} ${value}`,
     })));
 }
 
