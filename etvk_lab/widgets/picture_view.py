@@ -58,13 +58,13 @@ class PictureView(LabWidget):
 
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
-        super().__init__()
-        self.on_msg(self._receive)
         try:
             self.update()
         except BaseException:
             self.close()
             raise
+        super().__init__()  # last, since a page may draw the traits that it is first sent
+        self.on_msg(self._receive)
 
     def _prepare(self) -> Scene:
         """Check the settings, and work out what they show."""

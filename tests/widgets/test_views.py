@@ -72,3 +72,16 @@ def test_attention_shows_what_the_device_holds(storage):
     bundle, _ = view._repr_mimebundle_()
     assert '<img src="data:image/svg+xml' in bundle["text/html"]
     ElementTree.fromstring(view.to_svg())
+
+
+@pytest.mark.parametrize("make", [lab.LayoutView, lab.Workbench])
+def test_a_widget_is_whole_when_its_page_first_hears_of_it(make, monkeypatch):
+    opening, first_state = make.open, {}
+
+    def watched(widget):
+        first_state.update(widget.get_state())
+        opening(widget)
+
+    monkeypatch.setattr(make, "open", watched)
+    make().close()
+    assert first_state.get("_catalogue") or first_state["frame"]

@@ -62,7 +62,6 @@ class Workbench(LabWidget):
     _status = traitlets.Dict().tag(sync=True)
 
     def __init__(self, graph: Graph | None = None, /, **settings: Any) -> None:
-        super().__init__()
         self._shown: dict[str, tuple[object, ...]] = {}
         self._faults: dict[str, Exception] = {}
         self._experiment = Experiment(self._show)
@@ -71,6 +70,7 @@ class Workbench(LabWidget):
             self.graph = Graph() if graph is None else graph
             self.set(**settings)
             self._experiment.update(past=())
+            super().__init__()  # last, since a page may draw the traits that it is first sent
         self.on_msg(self._on_request)
         if shell := get_ipython():
             shell.events.register("post_run_cell", self._after_cell)
