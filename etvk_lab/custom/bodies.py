@@ -34,13 +34,10 @@ STRAY = "an index lies outside a tensor that the shader stores to, or outside on
 
 
 @dataclass(frozen=True, kw_only=True)
-class UserStatement(ShaderFile):
-    """The library's pointwise shader, round a user's statement."""
+class UserBody(AccessorBody):
+    """A body that reports on itself in the lines that the user wrote."""
 
     original: Body
-
-    def bind(self, name: str, view: View, written: bool) -> Binding:
-        return Binding.of(name, view, written)  # storage images, as the exported files describe
 
     def listing(self, shader: Shader) -> Listing:
         return listing(shader.source, self.original.text)
@@ -50,12 +47,19 @@ class UserStatement(ShaderFile):
 
 
 @dataclass(frozen=True)
-class UserProgram(AccessorBody):
+class UserStatement(UserBody, ShaderFile):
+    """The library's pointwise shader, round a user's statement."""
+
+    def bind(self, name: str, view: View, written: bool) -> Binding:
+        return Binding.of(name, view, written)  # storage images, as the exported files describe
+
+
+@dataclass(frozen=True)
+class UserProgram(UserBody):
     """A user's `main`, whose every access is checked."""
 
     code: str
     """What `language.program` made of the original."""
-    original: Body
 
     def bind(self, name: str, view: View, written: bool) -> Binding:
         return replace(Binding.of(name, view, written), checked=True)
@@ -65,12 +69,6 @@ class UserProgram(AccessorBody):
 
     def assemble(self, frame: Frame) -> Shader:
         return _assembled(self.code, frame)
-
-    def listing(self, shader: Shader) -> Listing:
-        return listing(shader.source, self.original.text)
-
-    def validate(self, shader: Shader, device: Capabilities, vulkan: tuple[int, int]) -> None:
-        diagnosis.validate(self.original, device, shader.source, vulkan)
 
 
 @functools.lru_cache(maxsize=256)
@@ -163,7 +161,7 @@ class GlslKernel(Kernel):
         for binding, (name, _) in bindings.items():
             (writes if name in self.outputs else reads)[binding] = seen(used[name], binding)
         report = Report(kernel=self.name, bytes_moved=self._bytes_moved(used), fault=STRAY)
-        body = UserProgram(self.name, text, self.body)
+        body = UserProgram(self.name, text, original=self.body)
         build.dispatch(body, reads, writes, groups, workgroup, report)
         for name in self.outputs:
             if used[name] is not views[name]:

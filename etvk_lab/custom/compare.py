@@ -7,16 +7,15 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 import torch
 
 from ..base.errors import LabError
-from ..base.options import Options
+from ..base.files import Location
 from ..etvk.runtime.op_timing import time_natively
-from ..etvk.runtime.runners import Runner
+from ..etvk.runtime.runners import Runner, open_runner
 from ..graph.graph import Graph
-from ..measure.noise import in_turn
+from ..measure.noise import Samples, in_turn, pooled
 from ..measure.op_reports import (
     BUILT_IN,
     CUSTOM,
@@ -24,34 +23,16 @@ from ..measure.op_reports import (
     ETVK_PLAIN,
     UNFUSED,
     Comparison,
-    Constants,
     Verification,
 )
-from ..measure.profile import median_and_spread, samples
+from ..measure.profile import samples
 from ..program import rewrite
 from ..runtime.executor import Executor
 from .fusing import traced
-from .kernel import Kernel
-from .reference import Arguments
-from .trials import one_node, running
+from .trials import Request, running
+from .verify import verify
 
 _PARAMETERS = ("weight", "bias", "running_mean", "running_var")
-
-
-class Request(NamedTuple):
-    """One variant of an op, and the call on which to run it."""
-
-    kernel: Kernel
-    constants: Constants
-    arguments: Arguments
-    options: Options
-
-    def graph(self, name: str | None = None) -> Graph:
-        return one_node(self.kernel, self.constants, self.arguments, name)
-
-    @property
-    def inputs(self) -> list[torch.Tensor]:
-        return self.kernel.inputs(self.arguments)
 
 
 class _Row(NamedTuple):
@@ -63,17 +44,18 @@ class _Row(NamedTuple):
 
 
 def _timed(runs: dict[str, tuple[Executor, Request]]) -> dict[str, _Row]:
-    taken: dict[str, list[np.ndarray]] = {label: [] for label in runs}
+    taken: dict[str, list[Samples]] = {label: [] for label in runs}
     for label in in_turn([*runs]):
         executor, request = runs[label]
-        taken[label].append(1000 * samples(executor, request.inputs).gpu_ms)
+        taken[label].append(samples(executor, request.inputs))
     rows = {}
     for label, (executor, _) in runs.items():
         dispatches = executor.specialization(executor.dims).dispatches
         moved = sum(int(dispatch.bytes_moved) for dispatch in dispatches)
         flops = sum(int(dispatch.flops) for dispatch in dispatches)
-        times = median_and_spread(np.concatenate(taken[label]))
-        rows[label] = _Row(len(dispatches), *times, moved, flops)
+        times = pooled(taken[label])
+        median, spread = 1000 * times["gpu_ms"], 1000 * times["gpu_spread_ms"]
+        rows[label] = _Row(len(dispatches), median, spread, moved, flops)
     return rows
 
 
@@ -130,18 +112,27 @@ def _in_etvk(own: Request, runner: Runner, exported: object, notes: list[str]) -
     return rows
 
 
+def _verified(request: Request) -> Verification:
+    return verify(request.kernel, request.constants, request.trials(every_layout=False))
+
+
 def compare(
     own: Request,
-    verification: Verification,
     other: Request | None,
-    runner: Runner | None,
+    runner: Location | None,
+    adb: bool | str | None,
     exported: object,
 ) -> Comparison:
     """`exported` is the PyTorch op that an export of this one defines, if that is imported."""
+    if other and not (report := _verified(other)):
+        raise LabError(f"The op in against= is wrong, so it has no speed: {report!r}")
     notes: list[str] = []
-    rows = _in_the_lab(own, other, notes) if verification.ok else {}
-    if rows and runner:
-        rows |= _in_etvk(own, runner, exported, notes)
+    opened = open_runner(runner, adb) if runner is not None or adb else None
+    with contextlib.closing(opened) if opened else contextlib.nullcontext():
+        verification = _verified(own)
+        rows = _in_the_lab(own, other, notes) if verification.ok else {}
+        if rows and opened:
+            rows |= _in_etvk(own, opened, exported, notes)
     table = pd.DataFrame(rows.values(), index=[*rows], columns=_Row._fields)
     # The lab cannot count a body's arithmetic, so every row is credited with the plain ops'.
     table["flops"] = table["flops"].get(UNFUSED, math.nan)

@@ -11,27 +11,21 @@ import torch
 
 from ..base import dtypes
 from ..base.errors import LabError
-from ..base.options import Options
 from ..codegen.dispatch import Dispatch
 from ..codegen.glsl import STORED
 from ..gpu.device import open_device
 from ..gpu.shaderc import compile_glsl
-from ..measure.op_reports import Constants
 from ..runtime.planning import lower_for_device, partition_for_device, require_vulkan
 from ..runtime.specialization import group_counts
 from .export_folder import RECORD
-from .kernel import Kernel
 from .operands import packed
-from .reference import Arguments
-from .trials import one_node
+from .trials import Request
 
 
-def dispatches(
-    kernel: Kernel, constants: Constants, arguments: Arguments, options: Options
-) -> tuple[list[Dispatch], dict[str, str]]:
+def dispatches(request: Request) -> tuple[list[Dispatch], dict[str, str]]:
     """The op's own dispatches, and the user's name for each of the graph's tensors."""
-    graph = one_node(kernel, constants, arguments)
-    split = partition_for_device(graph, options)
+    kernel, graph = request.kernel, request.graph()
+    split = partition_for_device(graph, request.options)
     require_vulkan(split)
     found = [d for d in lower_for_device(split, {}, {}).dispatches if d.kernel == kernel.name]
     if not found:
@@ -64,11 +58,10 @@ def _bindings(dispatch: Dispatch, names: dict[str, str]) -> list[dict[str, Any]]
     return [{"binding": number, **row} for number, row in enumerate(rows)]
 
 
-def variant_files(
-    kernel: Kernel, constants: Constants, arguments: Arguments, options: Options
-) -> dict[str, bytes]:
+def variant_files(request: Request) -> dict[str, bytes]:
+    kernel, constants, arguments, options = request
     adapter, reference = open_device(options.device).adapter, kernel.reference
-    found, names = dispatches(kernel, constants, arguments, options)
+    found, names = dispatches(request)
     if any(dispatch.shader.formats for dispatch in found):
         raise LabError(f"{kernel.name} calls printf, which works only in the lab. Take it out.")
     files: dict[str, bytes] = {}

@@ -39,7 +39,7 @@ from .export_folder import RECORD
 from .kernel import Kernel
 from .reference import Arguments, Reference, flattened
 from .template_kernel import TemplateKernel
-from .trials import Trial, awkward_trials, is_valid
+from .trials import Request, Trial, awkward_trials, is_valid
 from .verify import verify
 
 _ELEMENTWISE_WORKGROUP = (8, 4, 2)  # ET-VK picks its own, and the shader takes any
@@ -204,10 +204,9 @@ def _verify(kernel: Kernel, spec: OpSpec, trials: Sequence[Trial]) -> None:
         )
 
 
-def etvk_files(
-    kernel: Kernel, constants: Constants, arguments: Arguments, options: Options, name: str | None
-) -> dict[str, bytes]:
-    """The files by their paths in ExecuTorch. The template is also verified on `arguments`."""
+def etvk_files(request: Request, name: str | None) -> dict[str, bytes]:
+    """The files by their paths in ExecuTorch. The template is also verified on the request."""
+    kernel, constants, arguments, options = request
     reference, plain = kernel.reference, Options(device=options.device, limits=options.limits)
     if name is not None and (not re.fullmatch(_NAME, str(name)) or keyword.iskeyword(name)):
         raise LabError(f"name= takes a name in small letters, such as 'fast_gelu'; got {name!r}.")
@@ -220,7 +219,7 @@ def etvk_files(
             "argument and unpack it in the function."
         )
     body.check(kernel.body)
-    dispatches(kernel, constants, reference.example, plain)  # for the usual errors
+    dispatches(Request(kernel, constants, reference.example, plain))  # for the usual errors
     # Other packings would only test the lab's conversions.
     trials = [t for t in awkward_trials(kernel, plain) if t.options.packing in ("auto", "width")]
     definition = _definition(kernel, constants, trials, name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from ..base.display_hook import interactive_shell
 from ..base.errors import LabError, check_choice, suggest
@@ -20,23 +18,23 @@ from ..base.options import OPTION_NAMES, Options, Packing, Precision, Storage
 from ..codegen.user_glsl import Body
 from ..compiler.passes import CUSTOM_RULES, chosen_rules
 from ..etvk.ops.description import etvk_name
-from ..etvk.runtime.runners import open_runner
 from ..gpu.shaderc import ShaderError
 from ..measure.accesses import Accesses, accesses
 from ..measure.op_reports import Comparison, Constants, Tuning, Verification
 from ..ops.registry import Op, register_custom, remove_custom
 from ..runtime.messages import printing_once
 from .bodies import GlslKernel
-from .compare import Request, compare
+from .compare import compare
 from .export import dispatches, variant_files
 from .export_folder import write_files
 from .exported_template import etvk_files
 from .fusing import fusion_rule
 from .kernel import NAMESPACE, OVERLOAD, Kernel
 from .operands import Prepack
-from .reference import Arguments, Reference
+from .reference import Reference
 from .template_kernel import TemplateKernel, find_template
-from .trials import Trial, awkward_trials, one_node, running
+from .torch_op import define_in, exported_op
+from .trials import Request, running
 from .tuner import tune
 from .verify import verify
 
@@ -112,59 +110,25 @@ class CustomOp:
             return self.function(*args, **kwargs)
         bound = self._reference.signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        result = (self._exported_op() or self._torch_op())(*bound.args, **bound.kwargs)
+        result = self._torch_op()(*bound.args, **bound.kwargs)
         return (
             result if self._reference.returned else self._reference.returned_again(bound.arguments)
         )
 
-    def _exported_op(self) -> Any:
-        """The op that `NAME_etvk.py` defines, if that is imported. ExecuTorch can lower it."""
-        reference, packet = self._reference, getattr(torch.ops.et_vk, self._etvk_name, None)
-        if packet is None:
-            return None
-        # The op may have been defined again since it was exported.
-        schema = packet.default._schema
-        ours = [(name, name in reference.mutates) for name in reference.example]
-        theirs = [(each.name, each.alias_info is not None) for each in schema.arguments]
-        fits = ours == theirs and len(schema.returns) == max(reference.returned, 1)
-        return packet.default if fits else None
-
     def _torch_op(self) -> Any:
-        """A PyTorch op of the same name as the lab's, which torch.export keeps whole."""
+        if exported := exported_op(self._reference, self._etvk_name):
+            return exported
         if self._library is None:
-            reference, name = self._reference, f"{self.name}.{OVERLOAD}"
-            kinds = {float: "float", int: "SymInt", bool: "bool"}
-            parameters: list[str] = []
-            for key, parameter in reference.signature.parameters.items():
-                if parameter.kind == parameter.KEYWORD_ONLY and "*" not in parameters:
-                    parameters.append("*")
-                tensor = f"Tensor(a{len(parameters)}!)" if key in reference.mutates else "Tensor"
-                parameters.append(f"{kinds.get(type(reference.example[key]), tensor)} {key}")
-            results = ", ".join(["Tensor"] * reference.returned)
-
-            def function(*args: Any, **kwargs: Any) -> Any:
-                result = self.function(*args, **kwargs)
-                return result if reference.returned else None
-
-            def fake(*args: Any, **kwargs: Any) -> Any:
-                if reference.mutates:  # PyTorch cannot slice at a position that only a call knows
-                    args, kwargs = tree_map_only(torch.SymInt, _known_or_zero, (args, kwargs))
-                return function(*args, **kwargs)
-
             self._library = torch.library.Library(NAMESPACE, "FRAGMENT")
-            self._library.define(f"{name}({', '.join(parameters)}) -> ({results})")
-            self._library.impl(name, function, "CPU")
-            torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=self._library)
+            define_in(self._library, self._reference)
         return getattr(getattr(getattr(torch.ops, NAMESPACE), self.name), OVERLOAD)
 
-    def _request(
-        self, args: Sequence[Any], keywords: Mapping[str, Any]
-    ) -> tuple[Constants, Arguments, Options]:
+    def _request(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Request:
         groups = (self._reference.example, self._kernel.space, OPTION_NAMES)
         rest = dict(keywords)
         named, fixed, chosen = ({k: rest.pop(k) for k in group if k in rest} for group in groups)
-        if unexpected := rest:
-            key = next(iter(unexpected))
+        if rest:
+            key = next(iter(rest))
             known = [name for group in groups for name in group]
             raise LabError(f"{self.name} has no argument or option {key!r}.{suggest(key, known)}")
         for key, value in fixed.items():
@@ -172,30 +136,23 @@ class CustomOp:
                 raise LabError(f"The constant {key} must be a number; got {value!r}.")
         options = self._kernel.fitted(Options.from_keywords({**chosen, "fuse": False}))
         arguments = self._reference.bind(args, named)
-        return self._kernel.constants(options, arguments) | fixed, arguments, options
+        constants = self._kernel.constants(options, arguments) | fixed
+        return Request(self._kernel, constants, arguments, options)
 
     @property
     def constants(self) -> Constants:
         """The tunable constants' values on the default device."""
-        return self._request((), {})[0]
-
-    def _trials(self, arguments: Arguments, options: Options, every_layout: bool) -> list[Trial]:
-        usual = Options(device=options.device, limits=options.limits, fuse=False)
-        trials = awkward_trials(self._kernel, usual if every_layout else options, every_layout)
-        example = self._reference.example
-        if options != trials[0].options or any(arguments[k] is not example[k] for k in example):
-            trials.append(Trial({"given": arguments}, options))
-        return trials
+        return self._request((), {}).constants
 
     def verify(self, /, *args: Any, **keywords: Any) -> Verification:
         """Check the shader at awkward shapes, in every layout, and on any arguments given."""
-        constants, arguments, options = self._request(args, keywords)
+        kernel, constants, arguments, _ = request = self._request(args, keywords)
         fixed = {name: constants[name] for name in constants if name in keywords}
         trials = [
-            replace(trial, constants=self._kernel.constants(trial.options, arguments) | fixed)
-            for trial in self._trials(arguments, options, every_layout=True)
+            replace(trial, constants=kernel.constants(trial.options, arguments) | fixed)
+            for trial in request.trials(every_layout=True)
         ]
-        return verify(self._kernel, constants, trials)
+        return verify(kernel, constants, trials)
 
     @printing_once()
     def compare(
@@ -214,7 +171,7 @@ class CustomOp:
         """
         if not isinstance(against, CustomOp | None):
             raise LabError(f"against= takes another custom op; got {type(against).__name__}.")
-        own, other = Request(self._kernel, *self._request(args, keywords)), None
+        own, other = self._request(args, keywords), None
         if against:
             options = {
                 key: keywords[key]
@@ -226,19 +183,8 @@ class CustomOp:
                 raise LabError(
                     f"{against._reference} cannot take the arguments of {self._reference}."
                 )
-            other = Request(against._kernel, *against._request((), dict(named) | options))
-            if not (report := against._verify_in_one_layout(other)):
-                raise LabError(f"The op in against= is wrong, so it has no speed: {report!r}")
-        with contextlib.ExitStack() as stack:
-            opened = open_runner(runner, adb) if runner is not None or adb else None
-            if opened:
-                stack.callback(opened.close)
-            report = self._verify_in_one_layout(own)
-            return compare(own, report, other, opened, self._exported_op())
-
-    def _verify_in_one_layout(self, request: Request) -> Verification:
-        trials = self._trials(request.arguments, request.options, every_layout=False)
-        return verify(self._kernel, request.constants, trials)
+            other = against._request((), dict(named) | options)
+        return compare(own, other, runner, adb, exported_op(self._reference, self._etvk_name))
 
     @printing_once()
     def tune(self, /, *args: Any, progress: bool = True, **keywords: Any) -> Tuning:
@@ -246,19 +192,17 @@ class CustomOp:
         if unexpected := keywords.keys() & self._kernel.space.keys():
             key = next(iter(unexpected))
             raise LabError(f"tune searches {key} itself. To fix it, give tune= one value for it.")
-        _, arguments, options = self._request(args, keywords)
-        return tune(self._kernel, arguments, options, progress)
+        return tune(self._request(args, keywords), progress)
 
     def accesses(self, /, *args: Any, lanes: int = 32, **keywords: Any) -> Accesses:
         """Count the shader's memory requests, line by line, as `Program.accesses` does."""
-        constants, arguments, options = self._request(args, keywords)
-        inputs = self._kernel.inputs(arguments)
-        with running(one_node(self._kernel, constants, arguments), options) as executor:
-            return accesses(executor, inputs, lanes, self._kernel.outputs)
+        request = self._request(args, keywords)
+        with running(request.graph(), request.options) as executor:
+            return accesses(executor, request.inputs, lanes, self._kernel.outputs)
 
     def source(self, /, *args: Any, **keywords: Any) -> str:
         """The whole shader, with its generated bindings and accessors."""
-        found, _ = dispatches(self._kernel, *self._request(args, keywords))
+        found, _ = dispatches(self._request(args, keywords))
         return Source("\n".join(dispatch.shader.source for dispatch in found))
 
     def export(
@@ -291,16 +235,12 @@ class CustomOp:
             )
         path, request = user_path(folder), self._request(args, keywords)
         if format == "vulkan":
-            return write_files(path, variant_files(self._kernel, *request), overwrite)
-        written = write_files(path, etvk_files(self._kernel, *request, name), overwrite)
+            return write_files(path, variant_files(request), overwrite)
+        written = write_files(path, etvk_files(request, name), overwrite)
         self._etvk_name = name or etvk_name(self.name)
         if _DEFINED.get(self.name) is self:  # so that a .pte which calls it can be loaded
             register_custom(self.definition, f"et_vk.{self._etvk_name}.default")
         return written
-
-
-def _known_or_zero(number: Any) -> Any:
-    return number if number.node.has_hint() else 0
 
 
 def define(function: Any, body: Body, elementwise: bool, **settings: Any) -> CustomOp:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -161,6 +162,32 @@ def one_node(
     graph.op(op, *args, **kwargs)
     graph.output(*graph.nodes[-1].outputs, *(given[name] for name in reference.mutates))
     return graph
+
+
+class Request(NamedTuple):
+    """One variant of an op, and the call on which to run it."""
+
+    kernel: Kernel
+    constants: Constants
+    arguments: Arguments
+    options: Options
+
+    def graph(self, name: str | None = None) -> Graph:
+        return one_node(self.kernel, self.constants, self.arguments, name)
+
+    @property
+    def inputs(self) -> list[torch.Tensor]:
+        return self.kernel.inputs(self.arguments)
+
+    def trials(self, every_layout: bool) -> list[Trial]:
+        """The awkward ones, and the call itself unless it is the first of those."""
+        kernel, _, arguments, options = self
+        usual = Options(device=options.device, limits=options.limits, fuse=False)
+        trials = awkward_trials(kernel, usual if every_layout else options, every_layout)
+        example = kernel.reference.example
+        if options != trials[0].options or any(arguments[k] is not example[k] for k in example):
+            trials.append(Trial({"given": arguments}, options))
+        return trials
 
 
 def running(graph: Graph, options: Options) -> Executor:

@@ -17,8 +17,7 @@ from ..measure.profile import time_on_gpu
 from ..runtime.executor import Executor
 from . import autotune_cache
 from .kernel import Kernel
-from .reference import Arguments
-from .trials import Trial, awkward_trials, one_node, running
+from .trials import Request, Trial, awkward_trials, one_node, running
 from .verify import verify
 
 
@@ -45,15 +44,14 @@ def _statistics(executor: Executor, name: str) -> dict[str, float]:
     return machine_code.statistics(executor.device, own.shader)
 
 
-def tune(kernel: Kernel, arguments: Arguments, options: Options, progress: bool) -> Tuning:
+def tune(request: Request, progress: bool) -> Tuning:
+    kernel, _, arguments, options = request
     device = open_device(options.device).adapter.label
-    inputs = kernel.inputs(arguments)
     quick = [*awkward_trials(kernel, options, False), Trial({"given": arguments}, options)]
 
     def timed(constants: Constants) -> dict[str, Any]:
-        graph = one_node(kernel, constants, arguments)
-        with running(graph, options) as executor:
-            time, spread = time_on_gpu(executor, inputs, fewest=7)
+        with running(one_node(kernel, constants, arguments), options) as executor:
+            time, spread = time_on_gpu(executor, request.inputs, fewest=7)
             made = _statistics(executor, kernel.name)
         return {"us": time, "spread_us": spread, "status": "ok", "reason": "", **made}
 

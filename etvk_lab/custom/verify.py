@@ -6,6 +6,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterator, Sequence
+from typing import get_args
 
 import pandas as pd
 import torch
@@ -15,7 +16,7 @@ from ..base.text import counted
 from ..gpu.device import open_device
 from ..measure.comparison import judge
 from ..measure.hazards import Hazard, hazards
-from ..measure.op_reports import Constants, Finding, Verification
+from ..measure.op_reports import Constants, Finding, FindingKind, Verification
 from ..measure.reference import Step, Tensors, without_rounding
 from ..runtime.capture import capture
 from ..runtime.executor import Executor
@@ -28,7 +29,6 @@ from .reference import Arguments
 from .trials import Trial, one_node, running
 
 _UNSAFE = ("divergent barrier", "stray write")
-KINDS = (*_UNSAFE, "race", "uninitialized read", "unwritten", "wrong", "varies")
 _REPEATS = 2
 _PICTURE_LENGTH = 64
 
@@ -64,7 +64,7 @@ def _output_faults(
     def first(mask: torch.Tensor) -> tuple[int, ...]:
         return tuple(mask.nonzero()[0].tolist())
 
-    def finding(kind: str, mask: torch.Tensor, verb: str, detail: str) -> Finding:
+    def finding(kind: FindingKind, mask: torch.Tensor, verb: str, detail: str) -> Finding:
         count = f"{int(mask.sum()):,} of {counted(mask.numel(), 'element')}"
         only_nan = kind == "wrong" and bool(runs[0][mask].isnan().all())
         return Finding(kind, f"{name} {verb} {count}; {detail}.", case, name, mask, only_nan)
@@ -175,7 +175,7 @@ def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Ver
                     seen[key] = _hazards(kernel, executor, arguments)
                 error, found = torch.inf, []
                 for kind, message in seen[key]:
-                    if kind in KINDS:
+                    if kind != "not checked":
                         found.append(Finding(kind, re.sub("^thread ", "Thread ", message), case))
                     else:
                         notes.setdefault(message, f"Races may go unseen at {shapes}: {message}.")
@@ -194,7 +194,7 @@ def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Ver
         where = finding.where
         return where is not None and (where.numel() < 8 or max(where.shape) > _PICTURE_LENGTH)
 
-    by_kind = ([finding for finding in findings if finding.kind == kind] for kind in KINDS)
+    by_kind = ([each for each in findings if each.kind == kind] for kind in get_args(FindingKind))
     return Verification(
         kernel.name,
         open_device(trials[0].options.device).adapter.label,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 import torch
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 Constants = dict[str, Any]
 """A value for each of a custom op's tunable constants."""
+FindingKind = Literal[
+    "divergent barrier", "stray write", "race", "uninitialized read", "unwritten", "wrong", "varies"
+]
+"""In the order in which they are reported."""
 UNFUSED, BUILT_IN, CUSTOM = "unfused", "built-in rules", "custom op"
 ETVK_PLAIN, ETVK_EXPORTED = "ET-VK, plain ops", "ET-VK, exported op"
 _MEANINGS = (
@@ -34,9 +38,7 @@ _NOISY = 0.25
 class Finding:
     """One kind of fault, in one case."""
 
-    kind: str
-    """One of "divergent barrier", "stray write", "race", "uninitialized read", "unwritten", "wrong"
-    and "varies"."""
+    kind: FindingKind
     message: str
     case: str
     output: str = ""

@@ -12,7 +12,7 @@ import torch
 from ...base.errors import FallbackWarning, LabError
 from ...base.options import Options
 from ...graph.graph import Graph
-from ...measure.profile import median_and_spread
+from ...measure.noise import median_and_spread
 from .native import native
 from .runners import Runner
 
