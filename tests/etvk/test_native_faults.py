@@ -12,6 +12,12 @@ from support import assert_close
 
 import etvk_lab as lab
 from etvk_lab.etvk.pte import forms
+from etvk_lab.etvk.pte.to_pte import open_method
+from etvk_lab.etvk.runtime import workarounds
+from etvk_lab.etvk.runtime.checking import Trial
+from etvk_lab.etvk.runtime.diagnosis import Search
+from etvk_lab.etvk.runtime.observation import Runs
+from etvk_lab.runtime.calls import Signature
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::etvk_lab.FallbackWarning")]
 ON_CPU = {"partitioner": {"operator_allowlist": []}}
@@ -83,15 +89,13 @@ def test_the_export_is_blamed_if_the_file_is_wrong_in_the_lab_too(runner, monkey
     assert report.first_bad == "sin" and "the export is at fault" in report.problem
 
 
+def without_two_kernels(model):
+    model = model.replace(b"aten::_log_softmax", b"aten::_nil_softmax")
+    return model.replace(b"aten::sigmoid", b"aten::sigmoix")
+
+
 def test_workarounds_go_on_to_a_second_fault(runner, tmp_path):
     graph, x = chain("log_softmax", "neg", "sigmoid"), torch.randn(3, 5)
-    faults = {b"aten::_log_softmax": b"aten::_nil_softmax", b"aten::sigmoid": b"aten::sigmoix"}
-
-    def without_two_kernels(model):
-        for name, missing in faults.items():
-            model = model.replace(name, missing)
-        return model
-
     runner.rewrite = without_two_kernels
     with lab.native(graph, runner.path, **ON_CPU) as program:
         report = program.check(x, runs=1)
@@ -103,6 +107,59 @@ def test_workarounds_go_on_to_a_second_fault(runner, tmp_path):
     assert_close(lab.native(tmp_path / "cured.pte", runner.path)(x), (-x.log_softmax(-1)).sigmoid())
     with pytest.raises(lab.LabError, match="before closing"):
         report.workarounds()
+
+
+def test_two_faults_that_alternate_are_cured_in_every_layer(runner, monkeypatch):
+    monkeypatch.setattr(workarounds, "_MAX_FAULTS", 4)
+    graph = lab.Graph()
+    x = graph.input("x", (3, 5))
+    for layer in range(3):
+        x = graph.op("sigmoid", graph.op("log_softmax", x, -1, name=f"a{layer}"), name=f"b{layer}")
+    graph.output(x)
+    runner.rewrite = without_two_kernels
+    with lab.native(graph, runner.path, **ON_CPU) as program:
+        best = program.check(runs=1).workarounds().iloc[0]
+    assert best["ok"] and sorted(best["options"]["decompose"]) == [
+        n + i for n in "ab" for i in "012"
+    ]
+
+
+def test_the_cure_for_every_layer_is_the_one_for_the_layer_that_is_still_wrong():
+    graph = chain("softmax", "neg", "softmax")
+    first, _, last = graph.nodes
+    layouts = {first.outputs[0].name: lab.Layout("buffer")}
+    method, settings, _ = open_method(
+        graph, None, "forward", {"storage": "texture", "layouts": layouts}
+    )
+    trial = Trial(method, settings, None, [], [], 1)
+    cures = dict(workarounds._cures(trial, last, [first, last], settings.keywords()))
+    assert {"every softmax in buffers", "all in buffers"} <= cures.keys()
+
+
+def test_no_cure_passes_by_luck_or_takes_a_saved_option_that_was_overridden(runner):
+    graph, turns = chain("sigmoid"), itertools.count()
+    graph.options = {"reuse_memory": False}
+    runner.rewrite = lambda model: without_two_kernels(model) if next(turns) % 2 else model
+    with lab.native(graph, runner.path, reuse_memory=True, **ON_CPU) as program:
+        report = program.check(runs=2)
+        # Two runs of a cure would now seldom show the fault.
+        turns = itertools.cycle([0] * 7 + [1])
+        table = report.workarounds()
+    assert dict(zip(table["cure"], table["ok"], strict=True)) == {
+        "sigmoid decomposed": True,
+        "sigmoid on the CPU": False,
+    }
+    assert all(options["reuse_memory"] for options in table["options"])
+
+
+def test_a_node_that_minimal_leaves_out_does_not_take_its_op_to_the_cpu(runner):
+    graph = chain("sin", "cos", "sin")
+    x = torch.zeros(3, 5)
+    program = lab.native(graph, runner.path, on_cpu=["sin"], **ON_CPU)
+    runs = Runs(program._session, program._settings, [Signature(graph, graph).bind([x])], 1)
+    search = Search(runs, {})
+    assert search._isolated(graph.nodes[2:], dynamic=False).export_options == ON_CPU
+    assert search._isolated(graph.nodes[:1], dynamic=False).export_options["on_cpu"] == ["sin"]
 
 
 def test_in_fp32_widens_one_node_of_a_half_model(tmp_path):

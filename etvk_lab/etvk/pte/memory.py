@@ -97,7 +97,7 @@ def _tensors(call: Call, body: Body) -> Iterator[int]:
 def _with_scratch(op: str, operands: list[Any], own: list[GpuTensor]) -> list[GpuTensor]:
     """An op's own tensors, with those that are never the largest, and so pass no limit."""
     x, out = operands[0], operands[-1]
-    if "sdpa" in op:
+    if "sdpa" in op and own:  # a lone custom_sdpa has none that are known
         name = own[-1].name.replace("(scores)", "(probabilities)")
         return [*own, own[-1]._replace(name=name, dtype=x.dtype)]
     if op == "linear_q4gsw" and x.dtype == torch.float16:

@@ -26,6 +26,7 @@ from .runners import Runner, RuntimeFailure
 from .session import Session
 
 _RUNS_AT_OTHER_SIZES = 2
+_EXPECTED_SHOWINGS = 5  # a fault that is expected this often is missed less than once in 100
 _TIMED_RUNS = 5  # the first is the warm-up
 _MAX_STEPS = 64  # up from a size that the graph refuses
 
@@ -37,9 +38,13 @@ class Trial:
     runner: Runner
     calls: Sequence[Call]
     """All those since the state was new."""
+    smaller: Sequence[Call]
+    """The first call at other sizes. Each starts from a new state."""
     repeats: int
     probes: dict[int, Method] = field(default_factory=dict)
     """The exports that return every result, which the next check of this file can use again."""
+    least_repeats: int = 1
+    """At any size. `check` raises it for a fault that comes and goes, so no cure passes by luck."""
 
     @functools.cached_property
     def _runs(self) -> list[Callable[[], Runs]]:
@@ -47,11 +52,11 @@ class Trial:
 
         def run(calls: Sequence[Call], repeats: int) -> Runs:
             with contextlib.closing(Session(self.method, self.runner)) as session:
-                return Runs(session, self.settings, calls, repeats)
+                return Runs(session, self.settings, calls, max(repeats, self.least_repeats))
 
         plan = [(self.calls, self.repeats)]
         fewer = min(self.repeats, _RUNS_AT_OTHER_SIZES)
-        plan += [([call], fewer) for call in _smaller_calls(self.method, self.calls[0])]
+        plan += [([call], fewer) for call in self.smaller]
         return [functools.cache(functools.partial(run, *each)) for each in plan]
 
     def _at_each_size(self) -> Iterator[tuple[str, Runs]]:
@@ -77,18 +82,22 @@ class Trial:
             search = Search(runs, self.probes)
             reports.append(report := search.report())
             if report.first_bad:
+                if runs.differing:
+                    needed = _EXPECTED_SHOWINGS * runs.count // runs.differing
+                    self.least_repeats = max(self.least_repeats, needed)
                 return replace(report, problem=where + report.problem), search.minimal
         return reports[0], None
 
-    def samples(self) -> Samples:
-        with contextlib.closing(Session(self.method, self.runner)) as session:
-            return samples_of(read_runs(session.dump(self.calls[-1], _TIMED_RUNS)))
+
+def timed(method: Method, runner: Runner, call: Call) -> Samples:
+    with contextlib.closing(Session(method, runner)) as session:
+        return samples_of(read_runs(session.dump(call, _TIMED_RUNS)))
 
 
-def _smaller_calls(method: Method, call: Call) -> Iterator[Call]:
+def smaller_calls(session: Session, call: Call) -> Iterator[Call]:
     """The call cut to an odd size, and to the smallest. ET-VK resizes its tensors for those."""
-    graph, seen = method.graph, [call.dims]
-    if any(isinstance(each, ForeignCall) for each in method.body.calls):
+    graph, seen = session.method.graph, [call.dims]
+    if any(isinstance(each, ForeignCall) for each in session.method.body.calls):
         return  # such a file runs only at its largest shapes
     for share in (0.5, 0):
         for step in range(_MAX_STEPS):
@@ -100,7 +109,8 @@ def _smaller_calls(method: Method, call: Call) -> Iterator[Call]:
                 break
             if smaller := _cut(graph, call, dims):
                 seen.append(dims)
-                yield smaller
+                if session.takes(smaller):
+                    yield smaller
                 break
 
 

@@ -218,7 +218,11 @@ class Search:
             for tensor in gpu_tensors(self.runs.method)
             if tensor.layout and tensor.name in results
         }
-        keywords = self.runs.settings.keywords(exactly=True) | {"layouts": layouts}
+        # The name of a node that is left out, such as "add", would now stand for every such op.
+        settings, kept = self.runs.settings, {node.name for node in nodes}
+        on_cpu = {name: why for name, why in settings.on_cpu.items() if name in kept}
+        settings = replace(settings, on_cpu=on_cpu, plain=settings.plain & kept)
+        keywords = settings.keywords(exactly=True) | {"layouts": layouts}
         if keywords.get("storage") == "exported":
             del keywords["storage"]
         graph.options = {name: each for name, each in keywords.items() if name in OPTION_NAMES}

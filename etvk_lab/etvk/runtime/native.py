@@ -29,7 +29,7 @@ from ...runtime.calls import Call, Signature
 from ..pte.memory import computed_memory
 from ..pte.settings import Settings
 from ..pte.to_pte import Model, open_runnable, warn_of
-from .checking import Trial
+from .checking import Trial, smaller_calls, timed
 from .etdump import DumpProfile, profile_of, read_runs
 from .runners import TIMEOUT, Runner, open_runner
 from .session import Session
@@ -145,7 +145,7 @@ class NativeProgram:
     def samples(self, *inputs: Input) -> Samples:
         """A short turn of timing, as one of several rounds."""
         with self._calling(inputs or self.example_inputs()) as call:
-            return self._trial([call], 1).samples()
+            return timed(self._session.method, self._session.runner, call)
 
     def check(self, *inputs: Input, runs: int = 12) -> NativeCheck:
         """Find the first node that is wrong on this runtime, or that makes it abort.
@@ -157,14 +157,14 @@ class NativeProgram:
             raise LabError(f"runs must be an int of at least 1; got {runs!r}.")
         with self._calling(inputs or self.example_inputs()) as call:
             self._check_state_carries()
+            session, calls = self._session, [*self._history, _kept(call)]
             if self._history:
-                self._session.check_shapes(call)
-            trial = self._trial([*self._history, _kept(call)], runs)
+                session.check_shapes(call)
+            smaller = list(smaller_calls(session, calls[0]))
+            trial = Trial(
+                session.method, self._settings, session.runner, calls, smaller, runs, self._probes
+            )
             return NativeCheck(**vars(trial.check[0]), _trial=trial)
-
-    def _trial(self, calls: Sequence[Call], runs: int) -> Trial:
-        session = self._session
-        return Trial(session.method, self._settings, session.runner, calls, runs, self._probes)
 
     def reset(self) -> None:
         """Give every state its first value again."""

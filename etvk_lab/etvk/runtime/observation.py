@@ -43,16 +43,21 @@ class Runs:
         self.undefined = undefined(self.graph, self.calls)
         self.outcomes = [self._defined(first)]
         """One of each kind that the runs gave."""
-        self.count, self.differing = 1, 0
-        while self.count < count and not any(map(is_random, self.graph.nodes)):
+        tallies = [1]
+        for _ in range(0 if any(map(is_random, self.graph.nodes)) else count - 1):
             outcome = self._defined(self._run(self.method, calls))
-            self.count += 1
-            self.differing += not self._agree(outcome, self.outcomes[0])
-            if not any(self._agree(outcome, known) for known in self.outcomes):
+            for kind, known in enumerate(self.outcomes):
+                if self._agree(outcome, known):
+                    tallies[kind] += 1
+                    break
+            else:
                 self.outcomes.append(outcome)
-            if isinstance(outcome, RuntimeFailure) and not self.differing:
+                tallies.append(1)
+            if isinstance(outcome, RuntimeFailure) and len(tallies) == 1:
                 break  # it may be the time limit that it fails by
-        self.differing = min(self.differing, self.count - self.differing)
+        self.count = sum(tallies)
+        self.differing = self.count - max(tallies)
+        """How many did not give the commonest result."""
 
     def of(self, method: Method, calls: Sequence[Call]) -> Iterator[Outcome]:
         """The outcomes of another export. A fault that comes and goes takes many runs to show."""

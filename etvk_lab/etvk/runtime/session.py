@@ -74,6 +74,14 @@ class Session:
     def holds_state(self) -> bool:
         return self._server is not None
 
+    def takes(self, call: Call) -> bool:
+        """An export may have fixed a dim that is dynamic in the graph."""
+        try:
+            self._shapes(call)
+        except LabError:
+            return False
+        return True
+
     def check_shapes(self, call: Call) -> None:
         """Refuse a call that the living process cannot take."""
         if self._server and self._shapes(call) != self._server_shapes and not self.runner.resizes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..pte.lowering import Export
 from ..pte.replay import has_plain_form
 from ..pte.settings import settings_for
 from ..pte.tensors import gpu_tensors
-from .checking import Trial
+from .checking import Trial, timed
 
 Keywords = dict[str, Any]
 """Those of `to_pte`."""
@@ -41,33 +41,47 @@ def workarounds(
     faulty: Trial, first_bad: str, on_try: Callable[[], None] | None = None
 ) -> pd.DataFrame:
     """`on_try` takes the place of the progress bar, and may raise to stop the search."""
-    graph = faulty.method.graph
-    nodes = {node.name: node for node in graph.nodes}
-    start = _Cure("", faulty.settings.keywords(), faulty)
-    suspects, known, cures = [nodes[first_bad]], {first_bad}, []
+    nodes = faulty.method.graph.nodes
+    trial, so_far, options = faulty, "", _starting_options(faulty)
+    node = next(each for each in nodes if each.name == first_bad)
+    known: list[Node] = []
+    cures: list[_Cure] = []
     with progress_bar(desc="Trying cures", unit="export", delay=1, disable=bool(on_try)) as bar:
         for _ in range(_MAX_FAULTS):
+            # A fault that comes again in the same op is taken to be in every layer.
+            recurs = any(each.op is node.op for each in known)
+            suspects = [each for each in nodes if each.op is node.op] if recurs else [node]
+            known += suspects
             tried = []
-            for words, options in _cures(start.trial or faulty, suspects, start.options):
-                tried.append(_try(faulty, f"{start.words}{words}", options))
+            for words, changed in _cures(trial, node, suspects, options):
+                tried.append(_try(trial, so_far + words, changed))
                 (on_try or bar.update)()
             cures += tried
-            if not all(cure.problem for cure in tried) or not (found := _next_fault(tried, known)):
+            if not all(cure.problem for cure in tried):
                 break
-            cure, node = found[0], nodes[found[1]]
-            start = replace(cure, words=f"{cure.words}, and ")
-            # A fault that comes again in the same op is taken to be in every layer.
-            if node.op is suspects[0].op:
-                suspects = [each for each in graph.nodes if each.op is node.op]
-            else:
-                suspects = [node]
-            known.update(each.name for each in suspects)
+            # A cure may add a fault before the node, and so only hide the node's own.
+            later = nodes[nodes.index(node) + 1 :]
+            found = _next_fault(tried, {*later} - {*known})
+            if not (found := found or _next_fault(tried, {*nodes} - {*known})):
+                break
+            cure, trial, node = found
+            so_far, options = f"{cure.words}, and ", cure.options
     with contextlib.suppress(LabError):  # a runner without the event tracer gives no times
         for cure in in_turn([cure for cure in cures if not cure.problem]):
-            cure.samples += [cure.trial.samples()] if cure.trial else []
+            assert cure.trial
+            cure.samples.append(timed(cure.trial.method, faulty.runner, faulty.calls[-1]))
     rows = [(c.words, c.options, not c.problem, *_medians(c.samples), c.problem) for c in cures]
     table = pd.DataFrame(rows, columns=["cure", "options", "ok", "gpu_ms", "wall_ms", "problem"])
     return table.sort_values(["ok", "wall_ms"], ascending=[False, True], ignore_index=True)
+
+
+def _starting_options(faulty: Trial) -> Keywords:
+    """Those of the faulty export. A default must be named if the graph has saved another value."""
+    graph, used = faulty.method.graph, vars(faulty.settings.options)
+    overridden = {name: used[name] for name, saved in graph.options.items() if saved != used[name]}
+    if graph.export_options.get("verbatim"):
+        overridden["verbatim"] = False
+    return overridden | faulty.settings.keywords()
 
 
 def _try(faulty: Trial, words: str, options: Keywords) -> _Cure:
@@ -82,14 +96,16 @@ def _try(faulty: Trial, words: str, options: Keywords) -> _Cure:
     return cure
 
 
-def _next_fault(tried: Sequence[_Cure], known: set[str]) -> tuple[_Cure, str] | None:
-    """The first cure that took away the known faults, and the node that is wrong after it."""
+def _next_fault(
+    tried: Sequence[_Cure], among: Collection[Node]
+) -> tuple[_Cure, Trial, Node] | None:
+    """The first cure after which one of these nodes is the first that is wrong."""
+    nodes = {node.name: node for node in among}
     for cure in tried:
         with contextlib.suppress(LabError):
-            report = cure.trial.check[0] if cure.trial else None
-            if report and report.first_bad and report.first_bad not in known:
+            if cure.trial and (report := cure.trial.check[0]).first_bad in nodes:
                 cure.problem = report.problem
-                return cure, report.first_bad
+                return cure, cure.trial, nodes[report.first_bad]
     return None
 
 
@@ -99,10 +115,13 @@ def _medians(rounds: Sequence[Samples]) -> list[float]:
 
 
 def _cures(
-    trial: Trial, nodes: Sequence[Node], options: Keywords
+    trial: Trial, node: Node, nodes: Sequence[Node], options: Keywords
 ) -> Iterator[tuple[str, Keywords]]:
-    """In words and as options, from the smallest change to the largest."""
-    node, method, settings = nodes[0], trial.method, trial.settings
+    """In words and as options, from the smallest change to the largest.
+
+    They apply to all `nodes`. Some may be cured already, so `node` tells which layout is wrong.
+    """
+    method, settings = trial.method, trial.settings
     names, results = [each.name for each in nodes], [v.name for n in nodes for v in n.outputs]
     what = node.name if len(nodes) == 1 else f"every {node.op.short_name}"
 
@@ -117,7 +136,8 @@ def _cures(
 
     if settings.verbatim:
         yield "a new export", options
-    layouts = (tensor.layout for tensor in gpu_tensors(method) if tensor.name in results)
+    wrong = {value.name for value in node.outputs}
+    layouts = (tensor.layout for tensor in gpu_tensors(method) if tensor.name in wrong)
     if layout := next(filter(None, layouts), None):
         other: Storage = "buffer" if layout.storage == "texture" else "texture"
         yield f"{what} in {other}s", laid_out(Layout(other))
