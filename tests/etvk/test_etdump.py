@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import etvk_lab as lab
+from etvk_lab.etvk.pte.gaps import short_name
 
 
 def dump(name):
@@ -76,6 +77,17 @@ def test_a_dump_comes_with_the_memory_that_etvk_allocates():
     scores = memory.table[memory.table["name"].str.endswith(("(scores)", "(probabilities)"))]
     assert len(scores) == 4 and scores["offset"].nunique() == 2  # both layers use the same two
     assert memory.saved_bytes > 0
+    assert {"apply_rotary_emb.0", "apply_rotary_emb.1"} <= {*memory.table["name"]}
+
+
+def test_memory_is_computed_for_an_attention_that_has_no_cache_of_its_own(monkeypatch):
+    """ET-VK also has `llama.custom_sdpa`, which this file's attention is made to pass for."""
+    monkeypatch.setattr(
+        "etvk_lab.etvk.pte.memory.short_name",
+        lambda op: short_name(op).replace("sdpa_with_kv_cache", "custom_sdpa"),
+    )
+    memory = lab.read_etdump(dump("llama_kv"), model("llama_kv")).memory
+    assert memory.by_kind["caches"] == 0 < memory.by_kind["activations"]
 
 
 def test_each_shader_has_its_bandwidth():

@@ -11,7 +11,7 @@ from stand_ins import StandInRunner
 from support import assert_close
 
 import etvk_lab as lab
-from etvk_lab.etvk.pte import forms
+from etvk_lab.etvk.pte import forms, replay
 from etvk_lab.etvk.pte.to_pte import open_method
 from etvk_lab.etvk.runtime import workarounds
 from etvk_lab.etvk.runtime.checking import Trial
@@ -70,6 +70,13 @@ def test_a_fault_only_below_the_largest_size(runner):
     assert report.first_bad == "sin" and report.problem.startswith("at S = 5, though not")
     small = report.minimal()
     assert len(small.nodes) == 1 and small.inputs[0].data.shape == (5, 5) and "S" in small.dims
+
+
+def test_smaller_sizes_are_left_out_if_the_export_has_fixed_the_dim(runner, monkeypatch):
+    monkeypatch.setattr(replay, "_dim", lambda size: torch.export.Dim.STATIC)
+    with pytest.warns(UserWarning, match="takes it only at"):
+        program = lab.native(chain("sin", shape=(lab.Dim("S", max=8), 5)), runner.path, **ON_CPU)
+    assert program.check(runs=1).ok
 
 
 def test_a_wrong_index_gives_a_report(runner):

@@ -13,10 +13,10 @@ import torch
 
 from ...base.sizes import round_up
 from ...importers.pte import Method
-from ...importers.pte.files import Body, Call, DelegateCall, Members, Stored
+from ...importers.pte.files import Call, DelegateCall
 from ...measure.memory import KINDS, Allocation, MemoryKind, MemoryReport
 from .gaps import short_name
-from .tensors import GpuTensor, own_tensors, tensor_name
+from .tensors import GpuTensor, own_tensors, staged_dtypes, tensor_name, tensors_of
 
 _IM2COL_BYTES, _IM2COL_CHANNELS = 16 << 20, 128  # from Conv2dGemm.cpp and Convolution.cpp
 
@@ -48,9 +48,8 @@ def _allocations(
     body, nodes = delegate.body, {node.name: node for node in method.graph.nodes}
     calls = [call for call in body.calls if isinstance(call, Call)]
     end = start + max(len(calls) - 1, 0)
-    outside = [method.body.values[index] for index in delegate.arguments]
-    edges = dict(zip((*body.inputs, *body.outputs), outside, strict=False))
-    last_use = {i: phase for phase, call in enumerate(calls, start) for i in _tensors(call, body)}
+    staging = staged_dtypes(method, delegate)
+    last_use = {i: at for at, call in enumerate(calls, start) for i, _ in tensors_of(call, body)}
     last_use |= dict.fromkeys(body.outputs, end)
     seen: dict[int, GpuTensor] = {}
 
@@ -60,9 +59,9 @@ def _allocations(
 
     for phase, call in enumerate(calls, start):
         node, op = nodes.get(method.nodes.get((delegate.id, call.id), "")), short_name(call.name)
-        for index in _tensors(call, body):
+        for index, is_result in tensors_of(call, body):
             stored, is_new = body.values[index], index not in seen
-            name = tensor_name(node, stored, index == call.arguments[-1]) if node else op
+            name = tensor_name(node, stored, is_result) if node else op
             layout = stored.layout if stored.data is None else None
             tensor = seen[index] = GpuTensor(name, stored.shape, stored.dtype, layout, None, op)
             if stored.data is not None:  # each op that reads a constant packs it for itself
@@ -73,9 +72,9 @@ def _allocations(
             elif is_new:
                 first = start if index in body.inputs else phase
                 yield stored.shared_object, row(tensor, "activations", first, last_use[index])
-            if is_new and isinstance(edge := edges.get(index), Stored):
-                dtype = tensor.dtype if edge.dtype == torch.int64 else edge.dtype
-                yield None, row(tensor._replace(name=f"{name} (staging)", dtype=dtype), "staging")
+            if is_new and index in staging:
+                staged = tensor._replace(name=f"{name} (staging)", dtype=staging[index])
+                yield None, row(staged, "staging")
         operands = [seen.get(index) or body.values[index] for index in call.arguments]
         slots = itertools.count()  # every op takes its scratch from the same few objects
         for tensor in _with_scratch(op, operands, list(own_tensors(op, operands, node))):
@@ -85,13 +84,6 @@ def _allocations(
                 yield ("scratch", next(slots)), row(tensor, "activations", phase, phase)
             else:
                 yield None, row(tensor, "caches")
-
-
-def _tensors(call: Call, body: Body) -> Iterator[int]:
-    for argument in call.arguments:
-        listed = body.values[argument]
-        members = listed.ids if isinstance(listed, Members) else [argument]
-        yield from (i for i in members if i >= 0 and isinstance(body.values[i], Stored))
 
 
 def _with_scratch(op: str, operands: list[Any], own: list[GpuTensor]) -> list[GpuTensor]:

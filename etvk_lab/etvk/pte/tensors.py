@@ -13,7 +13,7 @@ from ...base.capabilities import Limits
 from ...base.options import INT8_PACKINGS, Layout
 from ...graph.nodes import Node
 from ...importers.pte import Method
-from ...importers.pte.files import Call, DelegateCall, Members, Stored
+from ...importers.pte.files import Body, Call, DelegateCall, Members, Stored
 from .gaps import short_name
 
 _AXES = ("width", "height", "depth")
@@ -72,33 +72,43 @@ def gpu_tensors(method: Method) -> Iterator[GpuTensor]:
         if not isinstance(delegate, DelegateCall):
             continue
         body = delegate.body
-        outside = [method.body.values[index] for index in delegate.arguments]
-        edges = dict(zip((*body.inputs, *body.outputs), outside, strict=False))
+        staging = staged_dtypes(method, delegate)
         seen: dict[int, GpuTensor] = {}
         for call in body.calls:
             assert isinstance(call, Call)
             node = nodes.get(method.nodes.get((delegate.id, call.id), ""))
-            for argument in call.arguments:
-                listed = body.values[argument]
-                for index in listed.ids if isinstance(listed, Members) else [argument]:
-                    stored = body.values[index]
-                    if not isinstance(stored, Stored) or index in seen or index < 0:
-                        continue
-                    if node is None and call.name == "et_vk.prepack.default":
-                        continue  # its result is named by the first node that reads it
-                    is_result = argument == call.arguments[-1]
-                    name = tensor_name(node, stored, is_result) if node else call.name
-                    source = edges.get(index) if stored.data is None else stored
-                    staged = source.dtype if isinstance(source, Stored) else None
-                    if staged == torch.int64:
-                        staged = stored.dtype  # the host narrows it first
-                    layout = None if stored.data is not None else stored.layout
-                    seen[index] = GpuTensor(
-                        name, stored.shape, stored.dtype, layout, staged, call.name
-                    )
-                    yield seen[index]
+            for index, is_result in tensors_of(call, body):
+                # The result of a prepack is named by the first node that reads it.
+                if index in seen or (node is None and call.name == "et_vk.prepack.default"):
+                    continue
+                stored = body.values[index]
+                name = tensor_name(node, stored, is_result) if node else call.name
+                layout = stored.layout if stored.data is None else None
+                staged = staging.get(index) if stored.data is None else stored.dtype
+                seen[index] = GpuTensor(name, stored.shape, stored.dtype, layout, staged, call.name)
+                yield seen[index]
             operands = [seen.get(index) or body.values[index] for index in call.arguments]
             yield from own_tensors(short_name(call.name), operands, node)
+
+
+def tensors_of(call: Call, body: Body) -> Iterator[tuple[int, bool]]:
+    """The index of each tensor that an op takes, alone or in a list, and whether it is a result."""
+    for argument in call.arguments:
+        listed = body.values[argument]
+        for index in listed.ids if isinstance(listed, Members) else [argument]:
+            if index >= 0 and isinstance(body.values[index], Stored):
+                yield index, argument == call.arguments[-1]
+
+
+def staged_dtypes(method: Method, delegate: DelegateCall) -> dict[int, torch.dtype]:
+    """Of its inputs and outputs, by index. The host narrows an int64 before it is staged."""
+    body = delegate.body
+    outside = (method.body.values[index] for index in delegate.arguments)
+    return {
+        index: body.values[index].dtype if edge.dtype == torch.int64 else edge.dtype
+        for index, edge in zip((*body.inputs, *body.outputs), outside, strict=False)
+        if isinstance(edge, Stored) and isinstance(body.values[index], Stored)
+    }
 
 
 def tensor_name(node: Node, stored: Stored, is_result: bool) -> str:
