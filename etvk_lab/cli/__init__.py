@@ -13,7 +13,6 @@ import etvk_lab as lab
 from ..base.errors import LabError
 from ..base.files import bundled, user_path, write_csv, writing
 from ..base.options import CHOICES
-from ..lessons.notebooks import student_copy
 from .doctor import examine
 
 _PROFILE_OPTIONS = ("storage", "weight_storage", "packing", "precision", "attention", "fallback")
@@ -144,6 +143,9 @@ def _notebooks(arguments: argparse.Namespace) -> int:
             continue
         with writing(target, source.suffix) as copy:
             if arguments.student and source.suffix == ".ipynb":
+                # The lessons load Vulkan, without which `doctor` must still start.
+                from ..lessons.notebooks import student_copy
+
                 copy.write_text(student_copy(source), encoding="utf-8")
             else:
                 shutil.copyfile(source, copy)
