@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 import pandas as pd
 
 from ..base.display_hook import display
+from ..codegen.views import Role
 from ..runtime.calls import Call
 from ..runtime.executor import Executor
 from ..runtime.staging import staged_bytes
@@ -22,9 +23,9 @@ MemoryKind = Literal["weights", "activations", "caches", "staging"]
 KINDS: tuple[MemoryKind, ...] = get_args(MemoryKind)
 
 
-def kind_of(role: str) -> MemoryKind:
+def kind_of(role: Role) -> MemoryKind:
     """Which of `KINDS` a tensor of this role counts as."""
-    kinds: dict[str, MemoryKind] = {"weight": "weights", "state": "caches"}
+    kinds: dict[Role, MemoryKind] = {"weight": "weights", "state": "caches"}
     return kinds.get(role, "activations")
 
 

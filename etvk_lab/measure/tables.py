@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 
@@ -92,6 +92,12 @@ class DispatchTable(pd.DataFrame):
     """A row for each dispatch, in order."""
 
     _metadata = ["_shaders", "_device"]
+    _shaders: Sequence[Shader] = ()
+
+    @property
+    def has_sources(self) -> bool:
+        """A table of another runtime's shaders has only their names."""
+        return bool(self._shaders)
 
     def source(self, index: int) -> str:
         """The GLSL of a dispatch, as it was compiled."""

@@ -87,7 +87,7 @@ def _idle(setup: Setup, run: Run | None) -> dict[str, str]:
         reasons["weight_storage"] = "no weights here"
     if not any(value.dtype.is_floating_point and value.dtype != torch.float16 for value in tensors):
         reasons["precision"] = "nothing here to halve"
-    if run and not run.is_native and setup.options["fuse"] is True and not run.rewrites:
+    if run and run.rewrites == {} and setup.options["fuse"] is True:
         reasons["fuse"] = "no rule matches here"
     return reasons if graph.nodes else {}
 
@@ -125,5 +125,5 @@ def controls(setup: Setup, run: Run | None) -> Payload:
         "summary": ", ".join(f"{label_of(n)} {caption(n, toggles[n]['value'])}" for n in changed),
         "sliders": sliders,
         "saved": [{"folder": saved, "text": text} for text in unused_shaders(graph.options)],
-        "recorded": bool(run and run.is_native and run.check is None),
+        "recorded": bool(run and run.is_recording),
     }

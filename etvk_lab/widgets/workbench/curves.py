@@ -56,7 +56,7 @@ def swept_values(setup: Setup, name: str, up_to: int | None) -> list[int]:
 def _setups(pins: Mapping[str, Run], current: Setup, name: str) -> dict[str, Setup]:
     """Without the swept size, and so without those that differ in nothing else."""
     found: dict[str, Setup] = {}
-    own = {label: pin.setup for label, pin in pins.items() if not pin.is_native}
+    own = {label: pin.setup for label, pin in pins.items() if pin.runtime == current.runtime}
     for label, setup in (own | {"Now": current}).items():
         bare = replace(setup, sizes={other: n for other, n in setup.sizes.items() if other != name})
         if not any(map(bare.is_same, found.values())):

@@ -217,7 +217,7 @@ class Experiment:
                 self._deliver(step, 1, lambda state: replace(state, fault=run))
                 raise LabError(repr(run.check))  # it names the node that the runtime fails on
             with self.lock:
-                if (own := self.state.current) and not own.is_native:
+                if (own := self.state.current) and own.runtime != run.runtime:
                     self._deliver(step, 1, lambda state: state.pinned(own))
                 self._deliver(step, 1, lambda state: state.measured(run))
 

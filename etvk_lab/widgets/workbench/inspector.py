@@ -68,7 +68,7 @@ def _value(graph: Graph, value: Value, run: Run | None) -> Payload:
     layout = graph.options.get("layouts", {}).get(value.name, Layout())
     multiples = padding_multiples(value.shape, layout.pad)
     stored = ""
-    if run and not run.is_native and value.is_tensor:
+    if run and not run.memory.computed and value.is_tensor:
         rows = run.tensors[run.tensors["name"] == value.name]
         stored = "Has no memory of its own: it is fused away, a view, repacked or unused."
         for row in rows.head(1).itertuples():
@@ -89,7 +89,7 @@ def _value(graph: Graph, value: Value, run: Run | None) -> Payload:
             {"size": str(n), "multiple": m} for n, m in zip(value.shape, multiples, strict=True)
         ],
         "stored": stored,
-        "native": bool(run and run.is_native),
+        "other_runtime": run.runtime if run and run.runtime != Setup.runtime else "",
     }
 
 
@@ -98,8 +98,8 @@ def _measured(node: Node, run: Run, traffic: Accesses | None) -> Payload:
     partners = {name: None for host in hosts for name in run.members[host] if name != node.name}
     notes = []
     if reason := run.on_cpu.get(node.name):
-        where = "on the CPU" if run.is_native else "in PyTorch on the CPU"
-        notes.append({"tone": "warning", "text": f"Runs {where}: {reason}."})
+        text = f"Runs in {run.cpu_runtime} on the CPU: {reason}."
+        notes.append({"tone": "warning", "text": text})
     verdicts = run.check.table.itertuples() if run.check else ()
     for row in (row for row in verdicts if row.node == node.name):
         if not row.ok:
@@ -114,16 +114,19 @@ def _measured(node: Node, run: Run, traffic: Accesses | None) -> Payload:
     moved = {index: show_moved(row) for index, row in counted if row["node"].iloc[0] in hosts}
     dispatches = [
         {
-            "index": None if run.is_native else index,  # only the lab's shaders can be shown
+            "index": index if run.dispatches.has_sources else None,
             "kernel": row["shader"],
-            "note": row["note"]
-            or ("" if run.is_native else f"{show_number(row['gb_per_s'])} GB/s"),
+            "note": row["note"] or _rate(row["gb_per_s"]),
             "traffic": moved.get(index, ""),
             "time": show_microseconds(row["us"]),
         }
         for index, row in table[table["node"].isin(hosts)].iterrows()
     ]
     return {"notes": notes, "partners": list(partners), "dispatches": dispatches}
+
+
+def _rate(gb_per_s: float) -> str:
+    return "" if math.isnan(gb_per_s) else f"{show_number(gb_per_s)} GB/s"
 
 
 def values(worker: Worker, setup: Setup, name: str) -> Payload:

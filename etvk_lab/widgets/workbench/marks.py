@@ -99,14 +99,13 @@ class Marker:
 
     @property
     def legend(self) -> list[Key]:
-        runtime = "ExecuTorch" if self.run.is_native else "PyTorch"
-        missing = "no traffic for ExecuTorch" if self.run.is_native else "not counted yet"
+        missing = self.run.no_traffic or "not counted yet"
         keys = {
             "traffic": [(ORANGE, "more traffic" if self.traffic else missing)],
             "latency": [(ORANGE, "more time")],
             "memory": [(BLUE, "more bytes")],
             "error": [(ORANGE, "more error"), (RED, "differs from PyTorch")],
-            "runs on": [(GREEN, "Vulkan"), (RED, f"{runtime} on the CPU")],
+            "runs on": [(GREEN, "Vulkan"), (RED, f"{self.run.cpu_runtime} on the CPU")],
         }
         legend = [Key(colour=colour, text=text) for colour, text in keys.get(self.colouring, ())]
         if fused_groups(self.run):

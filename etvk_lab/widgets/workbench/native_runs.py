@@ -48,22 +48,25 @@ class Fault:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NativeRun(Run):
-    """It has no traffic, and a dump holds no results to check."""
+    runtime = cpu_runtime = "ExecuTorch"
+    staging_note = "with its staging shaders"
+    latency_note = "ExecuTorch's shaders, and its ops and copies on the CPU. Warm-up is left out."
+    no_traffic = "not counted for ExecuTorch"
+    is_complete = True  # no verdict comes later
 
-    is_native = True
     applied: dict[str, Any]
     """The options of the export that ran."""
-    notes: tuple[Warning, ...]
-    """What did not take effect in the export."""
     fault: Fault | None = None
 
     @property
     def options(self) -> dict[str, Any]:
         return self.applied
 
+    chosen_options = options
+
     @property
     def has_sizes(self) -> bool:
-        return self.check is not None or not self.sizes
+        return not (self.is_recording and self.sizes)
 
 
 def _exportable(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,7 +143,7 @@ def _native_run(
         tensors=tensors.assign(owner=[owners.get(name, name) for name in stems]),
         dispatches=DispatchTable(table[table["kind"].isin(["shader", "staging"])]),
         members={name: (name,) for name in names},
-        rewrites={},
+        rewrites=None,
         on_cpu=dict.fromkeys(sorted(on_cpu), LEFT_ON_CPU),
         applied=options,
         notes=tuple(note for note in notes if not isinstance(note, FallbackWarning)),

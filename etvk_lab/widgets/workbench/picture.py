@@ -34,12 +34,9 @@ def picture(drawing: str, state: State) -> str:
     if report := traffic.report_of(state.counts, run):
         moved = f"{traffic.show_traffic(report)} of traffic (no cache model)"
         title = f"{moved}, {title}" if state.traffic_leads else f"{title}, {moved}"
-    title += f", {show_bytes(run.peak_bytes)} at peak{' (computed)' * run.is_native}"
+    title += f", {show_bytes(run.peak_bytes)} at peak{' (computed)' * run.memory.computed}"
     verdict = results.verdict(run)
-    chosen = {
-        n: value for n, value in run.options.items() if n in run.graph.options or run.is_native
-    }
-    settings = (*chosen.items(), *(run.sizes.items() if run.has_sizes else ()))
+    settings = (*run.chosen_options.items(), *(run.sizes.items() if run.has_sizes else ()))
     facts = (
         verdict["sentence"],
         f"{counted(len(run.on_cpu), 'node')} on the CPU" if run.on_cpu else "",

@@ -11,13 +11,13 @@ from typing import Literal, TypedDict
 import pandas as pd
 
 from ...base.text import counted, show_bytes, show_microseconds, show_number
-from ...display.bars import Bar, bars_html, latency_bars, latency_note, layer_pattern, summed
+from ...display.bars import Bar, bars_html, latency_bars, layer_pattern, summed
 from ...display.style import GREY, KIND_COLOURS
 from ...measure.memory import kind_of
 from ..base import Payload
 from .controls import caption, label_of
 from .inspector import place_of
-from .native_runs import Fault, NativeRun
+from .native_runs import Fault
 from .runs import Run, verdict_on_time
 from .setups import differing_settings, graph_names
 from .state import State
@@ -49,7 +49,7 @@ def show_time(milliseconds: float) -> str:
 def verdict(run: Run) -> Verdict:
     check = run.check
     if check is None:
-        note = "a dump holds no results" if run.is_native else ""
+        note = "a dump holds no results" if run.is_recording else ""
         return Verdict(tone="", value="Not checked", note=note, sentence="", node=None)
     if check.ok:
         note = f"worst error {run.error:.1e}" if run.error else "exactly"
@@ -102,7 +102,7 @@ def _latency_bars(run: Run) -> list[Bar]:
         return labels.get(leader, leader) + f" +{others} fused" * bool(others), leader
 
     bars = _with_places(run, latency_bars(run.profile, _MAX_BARS, name, _LONGEST_NAME))
-    return [replace(bar, dispatch=None) for bar in bars] if run.is_native else bars
+    return bars if run.dispatches.has_sources else [replace(bar, dispatch=None) for bar in bars]
 
 
 def _memory_bars(run: Run) -> list[Bar]:
@@ -117,14 +117,14 @@ def _memory_bars(run: Run) -> list[Bar]:
     ]
     table = table.assign(leader=owners, label=shown)
     table["pattern"] = layer_pattern(table["label"]) if len(table) > _MAX_BARS else table["name"]
-    alike = ["kind"] if run.is_native else ["shape", "storage", "packing"]
+    alike = ["kind"] if run.memory.computed else ["shape", "storage", "packing"]
     groups = summed(table, ["pattern", *alike], ["allocated_bytes", "logical_bytes"])
     bars = []
     for row in groups[:_MAX_BARS].to_dict("records"):
         size = row["allocated_bytes"]
         padding = max(size - row["logical_bytes"], 0)
         lines = [row["name"], f"{show_bytes(padding)} of padding"]
-        if run.is_native:
+        if run.memory.computed:
             kind = detail = row["kind"]
         else:
             kind, detail = kind_of(row["role"]), f"{row['packing']} {row['storage']}"
@@ -150,20 +150,18 @@ def _memory_bars(run: Run) -> list[Bar]:
 
 
 def plots(run: Run) -> list[Plot]:
-    native_note = "ExecuTorch's shaders, and its ops and copies on the CPU. Warm-up is left out."
-    note = native_note if run.is_native else latency_note(run.profile)
     total, saved = run.tensors["allocated_bytes"].sum(), run.memory.saved_bytes
     sizes = f"Tensors, before reuse: {show_bytes(total)} in all. Padding is fainter."
     return [
         Plot(
             name="Latency",
             title="Latency per dispatch",
-            note=note,
+            note=run.latency_note,
             bars=bars_html(_latency_bars(run)),
         ),
         Plot(
             name="Memory",
-            title="Memory per tensor" + ", computed from the file" * run.is_native,
+            title="Memory per tensor" + ", computed from the file" * run.memory.computed,
             note=sizes + (f" Reuse saves {show_bytes(saved)}." if saved else ""),
             bars=bars_html(_memory_bars(run)),
         ),
@@ -172,8 +170,7 @@ def plots(run: Run) -> list[Plot]:
 
 def _slowest(run: Run) -> dict[str, str] | None:
     table = run.profile.table
-    if run.is_native:  # staging and copies belong to no node
-        table = table[table["node"].isin(run.members.keys())]
+    table = table[table["node"].isin(run.members.keys())]  # staging and copies belong to no node
     times = table.groupby("node")["us"].sum()
     if len(times) < 2:
         return None
@@ -187,21 +184,21 @@ def _peak(run: Run, previous: Run | None) -> Payload:
     more = run.peak_bytes - previous.peak_bytes if previous else 0
     return {
         "value": show_bytes(run.peak_bytes),
-        "note": "computed" if run.is_native else note,
+        "note": "computed" if run.memory.computed else note,
         "change": f"{'+' if more > 0 else '−'}{show_bytes(abs(more))}" if more else "",
     }
 
 
 def summary(run: Run, previous: Run | None) -> Payload:
     profile = run.profile
-    staging = "with its staging shaders" if run.is_native else "without staging"
+    whole = f"A whole call: {show_time(profile.wall_ms)}"
     return {
         "device": profile.device,
         "time": {
             "value": show_time(profile.gpu_ms),
             "note": f"spread {show_time(profile.gpu_spread_ms)}",
             "change": verdict_on_time(previous, run) if previous else "",
-            "tooltip": f"Warm median, {staging}. A whole call: {show_time(profile.wall_ms)}",
+            "tooltip": f"Warm median, {run.staging_note}. {whole}",
         },
         "peak": _peak(run, previous),
         "kinds": [
@@ -212,7 +209,7 @@ def summary(run: Run, previous: Run | None) -> Payload:
         "against": run.check.compared_with if run.check else "PyTorch",
         "verdict": verdict(run),
         "left_out": run.check.not_compared if run.check else "",
-        "warnings": [*map(str, run.notes)] if isinstance(run, NativeRun) else [],
+        "warnings": [*map(str, run.notes)],
         "on_cpu": [{"node": node, "reason": reason} for node, reason in run.on_cpu.items()][:50],
         "cpu_note": f"{counted(len(run.on_cpu), 'node')} on the CPU" if run.on_cpu else "",
         "slowest": _slowest(run),
@@ -258,7 +255,7 @@ def comparison(state: State) -> Payload:
 
     times, peaks = [r.profile.gpu_ms for r in runs], [r.peak_bytes for r in runs]
     changes = (verdict_on_time(runs[0], run) for run in runs[1:])
-    memory = (show_bytes(n) + ", computed" * r.is_native for r, n in zip(runs, peaks, strict=True))
+    memory = (show_bytes(run.peak_bytes) + ", computed" * run.memory.computed for run in runs)
     measured = [
         row("GPU time", map(show_time, times), times),
         row("spread", (show_time(run.profile.gpu_spread_ms) for run in runs)),
@@ -292,8 +289,8 @@ def comparison(state: State) -> Payload:
         if name not in ("graph", "device")
     ]
     sources = [row("graph", graph_names(runs))]
-    if any(run.is_native for run in runs):
-        sources.append(row("runtime", ("ExecuTorch" if r.is_native else "the lab" for r in runs)))
+    if any(run.runtime != state.setup.runtime for run in runs):
+        sources.append(row("runtime", (run.runtime for run in runs)))
     return {
         "columns": [*pins, None][: len(runs)],
         "sections": [

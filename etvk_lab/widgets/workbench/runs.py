@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import pandas as pd
 
 from ...base.text import show_number
+from ...display.bars import latency_note
 from ...measure.check import Check
 from ...measure.memory import MemoryReport
 from ...measure.noise import within_noise
@@ -22,7 +24,14 @@ from .worker import Step
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run(Setup):
-    """It holds no device memory, and so outlives its program."""
+    """It holds no device memory, and so outlives its program.
+
+    Another runtime's runs override what their figures mean, so that no panel needs to ask.
+    """
+
+    cpu_runtime: ClassVar[str] = "PyTorch"
+    """Who runs the nodes that are on the CPU."""
+    staging_note: ClassVar[str] = "without staging"
 
     profile: Profile
     check: Check | None
@@ -34,10 +43,12 @@ class Run(Setup):
     dispatches: DispatchTable
     members: dict[str, tuple[str, ...]]
     """For each compiled node, the graph's own nodes that it stands for."""
-    rewrites: dict[str, int]
-    """How often each rule applied."""
+    rewrites: dict[str, int] | None
+    """How often each rule applied. None if the lab's rules had no part in it."""
     on_cpu: dict[str, str]
     """The reason for each node that runs on the CPU."""
+    notes: tuple[Warning, ...]
+    """What did not take effect."""
 
     @property
     def setup(self) -> Setup:
@@ -45,7 +56,20 @@ class Run(Setup):
 
     @property
     def is_complete(self) -> bool:
-        return self.is_native or self.check is not None
+        return self.check is not None
+
+    @property
+    def is_recording(self) -> bool:
+        """It was read from a file that holds only times."""
+        return self.is_complete and self.check is None
+
+    @property
+    def chosen_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.options.items() if name in self.graph.options}
+
+    @property
+    def latency_note(self) -> str:
+        return latency_note(self.profile)
 
     @property
     def peak_bytes(self) -> int:
@@ -136,6 +160,7 @@ def time_run(program: Program, setup: Setup, step: Step) -> Run:
         members=members,
         rewrites=executor.partition.applied,
         on_cpu=dict(executor.partition.reasons),
+        notes=(),
     )
 
 

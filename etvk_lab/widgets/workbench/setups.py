@@ -34,8 +34,9 @@ class Setup:
     fingerprint: Fingerprint
     asked: dict[str, int]
     """The sizes that the user chose. One that had to give way returns when it can."""
-    is_native: ClassVar[bool] = False
-    """Whether it is for ExecuTorch's runtime."""
+    runtime: ClassVar[str] = "the lab"
+    no_traffic: ClassVar[str] = ""
+    """Why its traffic cannot be counted."""
 
     @staticmethod
     def now(graph: Graph, sizes: Mapping[str, int], source: str) -> Setup:

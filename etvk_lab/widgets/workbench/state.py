@@ -65,7 +65,7 @@ class State:
     @property
     def traffic_leads(self) -> bool:
         """A CPU driver's times say nothing about a GPU, but its counts do."""
-        return self.on_cpu_driver and not (self.run and self.run.is_native)
+        return self.on_cpu_driver and not (self.run and self.run.no_traffic)
 
     @property
     def colouring(self) -> Colouring:
@@ -75,7 +75,7 @@ class State:
     def uncounted(self) -> list[Run]:
         """The current run comes first. A pin may have been left before its count ended."""
         runs = (self.current, *self.pins.values())
-        return [run for run in runs if run and not run.is_native and run not in self.counts]
+        return [run for run in runs if run and not run.no_traffic and run not in self.counts]
 
     @property
     def current_fault(self) -> Fault | None:
@@ -97,9 +97,8 @@ class State:
     def arrived_at(self, setup: Setup) -> State:
         """With the best run that is known of the setup, and no work under way."""
         state = replace(self.cancelled(), setup=setup, seen=setup.fingerprint, failure=None)
-        if pinned := [
-            pin for pin in self.pins.values() if pin.is_same(setup) and not pin.is_native
-        ]:
+        own = (pin for pin in self.pins.values() if pin.runtime == setup.runtime)
+        if pinned := [pin for pin in own if pin.is_same(setup)]:
             return replace(state, run=pinned[-1], previous=None)
         if state.is_runnable and self.run and self.run.graph.nodes == setup.graph.nodes:
             return state

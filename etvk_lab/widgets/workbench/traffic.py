@@ -72,8 +72,8 @@ def _change(before: Accesses | None, after: Accesses) -> str:
 
 def figure(counts: Counts, run: Setup | None, previous: Setup | None) -> Payload:
     """Empty while the run may still be counted."""
-    if run and run.is_native:
-        return {"note": "not counted for ExecuTorch"}
+    if run and run.no_traffic:
+        return {"note": run.no_traffic}
     if run is None or (found := counts.get(run)) is None:
         return {}
     if isinstance(found, Exception):

@@ -196,8 +196,8 @@ class Workbench(LabWidget):
     @property
     def traffic(self) -> Accesses:
         """The current run's `program.accesses`. Unlike `run`, it waits for the count."""
-        if (run := self.run).is_native:
-            raise LabError("Traffic is not counted for ExecuTorch. start() runs the graph here.")
+        if (run := self.run).no_traffic:
+            raise LabError(f"Traffic is {run.no_traffic}. start() runs the graph here.")
         found = self._counts().get(run, Cancelled())
         if isinstance(found, Exception):
             raise found

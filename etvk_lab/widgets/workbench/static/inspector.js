@@ -73,7 +73,7 @@ function layoutForm(bench, { value, results }) {
   ];
 }
 
-function valuesView(bench, { name, native }) {
+function valuesView(bench, { name, other_runtime }) {
   const place = h(".wb-stack");
   async function load() {
     fill(place, h(".etvk-faint", {}, "Reading…"));
@@ -85,7 +85,7 @@ function valuesView(bench, { name, native }) {
         result.rows.map((row) => h("tr", {}, row.map((cell) => h("td", {}, cell)))))));
     place.scrollIntoView({ block: "nearest" });
   }
-  const whose = native ? "as the lab computes them, not ExecuTorch" : "for the run's example inputs";
+  const whose = other_runtime ? `as the lab computes them, not ${other_runtime}` : "for the run's example inputs";
   return [h(".etvk-row", {}, button("Show values", load), h("span.etvk-faint", {}, whose)), place];
 }
 
@@ -139,7 +139,7 @@ export function inspectorPanel(bench) {
     parts.declaration(declared && { name, declared });
     parts.layout(selected.value && { value, results });
     parts.stored(stored);
-    parts.values(selected.value && { name: value.name, native: value.native, settings, stored, notes });
+    parts.values(selected.value && { name: value.name, other_runtime: value.other_runtime, settings, stored, notes });
     parts.dispatches(dispatches && { dispatches, partners });
   });
   return element;
