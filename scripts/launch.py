@@ -131,6 +131,8 @@ def run_tests(python: str, options: list[str]) -> None:
     for option in options:
         pytest += ["-m", "not slow and not large"] if option == "--quick" else [option]
     os.environ["OMP_NUM_THREADS"] = "1"
+    # Most of the tests' shaders run once, on a few elements, so LLVM's optimiser only costs time.
+    os.environ.setdefault("GALLIVM_PERF", "nopt")
     if platforms.wait_for(pytest):
         failed.append("pytest")
     if failed:

@@ -4,6 +4,7 @@ import json
 import queue
 from pathlib import Path
 
+import pytest
 import torch
 
 import etvk_lab as lab
@@ -103,3 +104,12 @@ def ask(bench, request, **details):
     bench._experiment.worker.wait()  # not for the count, which compiles every shader again
     json.dumps([reply, bench.get_state()], allow_nan=False)  # or it would never reach the page
     return reply
+
+
+def in_turns(firsts, seconds):
+    """Every pair, as parameters. CI takes the seconds in turns, and the other pairs are `large`."""
+    return [
+        pytest.param(first, second, marks=[pytest.mark.large] if (i + j) % 2 else [])
+        for i, first in enumerate(firsts)
+        for j, second in enumerate(seconds)
+    ]

@@ -60,6 +60,7 @@ def on_lavapipe(request, tests, bits):
     if not any("llvmpipe" in adapter.name for adapter in adapters()):
         missing("lavapipe")
     variables = {"LP_NATIVE_VECTOR_WIDTH": str(bits), "VK_LOADER_DRIVERS_SELECT": "lvp*"}
+    variables["GALLIVM_PERF"] = ""  # with LLVM's optimiser, which `lab test` turns off
     cache = request.getfixturevalue("tmp_path")
     run(request, tests, f"{bits} bits", bits // 32, MESA_SHADER_CACHE_DIR=str(cache), **variables)
     assert not any(cache.glob("*/*/*")), "a process with other vectors would crash on this code"

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from support import STORAGES, assert_close, on_vulkan, run_eagerly
+from support import STORAGES, assert_close, in_turns, on_vulkan, run_eagerly
 
 import etvk_lab as lab
 from etvk_lab.gpu.device import created_objects, open_device
@@ -135,11 +135,15 @@ def test_stages_and_kernels_follow_the_length():
 @pytest.mark.slow
 @pytest.mark.parametrize("attention", ["staged", "flash"])
 @pytest.mark.parametrize(
-    ("storage", "dtype"),
-    [("buffer", torch.float16), ("texture", torch.float16), ("buffer", torch.float32)],
+    ("shape", "form"),
+    in_turns(
+        [(64, 9, 3), (22, 2, 2), (128, 10, 1)],
+        [("buffer", torch.float16), ("texture", torch.float16), ("buffer", torch.float32)],
+    ),
+    ids=str,
 )
-@pytest.mark.parametrize(("depth", "heads", "kv_heads"), [(64, 9, 3), (22, 2, 2), (128, 10, 1)])
-def test_batches_a_scale_and_large_scores(depth, heads, kv_heads, storage, dtype, attention):
+def test_batches_a_scale_and_large_scores(shape, form, attention):
+    (depth, heads, kv_heads), (storage, dtype) = shape, form
     torch.manual_seed(1)
     graph = attention_graph(
         "fused", depth, heads, kv_heads, 131, 401, batch=2, dtype=dtype, scale=2.0

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from pte_exports import Module, lower
-from support import DATA, LAYOUTS, STORAGES, layout_id, on_vulkan, run_eagerly
+from support import DATA, LAYOUTS, STORAGES, in_turns, layout_id, on_vulkan, run_eagerly
 from torch import nn
 from torch.nn import functional as F
 
@@ -122,14 +122,7 @@ def int8_kernels(program):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "storage"),
-    [  # the storages take turns in CI
-        pytest.param(name, storage, marks=[pytest.mark.large] if (i + j) % 2 else [])
-        for i, name in enumerate(MODELS)
-        for j, storage in enumerate(STORAGES)
-    ],
-)
+@pytest.mark.parametrize(("name", "storage"), in_turns(MODELS, STORAGES))
 def test_a_traced_model_runs_on_its_bytes(name, storage):
     converted, graph, x = converted_model(name)
     with on_vulkan(graph, storage=storage) as program:
