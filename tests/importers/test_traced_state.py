@@ -12,6 +12,7 @@ import sys
 import threading
 import tracemalloc
 import types
+import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -179,6 +180,16 @@ FIRST = "if self.item is None: self.item = "
         (collections.deque([0] * 9, maxlen=9), "self.item.append(1); return x * self.item[0]"),
         (([],), "self.item[0].append(1); return x * (len(self.item[0]) > 9)"),
         (0, "self.item += 1; return x * (int(f'{self.item}') > 9)"),
+        (0, "self.item += 1; try: return x * (self.item > 9); except TypeError: return x * 0"),
+        (weakref.WeakSet(), "self.item.add(x); return x * (len(self.item) > 9)"),
+        (
+            types.MappingProxyType({"seen": []}),
+            "self.item['seen'].append(1); return x * (len(self.item['seen']) > 9)",
+        ),
+        (
+            torch.optim.SGD([torch.zeros(1)], lr=1),
+            "(group := self.item.param_groups[0])['lr'] += 1; return x * (group['lr'] > 9)",
+        ),
         (bytearray(1), "self.item[0] += 1; return x * (self.item[0] > 9)"),
         (
             collections.OrderedDict.fromkeys(range(9)),
@@ -196,7 +207,7 @@ FIRST = "if self.item is None: self.item = "
     ],
 )
 def test_python_state_is_refused_though_three_calls_agree(item, source):
-    with pytest.raises(lab.LabError, match="'item"):
+    with pytest.raises(lab.LabError, match="['\"]item"):
         lab.trace(holding(item, source), torch.tensor([1, 5]), {0: lab.Dim("S", max=9)})
 
 

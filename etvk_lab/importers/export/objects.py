@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import threading
 import types
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -34,7 +35,16 @@ _STATELESS = {
 }
 _OPAQUE = {name.lstrip("_") for name in (*sys.stdlib_module_names, "pandas")}
 _OPAQUE -= {*_STATELESS, "argparse", "collections"}
-_OPEN = (torch.nn.Module, torch.Tensor, types.SimpleNamespace, threading.local)
+_OPEN = (
+    torch.nn.Module,
+    torch.Tensor,
+    torch.optim.Optimizer,
+    torch.distributions.Distribution,
+    types.SimpleNamespace,
+    threading.local,
+)
+_WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+_CHANGING = (Iterator, torch.Generator, memoryview, *_WEAK)
 
 
 class Holder(NamedTuple):
@@ -113,7 +123,7 @@ def is_opaque(item: Any, arrays: bool = False) -> bool:
     if isinstance(item, types.MethodType | functools.partial):
         return any(is_opaque(part, arrays) for _, part in _parts("", item))
     kind = type(item)
-    if isinstance(item, Iterator | torch.Generator | memoryview) or "numpy.random" in repr(kind):
+    if isinstance(item, _CHANGING) or "numpy.random" in repr(kind):
         return True
     if not (kind.__dictoffset__ or hasattr(kind, "__slots__") or inspect.isdatadescriptor(item)):
         return _package(kind.__module__) not in _STATELESS  # it is compiled
@@ -183,6 +193,8 @@ def _parts(name: str, item: Any) -> list[tuple[str, Any]]:
         held = [x for x in gc.get_referents(item) if x is not vars(item)]
         *_, cache = (x for x in held if type(x) is dict)
         return [(f"{name}()", x) for x in (*held, *cache.values()) if x is not cache]
+    if isinstance(item, types.MappingProxyType):
+        return [(name, mapping) for mapping in gc.get_referents(item)]
     if isinstance(item, staticmethod | classmethod | property):
         return [(name, item.fget if isinstance(item, property) else item.__func__)]
     if isinstance(item, type):

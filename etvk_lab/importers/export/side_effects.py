@@ -16,6 +16,8 @@ from .snapshot import Snapshot, as_bytes, has_memory, storage_key, storages
 
 # These take only a tensor's shape and dtype.
 _FACTORY = re.compile(r"aten::(new_)?(empty|zeros|ones|full)")
+# Python would refuse these by itself, but the model may catch that error.
+_OPERATORS = ("mul", "truediv", "floordiv", "mod", "divmod", "pow", "and", "or", "xor")
 
 
 class Watcher(TorchDispatchMode):
@@ -106,6 +108,7 @@ class StandIn:
 
 for _method in (
     *("bool", "hash", "array", "call", "len", "iter", "next", "contains"),
-    *("getitem", "setitem", "eq", "ne"),  # Python itself refuses the other operators
+    *("getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "round", "rsub"),
+    *(f"{side}{name}" for side in ("", "r") for name in _OPERATORS),
 ):
     setattr(StandIn, f"__{_method}__", StandIn._refuse)
