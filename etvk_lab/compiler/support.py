@@ -39,6 +39,11 @@ def _reasons(node: Node, device: Capabilities, half: bool) -> Iterator[str]:
             yield "its shader takes only fp16, which the device lacks"
         elif not half and any(value.dtype == torch.float32 for value in (*inputs, *outputs)):
             yield 'its shader takes only fp16; compile with precision="fp16"'
+    if not (node.op.formula or node.op.tuned):  # those take any number at the call
+        for name, argument in with_sizes(node.arguments).items():
+            is_float = "float" in str(node.op.signature.parameters[name].annotation)
+            if (is_float or name == "correction") and sizes.symbols_in(argument):
+                yield f"its {name} is {argument}, and the shader needs a constant"
     if features.check and (reason := features.check(*node.op.gather(with_sizes(node.arguments)))):
         yield reason
     places = [

@@ -162,7 +162,12 @@ class Bridge:
         for guard in (guard.expr for guard in self.environment.guards):
             if not isinstance(guard, sympy.Rel) or not guard.free_symbols <= self._ours.keys():
                 continue
-            if isinstance(guard, sympy.Eq):
+            if isinstance(guard, sympy.Eq) and guard.atoms(sympy.Float):
+                # A size was taken as a float, which a condition cannot hold. It keeps its value.
+                for size in sorted(map(self._ours.get, guard.free_symbols), key=str):
+                    sample = sizes.evaluate(size, self._samples)
+                    conditions.append((sizes.equal(size, sample), f"{size} must equal {sample}"))
+            elif isinstance(guard, sympy.Eq):
                 first, second = (sizes.substitute(side, self._ours) for side in guard.args)
                 conditions.append((sizes.equal(first, second), f"{first} must equal {second}"))
             elif refused and not isinstance(guard, sympy.Ne):

@@ -133,3 +133,14 @@ def test_guards_on_nested_and_variadic_inputs(tmp_path):
     assert program(x(1), x(3), x(2)).tolist() == [2, 2, 2]
     with pytest.raises(lab.LabError, match="the model needs"):
         program(x(1), x(3), x(3))
+
+
+def test_a_size_that_an_op_takes_as_a_float_runs_on_the_cpu_or_is_refused():
+    def variance(x):
+        return x.var(0, correction=min(x.shape[0] - 1, 1))
+
+    with pytest.warns(lab.FallbackWarning, match="its correction is"):
+        program = lab.compile(lab.trace(variance, torch.randn(6, 4), {0: S}))
+    assert_close(program(x := torch.randn(9, 4)), variance(x))
+    with pytest.raises(lab.LabError, match="must equal 1"):
+        program(x[:1])
