@@ -22,7 +22,7 @@ from ..measure.accesses import Accesses, accesses
 from ..runtime.executor import Executor
 from . import faults
 from .notebooks import puzzle_solutions
-from .puzzles import FIRST_PUZZLES, PUZZLES, Budget, Inputs, Puzzle
+from .puzzles import ELEMENTWISE, FIRST_PUZZLES, PUZZLES, Budget, Inputs, Puzzle
 from .recording import Element, Recording, record
 from .thread_picture import draw_threads
 from .verdicts import MARKS
@@ -70,7 +70,8 @@ def _recorded_times(name: str) -> str:
     rows = pd.read_csv(data_file("gpu-puzzles.csv")).query("puzzle == @name")
     times = (f"{show_microseconds(1000 * r.gpu_ms)} {r.shader}" for r in rows.itertuples())
     device, shapes = rows.iloc[0][["device", "shapes"]]
-    return f"This step, recorded on {device} with {shapes}: {', '.join(times)}."
+    text = f"This step, recorded on {device} with {shapes}: {', '.join(times)}"
+    return f"{text if len(rows) > 1 else text.removesuffix(' after')}."
 
 
 @functools.cache
@@ -90,7 +91,14 @@ def _wrong_values(puzzle: Puzzle, inputs: Inputs, found: torch.Tensor) -> tuple[
         return "", []
     at = tuple(wrong.nonzero()[0].tolist())
     values = f"{found[at]:.6g}, and should be {expected[at]:.6g}"
-    given = inputs_at(inputs, expected.shape, at) if puzzle in FIRST_PUZZLES.values() else ""
+    if isinstance(puzzle.limit, Budget):
+        given = ""
+    elif puzzle.function in ELEMENTWISE:
+        given = inputs_at(inputs, expected.shape, at)
+    else:  # any element of the row may be the one that matters
+        row = at[: inputs["x"].dim() - 1]
+        numbers = ", ".join(f"{number:.4g}" for number in inputs["x"][row].tolist())
+        given = f", where x{list(row) or ''} = [{numbers}]"
     elements = [(row, column) for row, column in torch.atleast_2d(wrong).nonzero().tolist()]
     return f"out{list(at)} is {values}{given}.", elements
 
@@ -119,6 +127,9 @@ def _quoting(fault: str, glsl: str) -> str:
     fault, lines = fault.replace(f" of {USER_FILE}", ""), dict(enumerate(glsl.split("\n"), 1))
     named = {int(number) for number in re.findall(r"\bline (\d+)", fault)} & lines.keys()
     quoted = [f"> {number:3} | {lines[number].rstrip()}" for number in sorted(named)]
+    between = (lines[number] for number in range(min(named, default=0) + 1, max(named, default=0)))
+    if "no barrier()" in fault and any(line.strip() == "barrier();" for line in between):
+        fault += " Follow the loop from the end of one turn to the start of the next."
     return fault if "\n" in fault else "\n".join([fault, *quoted])
 
 
@@ -131,6 +142,7 @@ def try_puzzle(name: str, glsl: str) -> Attempt:
             attempt = _judged(name, executor)
     except LabError as error:
         message = str(error).removeprefix(f"{puzzle.function.__name__}: ")
+        message = message.replace("not compile.", f"not compile.{faults.slip(glsl)}")
         attempt = Attempt(name, message[:1].lower() + message[1:])
     attempt.fault, MARKS[name] = _quoting(attempt.fault, glsl), bool(attempt)
     return attempt

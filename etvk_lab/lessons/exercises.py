@@ -64,11 +64,12 @@ def check_tour(bench: Workbench) -> str:
         raise NotYet("this is a run on ExecuTorch's runtime. Press Run for the lab's own.")
     tensors, kernels = run.tensors, run.dispatches["kernel"]
     textures = tensors.query("storage == 'texture'")
+    is_scores = tensors.name.str.endswith(".scores")  # these stay in fp32 at any precision
     goals = {
         "the input is a texture (Storage)": "x" in textures.name.values,
         "no dispatch is a conversion (Packing)": not kernels.str.endswith(":convert").any(),
-        "attention stores no scores (Attention)": not tensors.name.str.endswith(".scores").any(),
-        "no number takes four bytes (Precision)": not (tensors.dtype == "float32").any(),
+        "attention stores no scores (Attention)": not is_scores.any(),
+        "numbers are stored as halves (Precision)": "float32" not in set(tensors.dtype[~is_scores]),
         "the result still matches PyTorch": run.check.ok,
     }
     listed = "".join(f"\n{'✓' if met else '✗'} {goal}" for goal, met in goals.items())
@@ -91,14 +92,14 @@ def check_locate(locate: Callable[..., Any]) -> str:
             x, y, z, component = np.equal(numbers, truth)
             if not (x and y):
                 hint = "x runs along the width, and y along the height."
+            elif z and component:
+                continue
+            elif index[0] > 0:
+                hint = "Each n starts a new texel. How many texels do C channels take?"
             elif not component:
                 hint = "Four channels in a row share a texel."
-            elif not z and index[0] == 0:
-                hint = "z moves on once for every four channels: use //."
-            elif not z:
-                hint = "Each n starts a new texel. How many texels do C channels take?"
             else:
-                continue
+                hint = "z moves on once for every four channels: use //."
             raise NotYet(f"with C = {channels}, {list(index)} is at {truth}, not {answer}. {hint}")
     return "every element is in its place, for five values of C."
 
@@ -193,7 +194,7 @@ def _rows_that_fit(limit: int, context: int, align: int) -> int:
 @exercise(7)
 def check_most_rows(most_rows: Callable[..., Any]) -> str:
     hints = {
-        (2**20, 256, 4): "One row holds a score for each head and cached token, of 4 bytes each.",
+        (2**20, 256, 4): "A row has 256 scores for each head, of 4 bytes each, with no padding.",
         (1_000_000, 240, 4): "A row that fits only in part does not fit.",
         (1_000_000, 256, 8): "Rows come in multiples of align. Which way must they round?",
         (1_040_000, 250, 16): "The context is padded too, up to a multiple of align.",
@@ -220,13 +221,15 @@ def check_quantize(quantize: Callable[..., Any]) -> str:
             raise NotYet("return two tensors, the levels and the scales.")
         levels, scales = map(torch.as_tensor, answer)
         if levels.shape != weight.shape or levels.dtype != torch.int8:
-            raise NotYet("the levels must have the weight's shape, and the dtype torch.int8.")
+            raise NotYet("the levels come first, with the weight's shape and the dtype torch.int8.")
         if scales.numel() != len(weight):
-            raise NotYet(f"{counted(len(weight), 'row')} got {counted(scales.numel(), 'scale')}.")
+            given = f"{counted(scales.numel(), 'scale')} for {counted(len(weight), 'row')}"
+            raise NotYet(f"you gave {given}. Each row needs one scale.")
         steps = weight / scales.reshape(-1, 1)
         reach = steps.abs().amax(1)
         if not torch.allclose(reach, torch.tensor(127.0).to(reach)) or (scales < 0).any():
-            raise NotYet(f"with your scales, the rows reach levels {reach.tolist()}. {hint}")
+            farthest = reach[(reach - 127).abs().argmax()]
+            raise NotYet(f"with your scales, a row reaches level {farthest:.5g}. {hint}")
         if (worst := (levels - steps).abs().max()) > 0.501:
             raise NotYet(f"an element is {worst:.2f} of a level off. Take the nearest level.")
     return "each row uses all its levels, and no element is more than half a level off."

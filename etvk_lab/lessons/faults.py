@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import pandas as pd
@@ -11,10 +12,30 @@ from ..measure.accesses import Accesses
 from .puzzles import Budget, EachThread, Puzzle
 from .recording import Recording
 
+_SLIPS = {
+    r"# ": "A comment starts with //.",
+    r"[\w)] *//": "// starts a comment. To divide two ints, write /.",
+    r"\b(and|or|not)\b": "Write && for 'and', || for 'or', and ! for 'not'.",
+    r"\bfor\b(?!.*;.*;)": "Write a loop as: for (int i = 0; i < n; i++) { ... }",
+    r"\bif +\w": "Write a condition as: if (i < n) { ... }",
+    r"\blen\(|\.(numel|shape)\b": "The sizes of x are x_numel, x_rows and x_columns.",
+    r"\b(GROUP|GLOBAL)\b(?!\.)": "GROUP and GLOBAL have three axes. Name one, as in GROUP.x.",
+}
+
+
+def slip(glsl: str) -> str:
+    """Advice on a newcomer's slip, for which the compiler would name only a token."""
+    code = re.sub(r"(?m)//.*(?<!;)$", "", glsl)  # a "comment" that ends in ; may be a division
+    for pattern, advice in _SLIPS.items():
+        if re.search(pattern, code):
+            return f" {advice}"
+    return ""
+
 
 def unsafe(recording: Recording, shape: torch.Size) -> Iterator[str]:
     """The faults with which the shader is not run. `shape` is the output's."""
-    yield from recording.hazards
+    for hazard in recording.hazards:  # a barrier is no cure for two stores to one element
+        yield re.sub(r"^(out\[.*, on line [^,]+), .*", r"\1. Give it to only one thread.", hazard)
     unwritten, stores = torch.ones(shape, dtype=torch.bool), recording.of("store")
     torch.atleast_2d(unwritten)[stores["row"].tolist(), stores["column"].tolist()] = False
     if unwritten.any():
@@ -40,6 +61,8 @@ def beside_the_point(puzzle: Puzzle, limit: EachThread, recording: Recording) ->
         if (counts > enough).any():
             busiest = puzzle.thread_name(counts.idxmax())
             yield f"{busiest} {text.format(counts.max())}, where {enough} would do."
+    if limit.steps and (steps := recording.of("write")["row"].nunique() - 1) > limit.steps:
+        yield f"the adding takes {steps} steps, one after another, where {limit.steps} would do."
     if limit.slots and shared.empty:
         yield "this puzzle is about a shared array of floats, and none is used."
     if limit.slots and (again := loads.duplicated("column")).any():

@@ -37,6 +37,7 @@ def student_copy(path: Path) -> str:
         elif not (text := _SOLUTION.sub("", "".join(cell["source"])).strip()):
             continue
         else:
+            text = re.sub(r"\[([^]]+)\]\(\.\./docs/.+?\)", r"`\1`", text)  # docs/ is not copied
             is_answer = "answer" in cell["metadata"].get("tags", ())
             cell["source"] = _FOLDED.format(text) if is_answer else text
         kept.append(cell)

@@ -26,6 +26,8 @@ class EachThread(NamedTuple):
     stores: int
     slots: int = 0
     """Of shared memory. If there are any, the puzzle is about them, and an answer must use some."""
+    steps: int = 0
+    """Rounds of writes to shared memory, after the one that fills it. With 0, any number."""
 
 
 class Budget(NamedTuple):
@@ -84,7 +86,7 @@ class Puzzle:
         }
 
     def thread_name(self, thread: int) -> str:
-        group, place = divmod(thread, self.group_size)
+        group, place = divmod(int(thread), self.group_size)
         if self.groups == (1, 1):
             return f"thread {place}"
         y, x = divmod(group, self.groups[0])
@@ -158,6 +160,7 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor
     return (q @ k.T).softmax(-1) @ v
 
 
+ELEMENTWISE = add_ten, add_bias, multiply
 FIRST_PUZZLES = {
     "threads": Puzzle(add_ten, {"x": (8,)}, EachThread(1, 1), (8, 1)),
     "guard": Puzzle(add_ten, {"x": (5,)}, EachThread(1, 1), (8, 1)),
@@ -171,7 +174,7 @@ FIRST_PUZZLES = {
         row_maxima, {"x": (3, 6)}, EachThread(2, 1), (4, 1), storage="texture", lowest=-1e38
     ),
     "shared": Puzzle(add_next, {"x": (8,)}, EachThread(1, 1, slots=2), (8, 1)),
-    "tree": Puzzle(total, {"x": (16,)}, EachThread(1, 1, slots=5), (16, 1)),
+    "tree": Puzzle(total, {"x": (16,)}, EachThread(1, 1, slots=5, steps=4), (16, 1)),
     "clusters": Puzzle(
         centre, {"x": (3, 10)}, EachThread(6, 3), (8, 1), groups=(2, 1), cluster_size=4
     ),

@@ -17,8 +17,8 @@ from scripts.run_notebooks import NOTEBOOKS, SOLUTION
 MISTAKES = {
     "01": [
         ('packing="width"', 'packing="channels"', "✗ no dispatch is a conversion"),
-        ('"flash"', '"staged"', "✗ attention stores no scores"),
-        ('"fp16"', "None", "✗ no number takes four bytes"),
+        ('"flash"', '"staged"', "✗ attention stores no scores.*✓ numbers are stored as halves"),
+        ('"fp16"', "None", "✗ numbers are stored as halves"),
         ('"texture"', '"buffer"', "✗ the input is a texture"),
     ],
     "02": [
@@ -26,6 +26,7 @@ MISTAKES = {
         ("((C + 3) // 4)", "(C // 4 + 1)", "C = 4.*How many texels"),
         ("((C + 3) // 4)", "(C // 4)", "How many texels"),
         ("n * ((C + 3) // 4) + c // 4", "(n * C + c) // 4", "How many texels"),
+        ("((C + 3) // 4) + c // 4, c % 4", "C // 4 + c // 4, (n * C + c) % 4", "How many texels"),
         ("c // 4", "c / 4", "use //"),
         ("return w, h", "return h, w", "x runs along the width"),
         ("c % 4", "w % 4", "Four channels"),
@@ -59,7 +60,7 @@ MISTAKES = {
     "07": [
         ("-(-context // align) * align", "context", "context is padded too"),
         ("-(-context // align) * align", "(context // align) * align", "context is padded too"),
-        ("-(-context // align) * align", "(context // align + 1) * align", "the compiler fits"),
+        ("-(-context // align) * align", "(context // align + 1) * align", "fits 32.*no padding"),
         ("-(-context // align) * align", "-(-context // 4) * 4", "the compiler fits"),
         (" // align * align", "", "multiples of align"),
         ("limit_bytes // row_bytes // align", "-(-(limit_bytes // row_bytes) // align)", "round"),
@@ -69,7 +70,8 @@ MISTAKES = {
         ("return limit_bytes", "return [1, 2], limit_bytes", "must give one number"),
     ],
     "08": [
-        (".abs()", "", "may be negative"),
+        (".abs()", "", r"level [\d.]{1,6}\. The element .* may be negative"),
+        ("int8), scales", "int8), scales.max()", "1 scale for 3 rows. Each row needs one"),
         (".abs().amax(1)", ".amax(1).abs()", "may be negative"),
         (".amax(1)", ".max().expand(len(weight))", "a scale of its own"),
         ("/ 127", "/ 128", "level 127"),

@@ -20,7 +20,7 @@ ALONE = "if (THREAD == 0) for (int i = 0; i < x_numel; i++)"
 # For each puzzle: text of its solution, what a reader might write instead, and part of the hint.
 MISTAKES = {
     "threads": [
-        ("THREAD", "0", r"out\[0\] is written by both thread 0 and thread 1"),
+        ("THREAD", "0", r"out\[0\] is written by both thread 0 and thread 1, on line 2. Give it"),
         ("x_load(i)", "x_load(0)", r"out\[1\] is .*, where x\[1\] = "),
         ("int i = THREAD;", ALONE, "values are right, but thread 0 makes 8 stores"),
         ("int i", "i", r"does not compile.\nline 1: 'i' : undeclared"),
@@ -67,7 +67,7 @@ MISTAKES = {
         ("if (row >= x_rows) return;", "", r"thread 6 uses out\[3, 0\]"),
     ],
     "reduction": [
-        ("sum += ", "sum = ", r"where x\[0\] = \["),
+        ("sum += ", "sum = ", r"where x\[0\] = \[(-\d+, ){5}-\d+\]"),
         ("i < x_columns", "i < x_rows", "should be"),
         ("i < x_columns", "i <= x_columns", r"thread 0 uses x\[0, 6\], which is out of range"),
         ("int i = 0", "int i = -1", "out of range"),
@@ -98,9 +98,14 @@ MISTAKES = {
         ("step > 0", "step >= 0", "far too long"),
         ("step > 0", "step > 1", "should be"),
         ("if (THREAD == 0) ", "", "written by both"),
+        (
+            "8; step > 0; step /= 2) {\n  if (THREAD < step) slots[THREAD] += slots[THREAD + step]",
+            "15; step > 0; step--) {\n  if (THREAD == step - 1) slots[THREAD] += slots[step]",
+            "takes 15 steps, one after another, where 4 would do",
+        ),
     ],
     "clusters": [
-        ("cluster_sum(sum)", "sum", "should be"),
+        ("cluster_sum(sum)", "sum", r"should be .*, where x\[0\] = \[(-\d+, ){9}-\d+\]"),
         ("float sum", "if (row >= x_rows) return; float sum", "must reach each barrier"),
         ("/ float(x_columns)", "/ float(CLUSTER_SIZE)", "should be"),
         ("row < x_rows ? x_columns : 0", "x_columns", "out of range"),
@@ -136,8 +141,8 @@ MISTAKES = {
         ("k = 0", "k = 1", "should be"),
     ],
     "tiled": [
-        ("[x];\n  barrier();", "[x];", "a race"),
-        ("column);\n  barrier();", "column);", "a race"),
+        ("[x];\n  barrier();", "[x];", "a race.* the end of one turn to the start of the next"),
+        ("column);\n  barrier();", "column);", "a race, even if it worked here.\n"),
         ("b_tile[k][x]", "b_tile[x][k]", "should be"),
         ("b_tile[k][x]", "b_load(start + k, column)", "costliest is line 9"),
     ],
@@ -287,6 +292,35 @@ def test_a_missing_or_divergent_barrier_is_drawn(name, right, wrong, heading):
     html = try_puzzle(name, SOLUTIONS[name].replace(right, wrong))._repr_html_()
     own, goal = (base64.b64decode(svg).decode() for svg in re.findall(r'base64,([^"]+)', html))
     assert heading in own and RED in own and RED not in goal
+
+
+@pytest.mark.parametrize(
+    "line, advice",
+    [
+        ("# my index", "A comment starts with //"),
+        ("int texels = (x_columns + 3) // 4;", "To divide two ints"),
+        ("if (THREAD > 3 or THREAD < 0) return;", "|| for 'or'"),
+        ("for i in range(8):", "Write a loop as"),
+        ("for (int i = 0, i < 8, i++) return;", "Write a loop as"),
+        ("if THREAD >= x_numel: return", "Write a condition as"),
+        ("int n = len(x);", "x_numel, x_rows and x_columns"),
+        ("int i = GROUP * THREADS;", "as in GROUP.x"),
+        ("int i = z;  // for one or more, if any", "does not compile.\n"),
+    ],
+)
+def test_a_newcomers_slip_is_named(line, advice):
+    assert advice in repr(try_puzzle("threads", f"{line}\nout_store(THREAD, x_load(THREAD));"))
+
+
+def test_a_workgroup_of_a_grid_is_named_in_plain_numbers():
+    column_each = """if (GLOBAL.y > 0 || GLOBAL.x >= 5) return;
+    for (int row = 0; row < 3; row++)
+      out_store(row, GLOBAL.x, x_load(row, GLOBAL.x) + bias_load(GLOBAL.x));"""
+    assert "thread 0 of workgroup (0, 0) makes 3 stores" in repr(try_puzzle("grid", column_each))
+
+
+def test_the_given_softmax_is_blamed_for_a_line_that_can_be_saved():
+    assert "top = max(top" in repr(try_puzzle("softmax", starters()["softmax"]))
 
 
 def test_the_recorded_times_are_of_todays_solutions_and_are_quoted():
