@@ -49,6 +49,8 @@ class Site(NamedTuple):
     """A cooperative matrix is this many runs of `size` bytes, which lie z bytes apart."""
     whole_workgroup: bool = False
     """Whether a workgroup holds that matrix. Otherwise a subgroup does."""
+    swizzle: tuple[range, ...] = ()
+    """The bytes of each lane that is kept, where a whole vector is loaded for one such as `.xy`."""
 
     @property
     def is_access(self) -> bool:
@@ -108,6 +110,8 @@ class Instrumenter:
         }
         extracts = (Op.EXTRACT, Op.EXTRACT_DYNAMIC)
         self.extracts = Counter(operands[2] for opcode, operands in code if opcode in extracts)
+        shuffles = (operands for opcode, operands in code if opcode == Op.SHUFFLE)
+        self.swizzles = {one: lanes for _, _, one, other, *lanes in shuffles if one == other}
         self.texels: dict[int, list[int]] = {}
         """The image and the coordinates of each texel of which just one lane is used."""
         self.paths_after_loops: dict[int, int] = {}
@@ -243,11 +247,14 @@ class Instrumenter:
 
     # Accesses
 
-    def _access(self, action: Action, target: int) -> None:
+    def _access(self, action: Action, target: int, lanes: Collection[int] = ()) -> None:
         if pointer := self.pointers.get(target):
-            for start, size in self._vectors(self._pointee(target)):
+            kind = self._pointee(target)
+            width = self.module.stride(kind) if lanes else 0
+            swizzle = tuple(range(lane * width, (lane + 1) * width) for lane in lanes)
+            for start, size in self._vectors(kind):
                 offset = self._emit(Op.ADD, pointer.offset, self._constant(start))
-                site = self._memory_site(action, pointer, size=size)
+                site = self._memory_site(action, pointer, size=size, swizzle=swizzle)
                 self._log("lab_access", site, pointer.element, offset)
 
     def _texel(self, action: Action, image: int, place: int, lane: int | None = None) -> None:
@@ -290,7 +297,7 @@ class Instrumenter:
             if self.module.types[operands[0]][0] in (Op.IMAGE, Op.SAMPLED_IMAGE):
                 self.pointers[operands[1]] = self.pointers[operands[2]]
             else:
-                self._access("load", operands[2])
+                self._access("load", operands[2], self.swizzles.get(operands[1], ()))
         elif opcode == Op.STORE:
             self._access("store", operands[0])
         elif opcode in _ATOMICS:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -51,9 +52,9 @@ def element_index(recorder: Recorder, form: Format, address: int) -> list[int]:
 
 def _element(recorder: Recorder, events: Events, address: int) -> str:
     """As in `out[2, 5]`, or `tile[2][5]`."""
-    name = variable_name(events.name)
-    if events.tensor:
-        return f"{name}{element_index(recorder, events.tensor.format, address) or ''}"
+    name = events.name
+    if tensor := events.tensor:
+        return f"{variable_name(name)}{element_index(recorder, tensor.format, address) or ''}"
     for stride in events.site.array_strides:
         index, address = divmod(address, stride)
         name += f"[{index}]"
@@ -74,6 +75,8 @@ def outside(recorder: Recorder, events: Events) -> str:
     count = site.size if site.action == "refused" else 1
     if events.tensor and events.tensor.format.is_texture:
         name, count = f"the texel {name}", 3
+    elif site.stride and not 0 <= numbers[1] < site.stride:
+        name, numbers = f"{name}{numbers[:1]}", [numbers[1] // site.size]
     advice = " A shader must stay within its own arrays." * (site.action == "overrun")
     return f"{who} uses {name}{numbers[:count]}, which is out of range, on {events.line}.{advice}"
 
@@ -157,7 +160,9 @@ def _unordered(recorder: Recorder, log: Log) -> Iterator[Hazard]:
     """The first race in each memory; or failing that, a shared array's read before any write."""
     memories = defaultdict(list)
     for events in (each for each in log.events if each.site.is_access):
-        memories[events.tensor or events.name].append(events)
+        for part in events.site.swizzle or [range(events.size)]:
+            used = replace(events, address=events.address + part.start, size=len(part))
+            memories[events.tensor or events.name].append(used)
     # An atomic can hand data to another workgroup. So what workgroups do after their first one is
     # compared only with what others do after theirs.
     handovers = np.full(recorder.total, sizes.INT_MAX)

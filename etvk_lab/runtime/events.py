@@ -83,7 +83,8 @@ def _located(
     # A vector that is loaded across the end is partly inside, and its other lanes go unused.
     last = address + (0 if site.action == "load" else site.size - 1)
     end = sizes.largest_given(form.elements, numbers) * form.stored.itemsize
-    return site.size, address, (address < 0) | (last >= end)
+    no_such_lane = ((y < 0) | (y >= site.stride)) & bool(site.stride and not site.matrix_rows)
+    return site.size, address, (address < 0) | (last >= end) | no_such_lane
 
 
 def decode(

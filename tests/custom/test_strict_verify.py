@@ -52,6 +52,11 @@ FAULTS = {
         "race",
         r"writes v\[0\] on line 2",
     ),
+    "unwritten lane": (
+        "shared vec4 v[64];\nv[THREAD].xy = vec2(0.0);\nvec2 z = v[THREAD].yz;",
+        "uninitialized read",
+        r"reads v\[0\] on line 3",
+    ),
     "one flag": ("shared bool flag;\nflag = true;", "race", "flag is written by both"),
     "across workgroups": (
         "if (GLOBAL.x == 64) out_store(3, 1.0);",
@@ -100,6 +105,8 @@ RIGHT = {
     "for (int i = 0; i < n; i++) barrier();",
     "subgroup barrier": f"{SLOTS}slots[THREAD] = float(gl_SubgroupID); subgroupBarrier();"
     "float v = slots[THREAD ^ 1];",
+    "halves of a vector": "shared vec4 v[64]; if (THREAD % 2 == 1) v[THREAD / 2].w = 0.0;"
+    "else { v[THREAD / 2].xy = vec2(0.0); vec2 z = v[THREAD / 2].yx; }",
     "a struct with padding": "struct P { float a; vec4 b; }; shared P p[64];\n"
     "void main() { p[THREAD].a = 1.0; p[THREAD].b = vec4(2.0); barrier(); P q = p[63 - THREAD];",
 }
@@ -163,3 +170,16 @@ def test_a_template_is_held_to_the_same(tmp_path, right, wrong, message):
         return x.clone()
 
     assert re.search(message, verify_once(copy).findings[0].message)
+
+
+def test_a_lane_that_a_vector_lacks_is_a_stray_write(tmp_path):
+    (tmp_path / "lanes.glsl").write_text("""#version 450 core
+    layout(binding = 0) writeonly buffer Out { vec4 t_out[]; };
+    layout(local_size_x = 100) in;
+    void main() { t_out[0][gl_GlobalInvocationID.x] = 1.0; }""")
+
+    @lab.custom_op(template=tmp_path / "lanes.glsl", example=(X,))
+    def ones(x):
+        return torch.ones_like(x)
+
+    assert "Thread 4 uses t_out[0][4], which" in verify_once(ones).findings[0].message
