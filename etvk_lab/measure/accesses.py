@@ -19,7 +19,6 @@ from ..gpu.instrumenter import Site
 from ..graph.arguments import Input
 from ..runtime.events import Events, Log, together
 from ..runtime.executor import Executor
-from ..runtime.instrumented import variable_name
 from ..runtime.recorder import Recorder, Unrecordable, record_call
 from .hazards import rehearsed, require_ended, unwatched
 
@@ -152,7 +151,7 @@ def _count(events: Events, threads: int, lanes: int) -> _Counts:
     if events.site.action == "refused" or events.outside.all():
         return _Counts(outside=len(events.thread))
     group, place = np.divmod(events.thread, threads)
-    inside = ~events.outside
+    inside, lanes = ~events.outside, min(lanes, threads)
     request, keys = pd.factorize(together(events, group * threads + place // lanes)[inside])
     request, address = _distinct(request, events.address[inside])
     last = address + events.size - 1
@@ -183,12 +182,13 @@ def _touches(group: Sequence[Events], threads: int) -> np.ndarray:
 
 
 def _rows(recorder: Recorder, log: Log, lanes: int, renamed: Mapping[str, str]) -> Iterator[_Row]:
-    tensors = {variable_name(each.name): each.tensor for each in recorder.bound.values()}
+    tensors = {each.name: each.tensor for each in recorder.bound.values()}
     groups = defaultdict(list)
     for events in log.events:
-        refused, name = events.site.action == "refused", variable_name(events.name)
-        tensor = tensors[name] if refused else events.tensor
-        loads = "_load" in events.name[-6:] if refused else events.site.action == "load"
+        tensor, loads = events.tensor, events.site.action == "load"
+        if events.site.action == "refused":  # its name is the accessor's, such as x_load4
+            binding, _, accessor = events.name.rpartition("_")
+            tensor, loads = tensors[binding], accessor.startswith("load")
         name = tensor.name if tensor else events.name
         for old, new in renamed.items():  # a conversion's name starts with its tensor's
             name = re.sub(rf"^{re.escape(old)}(?![^.])", new, name)

@@ -157,6 +157,19 @@ def test_what_cannot_be_counted_is_named():
         program.accesses(lanes=0)
 
 
+def test_names_that_end_as_the_accessors_do_are_kept_apart():
+    @lab.custom_op(
+        glsl="int i = THREAD; out_store(i, x_load(i + 1) + x_2d_load(i + 2) + a_load_load(i + 3));",
+        workgroup=32,
+        example=(torch.ones(32),) * 3,
+    )
+    def shifted(x, x_2d, a_load):
+        return x + x_2d + a_load
+
+    report = shifted.accesses(lanes=2**40)
+    assert [row_of(report, name).outside for name in ("x", "x_2d", "a_load")] == [1, 2, 3]
+
+
 def test_a_sweep_gives_traffic():
     g = lab.Graph()
     g.output(g.op("relu", g.input("x", (lab.Dim("S", max=64), 64))))
