@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -31,6 +32,9 @@ def traced(reference: Reference, arguments: Arguments, constants: Collection[str
     def function(*tensors: torch.Tensor) -> Any:
         return reference.function(**arguments | dict(zip(inputs, tensors, strict=True)))
 
+    # The graph's inputs take these names, which a message about a near match shows.
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in inputs]
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     # torch.export takes one tensor that is given twice to be one input.
     return trace(function, [torch.empty_like(arguments[name]) for name in inputs])
 
@@ -79,7 +83,7 @@ def _pattern(reference: Reference, op: Op, prepacked: Collection[str]) -> Patter
         named = {names.get(key) or key.removeprefix("="): value for key, value in found.items()}
         for name in prepacked:
             if named[name].kind != "constant":
-                raise LabError(f"prepack= needs a constant for {name!r}, not {named[name].name!r}")
+                raise LabError(f"prepack= needs a constant for {name!r}, and it is not one there")
         args, kwargs = reference.call_form(named)
         try:
             return graph.op(op, *args, **kwargs)

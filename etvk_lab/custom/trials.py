@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from .reference import Arguments, Reference
 # rows longer than any workgroup, more rows than a workgroup takes, and all of it aligned.
 _ODD = (37, 13, 3, 2)
 _SHAPES = [(1, 1), (1031, 3, 2), (6, 263, 2), (64, 8, 4, 2)]
-_MAX_ELEMENTS = 1 << 19
+_MAX_ELEMENTS, _MAX_RESULT_ELEMENTS = 1 << 19, 1 << 21
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,13 @@ class Trial:
     options: Options
     constants: Constants | None = None
     """Those that were tuned for this layout, if the trials do not all have the same."""
+    _expected: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+
+    def expected(self, reference: Reference, values: str) -> list[torch.Tensor]:
+        """Kept, since `tune` asks for each variant, and a large product of integers is slow."""
+        if values not in self._expected:
+            self._expected[values] = reference.expected(self.values[values])
+        return self._expected[values]
 
     @property
     def layout(self) -> str:
@@ -48,7 +56,7 @@ def _drawn(reference: Reference, like: Arguments, lengths: Mapping[int, int]) ->
     }
 
 
-def is_valid(reference: Reference, arguments: Arguments) -> bool:
+def is_valid(reference: Reference, arguments: Arguments, most: float = math.inf) -> bool:
     """The function refuses what the op need not handle, by failing or with an `assert`."""
     try:
         results = reference.run(arguments)
@@ -57,7 +65,7 @@ def is_valid(reference: Reference, arguments: Arguments) -> bool:
     # PyTorch takes a write to a slice past the end, and does nothing. A shader need not.
     changed = zip(reference.mutates, results[reference.returned :], strict=True)
     missed = reference.mutates and all(torch.equal(arguments[name], new) for name, new in changed)
-    return not missed and all(result.numel() for result in results)
+    return not missed and all(0 < result.numel() <= most for result in results)
 
 
 def _resized(reference: Reference, targets: tuple[int, ...]) -> Arguments:
@@ -69,13 +77,14 @@ def _resized(reference: Reference, targets: tuple[int, ...]) -> Arguments:
     wishes = [([n], targets[min(place, len(targets) - 1)]) for place, n in enumerate(others, 1)]
     # Widths such as D and D / 2 change together.
     wishes += [([n for n in widths if n % width == 0], targets[0]) for width in widths]
+    most = max(_MAX_RESULT_ELEMENTS, *(result.numel() for result in reference.results))
     lengths: dict[int, int] = {}
     for family, target in wishes:
         for factor in (1, 2, 4, 8, 32) if family[0] not in lengths else ():
             tried = lengths | {n: n // family[0] * target * factor for n in family}
             sizes = (torch.Size(tried.get(n, n) for n in shape).numel() for shape in shapes)
             small = max(sizes) <= max(_MAX_ELEMENTS, *(shape.numel() for shape in shapes))
-            if small and is_valid(reference, _drawn(reference, example, tried)):
+            if small and is_valid(reference, _drawn(reference, example, tried), most):
                 lengths = tried
                 break
     return _drawn(reference, example, lengths)
@@ -143,11 +152,15 @@ def awkward_trials(kernel: Kernel, options: Options, every_layout: bool = True) 
 
 
 def one_node(
-    kernel: Kernel, constants: Constants, arguments: Arguments, op_name: str | None = None
+    kernel: Kernel,
+    constants: Constants,
+    arguments: Arguments,
+    expected: Sequence[torch.Tensor],
+    op_name: str | None = None,
 ) -> Graph:
     """The graph of a single call of one variant, under the op's own name or another."""
     reference, graph = kernel.reference, Graph()
-    specs = [Spec(tuple(result.shape), result.dtype) for result in reference.run(arguments)]
+    specs = [Spec(tuple(result.shape), result.dtype) for result in expected]
     # An exported op returns a single result as a tensor, and not in a list.
     results = specs[0] if op_name and reference.returned == 1 else specs[: reference.returned]
     op = kernel.op(constants, shape=lambda *ignored: results)
@@ -173,7 +186,8 @@ class Request(NamedTuple):
     options: Options
 
     def graph(self, name: str | None = None) -> Graph:
-        return one_node(self.kernel, self.constants, self.arguments, name)
+        expected = self.kernel.reference.run(self.arguments)
+        return one_node(self.kernel, self.constants, self.arguments, expected, name)
 
     @property
     def inputs(self) -> list[torch.Tensor]:

@@ -47,10 +47,12 @@ def _statistics(executor: Executor, name: str) -> dict[str, float]:
 def tune(request: Request, progress: bool) -> Tuning:
     kernel, _, arguments, options = request
     device = open_device(options.device).adapter.label
-    quick = [*awkward_trials(kernel, options, False), Trial({"given": arguments}, options)]
+    given = Trial({"given": arguments}, options)
+    quick = [*awkward_trials(kernel, options, False), given]
 
     def timed(constants: Constants) -> dict[str, Any]:
-        with running(one_node(kernel, constants, arguments), options) as executor:
+        graph = one_node(kernel, constants, arguments, given.expected(kernel.reference, "given"))
+        with running(graph, options) as executor:
             time, spread = time_on_gpu(executor, request.inputs, fewest=7)
             made = _statistics(executor, kernel.name)
         return {"us": time, "spread_us": spread, "status": "ok", "reason": "", **made}

@@ -97,13 +97,15 @@ def _runs(executor: Executor, inputs: list[torch.Tensor]) -> list[Sequence[torch
 
 
 def _case(
-    kernel: Kernel, executor: Executor, arguments: Arguments, large: bool, case: str
+    kernel: Kernel, executor: Executor, trial: Trial, values: str, case: str
 ) -> tuple[float, list[Finding]]:
     reference, split = kernel.reference, executor.partition
+    arguments, expected = trial.values[values], trial.expected(reference, values)
     half = bool(split.options.precision) and split.device.fp16
     if half:  # the op is judged on the inputs as the GPU gets them
         floats = [value.name for value in executor.graph.inputs if value.dtype == torch.float32]
         arguments = arguments | {name: arguments[name].half().float() for name in floats}
+        expected = reference.expected(arguments)
     try:
         runs = _runs(executor, kernel.inputs(arguments))
     except ShaderFault as error:
@@ -114,7 +116,7 @@ def _case(
             "multiple of 4."
         )
         return torch.inf, [Finding("stray write", message, case)]
-    graph, expected = executor.graph, reference.expected(arguments)
+    graph, large = executor.graph, values == "large"
 
     @functools.cache
     def nearer() -> Tensors:
@@ -156,11 +158,13 @@ def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Ver
     seen: dict[str, list[Hazard]] = {}
     notes: dict[str, str] = {}
     for trial in trials:
-        like = next(iter(trial.values.values()))
+        first, like = next(iter(trial.values.items()))
         shapes = kernel.reference.show(like)
         numbers = "".join(f", {name}={like[name]:g}" for name in kernel.reference.scalars)
+        expected = trial.expected(kernel.reference, first)
         try:
-            executor = running(one_node(kernel, trial.constants or constants, like), trial.options)
+            graph = one_node(kernel, trial.constants or constants, like, expected)
+            executor = running(graph, trial.options)
         except DoesNotFit as reason:
             if trial.values.keys() & {"example", "given"}:
                 raise
@@ -180,7 +184,7 @@ def verify(kernel: Kernel, constants: Constants, trials: Sequence[Trial]) -> Ver
                     else:
                         notes.setdefault(message, f"Races may go unseen at {shapes}: {message}.")
                 if not any(finding.kind in _UNSAFE for finding in found):
-                    error, wrong = _case(kernel, executor, arguments, values == "large", case)
+                    error, wrong = _case(kernel, executor, trial, values, case)
                     found += wrong
                 faults = ", ".join(dict.fromkeys(finding.kind for finding in found))
                 rows.append((shapes, trial.layout, values, error, not found, faults))

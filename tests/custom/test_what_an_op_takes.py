@@ -9,7 +9,9 @@ from prototypes import forget_ops  # noqa: F401
 from torch.testing import assert_close
 
 import etvk_lab as lab
+from etvk_lab.base.options import Options
 from etvk_lab.custom import tuner
+from etvk_lab.custom.trials import awkward_trials
 
 LINEAR = """
 int n = GLOBAL.x % out_columns, m = GLOBAL.x / out_columns;
@@ -135,6 +137,29 @@ def test_tune_and_compare_require_only_what_they_time(monkeypatch):
     assert not lab.compile(g)(torch.ones(3)).any()
 
 
+def test_tune_runs_the_function_once_on_its_arguments():
+    lengths = []
+
+    @lab.custom_op(elementwise="out = x;", tune={"THREADS": [32]})
+    def same(x):
+        lengths.append(len(x))
+        return x + 0
+
+    same.tune(torch.ones(7, 5), progress=False)
+    assert lengths.count(7) == 1
+
+
+def test_awkward_shapes_do_not_make_a_huge_result():
+    @lab.custom_op(glsl="", example=(torch.ones(2, 5), torch.ones(12)))
+    def outer(x, y):
+        return x[..., None] * y
+
+    trials = awkward_trials(outer._kernel, Options(), every_layout=False)
+    calls = [arguments for trial in trials for arguments in trial.values.values()]
+    assert max(outer(**call).numel() for call in calls) <= 1 << 21
+    assert any(call["x"].shape[-1] == 1031 for call in calls)
+
+
 @pytest.mark.parametrize(
     ("finish", "right"),
     [("1.0 - 2.0 / (exp(2.0 * total) + 1.0)", True), ("tanh(total * 1.01)", False)],
@@ -158,6 +183,7 @@ def test_rounding_in_sums_that_cancel_is_allowed_for(finish, right):
         ),
         (lambda x, y: (x.sin() * 3 + y).tanh(), "it has 3(.0)? where the function has 2"),
         (lambda x, y: (((s := x.sin()) * 2 + y).tanh(), s), "'sin' is needed outside it too"),
+        (lambda x, y: (x.sin() * 2 + 1).tanh(), "where the function has its argument '[xy]'"),
         (lambda x, y: x - y, "No node is like the function's last op"),
     ],
 )
