@@ -326,6 +326,7 @@ def test_clicks_and_keys_do_what_they_seem_to(open_workbench):
     bench.measured()
 
     def delete(part):
+        bench.shows(".wb-tile.traffic", "no cache model")  # the count draws the graph again
         box = part.bounding_box()
         bench.page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
         bench.page.keyboard.press("Delete")
@@ -385,3 +386,23 @@ def test_traffic_is_shown_down_to_the_line(open_workbench):
     bench.press("As compiled")
     bench.shows(".wb-code", "#version")
     bench.press("Close")
+
+
+def test_a_late_proposal_does_not_join_what_is_typed(open_workbench):
+    bench = open_workbench()
+    bench.label("Search ops").fill("linear")
+    bench.press("aten.linear")
+    weight = bench.label("weight shape")
+    # In one step, so that Python's answer comes only after the focus has moved.
+    bench.label("input shape").evaluate(
+        """(box, next) => {
+            box.value = "3, 7";
+            box.dispatchEvent(new Event("input"));
+            next.select();
+            next.focus();
+        }""",
+        weight.element_handle(),
+    )
+    bench.expect(weight).to_have_value(re.compile(", 7$"))
+    bench.page.keyboard.type("5, 7")
+    bench.expect(weight).to_have_value("5, 7")

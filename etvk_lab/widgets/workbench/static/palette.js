@@ -20,6 +20,13 @@ function matchingOps(ops, text) {
   return found.sort((a, b) => rank(a) - rank(b));
 }
 
+/** The answer may come after the user has moved to that box. What they type must still replace it. */
+function propose(box, text) {
+  if (text == null || text === box.value) return;
+  box.value = text;
+  if (box === document.activeElement) box.select();
+}
+
 export function palettePanel(bench) {
   const [list, draft] = [h(".wb-ops"), h("div", { hidden: true })];
   const search = textBox("Search ops", "", {
@@ -122,9 +129,9 @@ export function palettePanel(bench) {
       const unseen = h("div"); // half a shape is no mistake yet
       const { result: drafted } = await bench.ask("draft", { op: op.op, chosen: choices() }, unseen);
       const guess = (parameter) => drafted?.fields.find((field) => field.parameter === parameter);
-      for (const { parameter, control } of texts) control.value = guess(parameter)?.text ?? control.value;
+      for (const { parameter, control } of texts) propose(control, guess(parameter)?.text);
       for (const { parameter, shape } of tensors.filter((field) => !typed.has(field.parameter))) {
-        shape.value = guess(parameter)?.new?.shape ?? shape.value;
+        propose(shape, guess(parameter)?.new?.shape);
       }
     }
     for (const { parameter, shape } of tensors) {
