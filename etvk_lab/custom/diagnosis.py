@@ -50,8 +50,8 @@ def _advice(message: str, body: Body, line: int) -> str:
         return f". There is {', and '.join(functions[name])}."
     if tensor and accessor in _ACCESSORS[:4]:
         return (
-            f". Is the tensor called {tensor!r}? Indices are ints; load and store move a float, "
-            "load4 and store4 a vec4."
+            ". Indices are ints; load and store move a float, load4 and store4 a vec4. If those "
+            f"are right, is the tensor called {tensor!r}?"
         )
     known = {*re.findall(r"\w+", body.code), *functions, *_LAUNCH_NAMES} - {name}
     near = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
@@ -71,6 +71,7 @@ def compiled(source: str, body: Body, vulkan: tuple[int, int]) -> bytes:
         found: dict[int, str] = {}
         for line, message in re.findall(rf"^{SOURCE_NUMBER}:(\d+): error: (.*)", error.log, re.M):
             message = re.sub(rf"\b{VARIABLE}|_\d+d(?=_(load|store))|^'' : +", "", message)
+            message = re.sub(r"' ((temp|const|global|in|shared|highp) )+", "'", message)
             if "compilation terminated" not in message:
                 found.setdefault(int(line), message.strip())
         places = [

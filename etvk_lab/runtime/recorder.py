@@ -24,7 +24,7 @@ from .instrumented import MAX_EVENTS, MAX_SITES, interface_of, recording
 from .specialization import Specialization, group_counts
 from .staging import Staging
 
-MAX_TURNS = 65_000  # lavapipe itself ends a thread's loops after 65,535
+MAX_TURNS = 65_000  # older releases of lavapipe end a thread's loops after 65,535
 _FIELDS, _EVENT_WORDS = 12, 8
 _HEADER_BYTES = 4 * (_FIELDS + MAX_SITES)
 _ALL = sizes.INT_MAX

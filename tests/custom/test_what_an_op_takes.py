@@ -183,7 +183,7 @@ def test_rounding_in_sums_that_cancel_is_allowed_for(finish, right):
         ),
         (lambda x, y: (x.sin() * 3 + y).tanh(), "it has 3(.0)? where the function has 2"),
         (lambda x, y: (((s := x.sin()) * 2 + y).tanh(), s), "'sin' is needed outside it too"),
-        (lambda x, y: (x.sin() * 2 + 1).tanh(), "where the function has its argument '[xy]'"),
+        (lambda x, y: (x.sin() * 2 + 1).tanh(), "the number 1.* has its argument '[xy]'"),
         (lambda x, y: x - y, "No node is like the function's last op"),
     ],
 )

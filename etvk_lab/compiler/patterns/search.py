@@ -96,16 +96,17 @@ class _Search:
             term = definition(node, term.detail)
         return values, tuple(nodes), term
 
-    def miss(self, guess: Guess, values: Sequence[Value], wanted: str) -> None:
-        """Note that the pattern has `wanted` where the graph has the last of `values`."""
+    def miss(self, guess: Guess, values: Sequence[Value], core: Term, wanted: str) -> None:
+        """Note that the pattern has `wanted` where the graph has `core`, after `values`."""
         if guess.nodes:
             value = values[-1] if values else guess.nodes[-1].outputs[0]
             node = self.graph.producer.get(value)
-            found = (
-                f"{node.op.short_name} {node.name!r}"
-                if node
-                else f"the {value.kind} {value.name!r}"
-            )
+            if core.kind == "number":
+                found = f"the number {core.detail}"
+            elif node:
+                found = f"{node.op.short_name} {node.name!r}"
+            else:
+                found = f"the {value.kind} {value.name!r}"
             reason = (
                 f"ends at {guess.nodes[0].name!r}, and has {found} where the function has {wanted}"
             )
@@ -119,17 +120,17 @@ class _Search:
                 arguments = {**guess.arguments, pattern.name: shared}
                 yield replace(guess, arguments=arguments, nodes=guess.nodes + nodes)
             else:
-                self.miss(guess, values, f"its argument {pattern.name!r}")
+                self.miss(guess, values, core, f"its argument {pattern.name!r}")
             return
         if pattern.kind == "constant":
             if core.kind == "value" and core.detail.kind == "constant":
                 yield replace(guess, nodes=guess.nodes + nodes)
             else:
-                self.miss(guess, values, "a constant")
+                self.miss(guess, values, core, "a constant")
             return
         name, numbers = _label(core)
         if (core.kind, name) != (pattern.kind, pattern.name):
-            self.miss(guess, values, pattern.name or pattern.kind)
+            self.miss(guess, values, core, pattern.name or pattern.kind)
             return
         count = len(pattern.operands)
         if core.kind in ("add", "mul", "pow"):
@@ -141,11 +142,11 @@ class _Search:
         else:
             ways = [(core.operands, numbers, ())] if len(core.operands) == count else []
         if not ways:
-            self.miss(guess, values, f"{name or core.kind} of {counted(count, 'tensor')}")
+            self.miss(guess, values, core, f"{name or core.kind} of {counted(count, 'tensor')}")
         for operands, found, trail in ways:
             # No scalar argument is ±1 in a pattern, so these signs are part of its shape.
             if core.kind == "mul" and pattern.numbers[0] in (1, -1) and found != pattern.numbers:
-                self.miss(guess, values, f"the factor {pattern.numbers[0]}, not {found[0]}")
+                self.miss(guess, values, core, f"the factor {pattern.numbers[0]}, not {found[0]}")
                 continue
             pairs = tuple(zip(pattern.numbers, found, strict=False))
             start = replace(guess, numbers=guess.numbers + pairs, nodes=guess.nodes + nodes + trail)
