@@ -25,8 +25,9 @@ function pinHeading(bench, name) {
 
 function comparisonTable(bench, { columns, sections }) {
   const head = (name) => (name === null ? h("th", { scope: "col" }, "Now") : pinHeading(bench, name));
+  const equalWidth = { style: `width: ${66 / columns.length}%` }; // so that the bars have one scale
   const row = ({ label, texts, amounts }, scale) => h("tr", {}, h("th.etvk-faint", { scope: "row" }, label),
-    texts.map((text, n) => h("td", {}, text,
+    texts.map((text, n) => h("td", equalWidth, text,
       amounts?.[n] && h(".wb-bar", { style: share(amounts[n], Math.max(...(scale ?? amounts))) }))));
   return h("table.wb-comparison", {}, h("tr", {}, h("td"), columns.map(head)),
     sections.filter((section) => section.rows.length).map(({ title, rows, one_scale }) => [
