@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from decoders import TINY
+from IPython.core.interactiveshell import InteractiveShell
 from support import on_vulkan
 from torch import nn
 
@@ -87,3 +88,13 @@ def test_a_decoder_has_the_paths_of_transformers():
     modules = {node.module for node in lab.llama(TINY).nodes}
     inner = {"", ".self_attn", ".self_attn.q_proj", ".mlp", ".input_layernorm"}
     assert {"embed_tokens", "norm", "lm_head", *(f"layers.0{path}" for path in inner)} <= modules
+
+
+def test_a_notebooks_cell_is_named_by_its_prompt(tmp_path, monkeypatch):
+    shell = InteractiveShell(ipython_dir=str(tmp_path), user_ns={})
+    monkeypatch.setattr("IPython.get_ipython", lambda: shell)
+    cell = "def sine(x):\n    return x.sin()\ndef bad(x):\n    return x.numpy()"
+    shell.run_cell(cell, store_history=True)
+    assert sources(lab.trace(shell.user_ns["sine"], X)) == [("", "In[1]:2")]
+    with pytest.raises(lab.LabError, match=r"In\[1\], line 4"):
+        lab.trace(shell.user_ns["bad"], X)

@@ -13,6 +13,7 @@ import torch
 
 from ...base.errors import LabError
 from ...graph.fakes import quietly
+from .sources import file_label
 
 _MAX_CHARACTERS = 600
 
@@ -49,7 +50,7 @@ def _place(error: Exception) -> str:
         plumbing = frame.filename.startswith((*ours, "<eval_with_key>", "<string>"))
         if not plumbing and frame.filename != contextlib.__file__:
             code = f": {frame.line}" if frame.line else ""
-            return f" ({Path(frame.filename).name}, line {frame.lineno}{code})"
+            return f" ({file_label(frame.filename)}, line {frame.lineno}{code})"
     return ""
 
 

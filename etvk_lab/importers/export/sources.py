@@ -11,6 +11,7 @@ from unittest import mock
 
 from torch import fx
 
+from ...base.display_hook import interactive_shell
 from .objects import INSTALLED, ROOT
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
@@ -39,5 +40,11 @@ def source_of(node: fx.Node) -> tuple[str, str]:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()] or [""]
     module = re.sub(rf"^({ROOT}(\.|$)|_empty_nn_module_stack.*)", "", paths[-1])
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    lines = [f"{file}:{line}" for file, line, function in frames if _is_models(file, function)]
-    return module, re.split(r"[\\/]", lines[-1])[-1] if lines else ""
+    own = [(file, line) for file, line, function in frames if _is_models(file, function)]
+    return module, f"{file_label(own[-1][0])}:{own[-1][1]}" if own else ""
+
+
+def file_label(file: str) -> str:
+    """Its name without folders. A notebook's cell goes by its prompt, as in `In[3]`."""
+    cell = (shell := interactive_shell()) and shell.compile.format_code_name(file)
+    return cell[1] if cell else re.split(r"[\\/]", file)[-1]
