@@ -20,7 +20,6 @@ from ...ops.registry import torch_op
 
 Tensor = torch.Tensor
 _IMAGE_NORMS = ("batch_norm", "_native_batch_norm_legit_no_training", "group_norm")
-_REDUCTIONS = ("sum", "mean", "amax", "amin")
 
 
 def spelled_out(node: Node) -> Node:
@@ -80,10 +79,8 @@ def form_of(node: Node, plain: bool, verbatim: bool) -> Callable[..., Any] | Non
         return lambda *values: _on_one_element(node, values)
     if name in ("argmax", "argmin") and x.shape and given["dim"] is not None:
         return lambda x, dim, keepdim: _last_axis(node.op.reference, x, dim, keepdim)
-    if name in _REDUCTIONS and len(x.shape) <= 4 and given.get("dim") and not given["keepdim"]:
-        dims, last = sorted(dim % max(len(x.shape), 1) for dim in given["dim"]), len(x.shape) - 1
-        if dims != [last] and last > 0 and not given.get("dtype"):
-            return lambda x, *ignored: node.op.reference(x, dims, True).squeeze(dims)
+    if name == "cat" and any(value.dtype != out.dtype for value in node.inputs):
+        return lambda parts, dim: torch.cat([part.to(out.dtype) for part in parts], dim)
     if name == "_adaptive_avg_pool2d" and out.shape[-2:] == (1, 1):
         return lambda x, size: x.mean((-2, -1), keepdim=True)
     if node.op.name in ("aten.sort.default", "aten.argsort.default"):  # only topk has a kernel
@@ -200,10 +197,10 @@ def _attention(
         mask = mask.expand(*mask.shape[:-1], k.shape[2])[(None,) * (4 - mask.dim())]
         if mask.dtype == torch.bool:
             seen = mask.to(q.dtype)
-            bias, sees_a_key = (seen - 1) * -lowest, seen.amax(-1, keepdim=True)
+            bias = (seen - 1) * -lowest
         else:
-            bias = mask.to(q.dtype).clamp(min=lowest)
-            sees_a_key = (mask.amax(-1, keepdim=True) > -torch.inf).to(q.dtype)
+            seen, bias = (mask > -torch.inf).to(q.dtype), mask.to(q.dtype).clamp(min=lowest)
+        sees_a_key = seen.amax(-1, keepdim=True)
     k, v = (_with_heads(x, q.shape[1]) for x in (k, v))
     if fused and v.shape[3] == q.shape[3]:
         out = torch.ops.et_vk.sdpa(q, k, v, bias, scale)

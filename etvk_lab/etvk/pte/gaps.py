@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ...base import sizes
-from ...base.options import Storage
+from ...base.options import Layout, Storage
 from ...graph.nodes import leaves
 from ...importers.pte import Method
 from ...importers.pte.files import Body, Call, DelegateCall, Members, Stored, SymInt
@@ -88,10 +88,32 @@ def _is_irreducible(site: Site) -> bool:
     return not 1 <= len(site.axes) <= 2 or not site[1] or site.rank > 4 or site.stored_as("buffer")
 
 
+def _is_depthwise(site: Site) -> bool:
+    return site[1].shape[:2] == (site[8], 1) and not site[6]
+
+
+def _is_untiled_depthwise(site: Site) -> bool:
+    return site.rank == 4 and _is_depthwise(site) and site[1].shape[2:] not in ((3, 3), (5, 5))
+
+
+def pads_wrongly(site: Site) -> bool:
+    """One shader loses its place in the kernel at the right edge.
+
+    Two others take whatever lies past the edge for zeros, and a larger call leaves its data there.
+    """
+    if _is_untiled_depthwise(site):
+        return site[4][-1] > 0 and site[1].shape[2] > 1
+    if site.rank == 3:
+        is_unchecked = not _is_depthwise(site) and not site[6]
+    else:
+        is_unchecked = _is_depthwise(site) and site[3] != site[5]
+    return is_unchecked and site.dynamic and any(site[4])
+
+
 def _is_not_whole_texels(site: Site) -> bool:
     """Whether the groups of a convolution, other than a depthwise one, split a texel."""
     (outputs, inputs, *kernel), transposed, groups = site[1].shape, site[6], site[8]
-    if groups == 1 or site.rank == 3 or (outputs == groups and inputs == 1 and not transposed):
+    if groups == 1 or site.rank == 3 or _is_depthwise(site):
         return False
     return transposed or kernel == [1, 1] or inputs % 4 or outputs // groups % 4
 
@@ -130,7 +152,8 @@ _BINARY = (
 )
 _WITH_SCALAR = "eq.Scalar ne.Scalar lt.Scalar le.Scalar gt.Scalar ge.Scalar pow.Tensor_Scalar"
 _FILLS = "full full_like scalar_tensor constant_pad_nd clamp arange.start_step"
-_REDUCTIONS = "sum.dim_IntList mean.dim amax amin"
+REDUCTIONS = ("sum.dim_IntList", "mean.dim", "amax", "amin")
+_REDUCTIONS = " ".join(REDUCTIONS)
 _CONVOLUTIONS = "convolution conv_with_clamp"
 _POOLS = "avg_pool2d max_pool2d max_pool2d_with_indices"
 _NORMS = "native_layer_norm native_group_norm _native_batch_norm_legit_no_training"
@@ -152,14 +175,21 @@ GAPS = (
     Gap("_to_copy _to_dim_order_copy", "aborts on", "this pair of dtypes",
         "glsl/view_convert_buffer.yaml",
         lambda s: s.out.dtype not in (s[0].dtype, *_CASTS.get(s[0].dtype, ()))),
-    Gap(_BINARY, "misreads", "operands of two dtypes", "impl/BinaryOp.cpp",
+    Gap(f"{_BINARY} cat clamp where.self", "misreads", "operands of two dtypes",
+        "impl/BinaryOp.cpp and others",
         lambda s: len({x.dtype for x in s.tensors} - {_BOOL}) > 1),
     Gap(f"{_BINARY} bitwise_and.Tensor bitwise_or.Tensor logical_and logical_or", "aborts on",
         "two scalars", "impl/utils/TensorUtils.cpp", lambda s: not s.out.shape),
     Gap("div.Tensor_mode pow.Tensor_Tensor", "misreads", "integers, and any rounding but floor",
         "glsl/binary_op_buffer.yaml", lambda s: s.out.dtype == _INT or s[-1] in ("trunc", None)),
+    Gap("pow.Tensor_Tensor", "misreads", "a base that may not be positive",
+        "glsl/binary_op_buffer.yaml", lambda s: s.lacks_constant(0) or s[0].data.min() <= 0),
+    Gap("where.self", "misreads", "a condition of fewer dims, with dynamic shapes",
+        "impl/Where.cpp", lambda s: s.dynamic and s.rank < len(s.out.shape)),
+    Gap("eq.Tensor", "aborts on", "integers, whose shader has another name",
+        "glsl/binary_op_buffer.yaml", lambda s: s[0].dtype == _INT),
     Gap("eq.Tensor", "misreads", "floats, which it calls equal within 1e-5",
-        "glsl/binary_op_buffer.yaml", lambda s: s[0].dtype != _INT),
+        "glsl/binary_op_buffer.yaml"),
     Gap(_FILLS, "misreads", "an integer that a float cannot hold", "impl/Full.cpp",
         lambda s: s.out.dtype == _INT and any(
             type(n) is int and abs(n) > _EXACT_IN_FLOAT for n in s.arguments)),
@@ -182,9 +212,15 @@ GAPS = (
             isinstance(x, Stored) and x.data is None for x in s.arguments[1:])),
     Gap("embedding", "aborts on", "a table that is no constant", "impl/Embedding.cpp",
         lambda s: s.lacks_constant(0)),
+    Gap("embedding", "misreads", "indices that are packed by channels", "impl/Embedding.cpp",
+        lambda s: s[1].layout == Layout("texture", "channels") and s.dynamic),
     Gap(_CONVOLUTIONS, "aborts on", "one number for two axes, or dilation when transposed",
         "impl/Convolution.cpp", lambda s: any(len(s[n]) != s.rank - 2 for n in (3, 4, 5))
         or (s[6] and max(s[5]) > 1)),
+    Gap(_CONVOLUTIONS, "aborts on", "a stride or dilation with this depthwise kernel",
+        "impl/Conv2dDW.cpp", lambda s: _is_untiled_depthwise(s) and s[3] != s[5]),
+    Gap(_CONVOLUTIONS, "misreads", "this padding", "glsl/conv1d.glsl, conv2d_dw*.glsl",
+        pads_wrongly),
     Gap(_CONVOLUTIONS, "misreads", "these groups", "glsl/conv2d.glsl", _is_not_whole_texels),
     Gap(_CONVOLUTIONS, "misreads", "a 1-D kernel of 1 with a stride, padding or groups",
         "impl/Conv1dPW.cpp", _is_not_plain_pointwise),
@@ -232,6 +268,14 @@ MISCOUNTED = Gap(
     "a delegate whose call passes more or fewer values than it declares",
     "../../VulkanBackend.cpp",
 )
+REORDERED = Gap("", "misreads", "an input or output in another dim order", MISCOUNTED.source)
+
+
+def _is_reordered(value: object) -> bool:
+    if not isinstance(value, Stored):
+        return False
+    order = [dim for dim in value.order or () if value.shape[dim] > 1]
+    return order != sorted(order)
 
 
 def short_name(op: str) -> str:
@@ -275,3 +319,5 @@ def gaps_in(method: Method) -> Iterator[tuple[str, str, Gap]]:
                 yield name or op, op, gap
         if len(delegate.arguments) != len(body.inputs) + len(body.outputs):
             yield name or op, op, MISCOUNTED
+        elif any(_is_reordered(method.body.values[index]) for index in delegate.arguments):
+            yield name or op, op, REORDERED

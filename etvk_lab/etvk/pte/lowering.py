@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,9 +22,9 @@ from ...importers.pte import Method
 from ...importers.pte.files import Body, Call, Reader, reading
 from ...importers.pte.labels import CallId, encode_labels
 from ...importers.pte.translation import FOREIGN
-from .edge_forms import respell
-from .gaps import gaps_in
-from .partitioner import Partitioner, Refusal, lacks_cpu_kernel
+from .edge_forms import in_plain_order, respell
+from .gaps import REDUCTIONS, gaps_in, short_name
+from .partitioner import Partitioner, Refusal, lacks_cpu_kernel, site_of
 from .proof import prove
 from .replay import export_graph, has_plain_form, kv_caches
 from .settings import Settings, check_names
@@ -34,6 +35,11 @@ _NO_KERNEL = "its runtime has no kernel for {}"
 _NAME = Path("export.pte")
 # These read each element before they write it, and no other, so they can work in place.
 _ELEMENTWISE = ("add", "sub", "mul", "div", "minimum", "where", "clamp", "tanh", "sigmoid", "relu")
+_SOFTMAXES = ("_softmax", "_log_softmax")
+_SUMS_IN_OWN_DTYPE = ("native_layer_norm", "linear", "addmm", "mm", "bmm")  # in a buffer
+_INFINITE_AT_ZERO = ("log10", "rsqrt")
+_LONGEST_SUM_OF_HALVES = 512
+_SMALLEST_BUFFER_LIMIT = 1 << 27
 
 
 class Export:
@@ -130,6 +136,7 @@ class Export:
             how = exir.EdgeCompileConfig(_check_ir_validity=False, preserve_ops=whole)
             edge = exir.to_edge(program, compile_config=how)
             if not settings.verbatim:
+                edge = in_plain_order(edge)
                 respell(edge.exported_program().graph_module)
             config = exir.ExecutorchBackendConfig(
                 passes=[InitializedMutableBufferPass(["state"])],  # or state starts undefined
@@ -189,10 +196,6 @@ def _preferring_layouts(graph: Graph, settings: Settings) -> Iterator[None]:
     too_long = {cache for cache in kv_caches(graph) if cache.shape[1] > extent}
     wanted |= {node.name: Layout("buffer") for node in graph.nodes if too_long & set(node.inputs)}
 
-    for node in graph.nodes:
-        if node.op.short_name in ("argmax", "argmin"):
-            wanted[node.name] = Layout("buffer")
-
     def wishes(layout: Layout) -> Iterator[Any]:
         every = set(VkMemoryLayout)
         if layout.storage != "auto":
@@ -205,9 +208,9 @@ def _preferring_layouts(graph: Graph, settings: Settings) -> Iterator[None]:
     def prefer(self: Any, choices: Any) -> None:
         node = choices.op_node
         layout = wanted.get(origin_of(node)) or settings.layout(graph, "")
-        if "sdpa" in op_name(node) and _has_ragged_rows(node) and not settings.verbatim:
-            layout = Layout("texture")
-        for wish in wishes(layout):
+        # The first wish wins.
+        layouts = [_needed_layout(node), layout, _safer_layout(node, settings.half)]
+        for wish in chain(*map(wishes, [layout] if settings.verbatim else layouts)):
             choices.try_constrain_with_out_repset(wish)
             for index, argument in enumerate(node.args):
                 if self.is_non_constant_tensor_node(argument):
@@ -216,6 +219,32 @@ def _preferring_layouts(graph: Graph, settings: Settings) -> Iterator[None]:
 
     with mock.patch.object(TagMemoryMetaPass, "constrain_op_repsets", prefer):
         yield
+
+
+def _needed_layout(node: torch.fx.Node) -> Layout:
+    """What keeps an op out of a gap."""
+    name = short_name(op_name(node))
+    if name in ("argmax", "argmin"):
+        return Layout("buffer")
+    if name == "embedding":
+        return Layout(packing="width")
+    return Layout("texture") if "sdpa" in name and _has_ragged_rows(node) else Layout()
+
+
+def _safer_layout(node: torch.fx.Node, half: bool) -> Layout:
+    """Where one of an op's two shaders is wrong for some values, the storage of the other."""
+    name = short_name(op_name(node))
+    if name not in (*_SOFTMAXES, *REDUCTIONS, *_SUMS_IN_OWN_DTYPE, *_INFINITE_AT_ZERO):
+        return Layout()
+    site = site_of(node, {})
+    if name in _SOFTMAXES:  # in a texture, it reads past short rows and leaves before a barrier
+        is_too_long = half and site[0].shape[site[1]] > _LONGEST_SUM_OF_HALVES
+        is_too_large = math.prod(site[0].shape) * 4 > _SMALLEST_BUFFER_LIMIT
+        return Layout() if is_too_long or is_too_large else Layout("buffer")
+    if name in _INFINITE_AT_ZERO:  # a convolution multiplies a texel's unused channels by 0
+        return Layout("buffer") if site.rank == 4 and site[0].shape[1] % 4 else Layout()
+    # In a buffer, a reduction stops at 65,504 in any dtype.
+    return Layout("texture") if name in REDUCTIONS or site.out.dtype == torch.float16 else Layout()
 
 
 def _has_ragged_rows(attention: torch.fx.Node) -> bool:

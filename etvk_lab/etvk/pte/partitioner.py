@@ -76,7 +76,7 @@ class Partitioner:
                 return _WIDE
             # A getitem is no call. Refused, it would follow its source, and end the delegate there.
             is_call = op_name(node) != "getitem" and not _is_quantized(node)
-            gap = gap_at(_site(node, constants)) if is_call else None
+            gap = gap_at(site_of(node, constants)) if is_call else None
             return gap and gap.reason
 
         def supported(theirs: Any, submodules: object, node: Node) -> bool:
@@ -173,7 +173,7 @@ def _constants(edge: ExportedProgram) -> dict[str, torch.Tensor]:
     }
 
 
-def _site(node: Node, constants: Mapping[str, torch.Tensor]) -> Site:
+def site_of(node: Node, constants: Mapping[str, torch.Tensor]) -> Site:
     """The call as a delegate would store it."""
     lengths: list[Any] = []
 

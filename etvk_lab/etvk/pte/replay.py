@@ -29,6 +29,8 @@ _RELATIONS = {
     **{"==": operator.eq, "!=": operator.ne, "<": operator.lt},
     **{"<=": operator.le, ">": operator.gt, ">=": operator.ge},
 }
+# In a buffer or on the CPU, these would add up halves as halves.
+_SUMS_HALVES = ("softmax", "log_softmax", "safe_softmax", "var", "std", "var_mean", "std_mean")
 aten = torch.ops.aten
 # Python's shifts export as ops that have no kernel, and that nothing decomposes.
 _WITH_KERNELS = {
@@ -178,7 +180,8 @@ class _Step(torch.nn.Module):
         half = settings.half or any(value.dtype == torch.float16 for value in node.inputs)
         self.lowest = -dtypes.HALF_MAX if half else torch.finfo(torch.float32).min
         self.parts = _is_named(node, settings.decompose) and forms.decomposed(node)
-        self.widens = _is_named(node, settings.in_fp32) and not node.mutated
+        sums_halves = node.op.short_name.lstrip("_") in _SUMS_HALVES and not settings.verbatim
+        self.widens = (sums_halves or _is_named(node, settings.in_fp32)) and not node.mutated
 
     def forward(self, arguments: dict[str, Any]) -> Any:
         if not self.widens:
