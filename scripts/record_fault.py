@@ -18,7 +18,7 @@ scores = graph.op("matmul", q, graph.op("transpose", k, -1, -2), name="scores")
 graph.output(graph.op("matmul", graph.op("softmax", scores, -1), v, name="mixed"))
 
 torch.manual_seed(0)
-with lab.native(graph, sys.argv[1]) as native:
+with lab.native(graph, sys.argv[1], storage="texture") as native:
     report = native.check(*torch.randn(3, 1, 2, 5, 8))
     print(report)
     columns = ["node", "own_error", "total_error", "ok", "note"]

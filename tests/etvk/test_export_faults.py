@@ -13,6 +13,7 @@ from support import ROOT, as_list, assert_close
 
 import etvk_lab as lab
 from etvk_lab.etvk.pte import forms
+from etvk_lab.etvk.pte.tensors import gpu_tensors
 from etvk_lab.etvk.runtime.runners import Runner
 from etvk_lab.importers.pte import mapping
 from etvk_lab.measure.end_to_end import calls_in_pytorch
@@ -348,3 +349,103 @@ def test_a_rounding_to_int8_is_not_erased(path):
     graph.output(graph.op("tanh", graph.op("dequantize_per_tensor", rounded, *how)))
     calls = [(torch.randn(3, 5),)]
     assert_close(*(results(each, calls)[0][0] for each in (reopened(graph, path), graph)))
+
+
+def gaps_of_the_verbatim_file(graph, **options):
+    return " ".join(lab.fits(graph, NO_LIMITS, verbatim=True, **options)["what"])
+
+
+def test_padding_that_a_shader_gets_wrong_comes_before_the_convolution(path):
+    wide, tiled, rows = torch.randn(2, 1, 7, 7), torch.randn(2, 1, 3, 3), torch.randn(3, 2, 3)
+
+    def function(x):
+        return (
+            F.conv2d(x, wide, None, 1, (1, 3), groups=2),
+            F.conv2d(x, tiled, None, 2, 1, groups=2),
+            F.conv1d(x[:, :, 0], rows, None, 1, 2),
+            F.conv2d(x, wide, None, 2, 3, groups=2),
+        )
+
+    dynamic = ({3: torch.export.Dim.DYNAMIC(min=4, max=12)},)
+    graph = lab.trace(function, (torch.randn(1, 2, 7, 5),), dynamic_shapes=dynamic)
+    assert gaps_of_the_verbatim_file(graph).count("this padding") == 3
+    loaded = reopened(graph, path)
+    assert sum(delegate is None for delegate in loaded.delegates.values()) == 1  # the last
+    assert_gives(loaded, function, (torch.randn(1, 2, 7, 9),))
+
+
+def test_masks_and_mixed_dtypes_have_forms_that_stay_on_vulkan(path):
+    def function(x, n):
+        same = n[:, None] == n
+        return torch.where(same, x[..., :1], 0.5), torch.cat([x[0, :, 0], n]), x == x[:1]
+
+    length = torch.export.Dim("S", min=2, max=6)
+    inputs = torch.randn(2, 3, 4), torch.tensor([1, 7, 1], dtype=torch.int32)
+    graph = lab.trace(function, inputs, dynamic_shapes=({1: length}, {0: length}))
+    gaps = gaps_of_the_verbatim_file(graph)
+    assert all(words in gaps for words in ("another name", "fewer dims", "two dtypes", "1e-5"))
+    assert_gives(reopened(graph, path, fallback="error"), function, inputs)
+
+
+def test_only_a_positive_base_is_raised_to_a_tensor_on_vulkan():
+    base = torch.tensor([2.0, 3.0])
+    table = lab.explain(lab.trace(lambda x: (base**x, x**base), (torch.randn(2),)))
+    assert list(table["executorch_runs_on"]) == ["vulkan", "cpu"]
+
+
+def test_each_op_gets_the_layout_that_its_shader_is_right_in(path):
+    table = torch.randn(9, 5)
+
+    def function(ids):
+        x = F.embedding(ids, table)
+        return x.softmax(-1).sum(-1), x[None].rsqrt(), F.rms_norm(x, (5,), table[0])
+
+    def layouts(**options):
+        graph = lab.trace(function, (torch.tensor([[1, 8, 3]]),))
+        tensors = gpu_tensors(reopened(graph, path, fallback="error", **options).file)
+        return {t.op.split(".")[1]: t.layout for t in tensors if t.layout}
+
+    found = layouts()
+    assert [found[op].storage for op in ("_softmax", "sum", "rsqrt")] == [
+        "buffer",
+        "texture",
+        "buffer",
+    ]
+    asked = layouts(storage="texture", packing="channels")
+    assert (asked["_softmax"].storage, asked["embedding"].packing) == ("texture", "width")
+
+
+def test_halves_are_added_up_in_fp32_and_a_mask_is_above_the_lowest_float(path):
+    def function(x, mask):
+        masked = x.float().masked_fill(mask, torch.finfo(torch.float32).min)
+        return x.softmax(-1), x.var(-1), masked.softmax(-1)
+
+    inputs = torch.randn(3, 3).half(), torch.ones(3, 3, dtype=torch.bool).triu()
+    graph = reopened(lab.trace(function, inputs), path)
+    sums = [node for node in graph.nodes if node.op.short_name.endswith(("softmax", "var"))]
+    assert [node.inputs[0].dtype for node in sums] == [torch.float32] * 3
+    (fill,) = (node for node in graph.nodes if node.op.short_name == "full")
+    assert fill.arguments["fill_value"] == pytest.approx(-3.4e38)
+    assert_gives(graph, function, inputs)
+
+
+def test_channels_last_never_reaches_a_delegate(path):
+    def function(image):
+        return F.pad(image.permute(0, 3, 1, 2), (1, 0, 0, 0), "replicate").sin()
+
+    x = torch.randn(1, 2, 4, 3)
+    graph = lab.trace(function, (x,))
+    assert "another dim order" in gaps_of_the_verbatim_file(graph)
+    loaded = reopened(graph, path)
+    assert "sin" not in on_cpu(loaded)
+    assert_gives(loaded, function, (x,))
+
+
+def test_negative_padding_runs_on_executorchs_own_kernel(tmp_path):
+    def function(x):
+        return F.pad(x, (-1, 2, 1, -2))
+
+    runner, x = StandInRunner(tmp_path / "runner"), torch.randn(3, 4)
+    with lab.native(lab.trace(function, (x,)), runner.path, on_cpu=["pad"]) as program:
+        assert_close(program(x), function(x))
+    runner.close()

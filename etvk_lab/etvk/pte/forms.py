@@ -79,6 +79,9 @@ def form_of(node: Node, plain: bool, verbatim: bool) -> Callable[..., Any] | Non
         return lambda *values: _on_one_element(node, values)
     if name in ("argmax", "argmin") and x.shape and given["dim"] is not None:
         return lambda x, dim, keepdim: _last_axis(node.op.reference, x, dim, keepdim)
+    if name == "rms_norm" and not plain and _suits_etvks_rms_norm(x, given["weight"]):
+        eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
+        return lambda x, shape, weight, _: torch.ops.et_vk.rms_norm(x, weight, eps)
     if name == "cat" and any(value.dtype != out.dtype for value in node.inputs):
         return lambda parts, dim: torch.cat([part.to(out.dtype) for part in parts], dim)
     if name == "_adaptive_avg_pool2d" and out.shape[-2:] == (1, 1):
@@ -111,6 +114,13 @@ def decomposed(node: Node) -> Callable[..., Any] | None:
         op.signature = node.op.signature
         return lambda *values: op.call(dict(zip(node.arguments, values, strict=True)))
     return (lambda x: 1 / (1 + (-x).exp())) if name == "sigmoid" else None
+
+
+def _suits_etvks_rms_norm(x: Value, weight: Value | None) -> bool:
+    """PyTorch's own decomposition would leave the delegate to add its epsilon."""
+    if weight is None or weight.kind != "constant":
+        return False
+    return len(x.shape) <= 4 and (weight.shape, weight.dtype) == (x.shape[-1:], x.dtype)
 
 
 def _layer_norm(
