@@ -387,6 +387,13 @@ def test_masks_and_mixed_dtypes_have_forms_that_stay_on_vulkan(path):
     assert_gives(reopened(graph, path, fallback="error"), function, inputs)
 
 
+def test_a_linear_of_int8_is_not_taken_for_a_quantised_one():
+    inputs = tuple(torch.ones(shape, dtype=torch.int8) for shape in ((3, 8), (8, 8), (8,)))
+    graph = lab.trace(lambda x, weight, bias: F.linear(x, weight, bias), inputs)
+    assert "aborts on int8" in gaps_of_the_verbatim_file(graph)
+    assert lab.explain(graph).delegates == 0
+
+
 def test_only_a_positive_base_is_raised_to_a_tensor_on_vulkan():
     base = torch.tensor([2.0, 3.0])
     table = lab.explain(lab.trace(lambda x: (base**x, x**base), (torch.randn(2),)))
@@ -406,11 +413,8 @@ def test_each_op_gets_the_layout_that_its_shader_is_right_in(path):
         return {t.op.split(".")[1]: t.layout for t in tensors if t.layout}
 
     found = layouts()
-    assert [found[op].storage for op in ("_softmax", "sum", "rsqrt")] == [
-        "buffer",
-        "texture",
-        "buffer",
-    ]
+    assert found["_softmax"].storage == found["rsqrt"].storage == "buffer"
+    assert found["sum"].storage == "texture" and "rms_norm" in found
     asked = layouts(storage="texture", packing="channels")
     assert (asked["_softmax"].storage, asked["embedding"].packing) == ("texture", "width")
 

@@ -213,7 +213,8 @@ GAPS = (
     Gap("embedding", "aborts on", "a table that is no constant", "impl/Embedding.cpp",
         lambda s: s.lacks_constant(0)),
     Gap("embedding", "misreads", "indices that are packed by channels", "impl/Embedding.cpp",
-        lambda s: s[1].layout == Layout("texture", "channels") and s.dynamic),
+        lambda s: s[1].layout == Layout("texture", "channels")
+        and (s.dynamic or s[1].shape[-2:-1] > (4,))),
     Gap(_CONVOLUTIONS, "aborts on", "one number for two axes, or dilation when transposed",
         "impl/Convolution.cpp", lambda s: any(len(s[n]) != s.rank - 2 for n in (3, 4, 5))
         or (s[6] and max(s[5]) > 1)),
@@ -243,6 +244,8 @@ GAPS = (
         _passes_the_axis),
     Gap("permute_copy", "aborts on", "a negative dim with dynamic shapes", "impl/Permute.cpp",
         lambda s: s.dynamic and min(s[1], default=0) < 0),
+    Gap("permute_copy", "aborts on", "int8", "glsl/permute_texture.yaml",
+        lambda s: s.out.dtype == torch.int8),
     Gap("squeeze_copy.dims", "aborts on", "dynamic shapes, unless it drops one inner dim",
         "impl/Squeeze.cpp", lambda s: s.dynamic and (
             len(s[1]) != 1 or s[1][0] < s.stored_as("texture"))),
