@@ -453,3 +453,23 @@ def test_negative_padding_runs_on_executorchs_own_kernel(tmp_path):
     with lab.native(lab.trace(function, (x,)), runner.path, on_cpu=["pad"]) as program:
         assert_close(program(x), function(x))
     runner.close()
+
+
+def test_a_length_with_a_loose_bound_comes_from_the_cpu():
+    dynamic = ({0: torch.export.Dim.DYNAMIC(min=4, max=12)},)
+    graph = lab.trace(lambda x: x[x.shape[0] // 2 :].sin(), (torch.ones(7),), dynamic)
+    *_, cut, sin = lab.explain(graph).itertuples()
+    assert "bound is loose" in cut.executorch_reason and sin.executorch_runs_on == "vulkan"
+
+
+def test_log_softmax_keeps_minus_infinity_apart_from_the_shader(path):
+    x = torch.tensor([0.5, -torch.inf, 2.0])
+    graph = reopened(lab.trace(lambda x: x.log_softmax(0), (x,)), path, fallback="error")
+    assert "where" in graph.values
+    assert_gives(graph, lambda x: x.log_softmax(0), (x,))
+
+
+@pytest.mark.parametrize("function", [lambda x: x.sort()[1], lambda x: x.cfloat()])
+def test_a_dtype_that_the_cpus_kernel_lacks_is_refused(path, function):
+    with pytest.raises(lab.LabError, match="no kernel"):
+        lab.trace(function, (torch.ones(3, dtype=torch.bool),)).to_pte(path)

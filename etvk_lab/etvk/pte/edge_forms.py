@@ -109,7 +109,8 @@ def _squeeze(node: Node, site: Site, aten: Any) -> None:
 def _convolution(node: Node, site: Site, aten: Any) -> None:
     """One of int8 has other shaders, and after a pad it would not be recognised."""
     is_quantized = any("dequantize" in op_name(each) for each in node.all_input_nodes)
-    if pads_wrongly(site) and not is_quantized:
+    is_for_the_cpu = site.rank == 4 and site[0].shape[0] > 1
+    if pads_wrongly(site) and not is_quantized and not is_for_the_cpu:
         sides = [side for each in reversed(site[4]) for side in (each, each)]
         node.update_arg(0, _before(node, aten.constant_pad_nd.default, node.args[0], sides, 0.0))
         node.update_arg(4, [0] * len(site[4]))

@@ -86,8 +86,10 @@ def form_of(node: Node, plain: bool, verbatim: bool) -> Callable[..., Any] | Non
         return lambda parts, dim: torch.cat([part.to(out.dtype) for part in parts], dim)
     if name == "_adaptive_avg_pool2d" and out.shape[-2:] == (1, 1):
         return lambda x, size: x.mean((-2, -1), keepdim=True)
-    if node.op.name in ("aten.sort.default", "aten.argsort.default"):  # only topk has a kernel
-        part = 1 if name == "argsort" else slice(None)
+    if name.lstrip("_") == "log_softmax" and not plain:  # ET-VK's turns minus infinity into 0
+        return lambda x, *more: node.op.reference(x, *more) + torch.where(x > -torch.inf, 0, x)
+    if node.op.name in ("aten.sort.default", "aten.argsort.default") and x.dtype != torch.bool:
+        part = 1 if name == "argsort" else slice(None)  # only topk has a kernel
         return lambda x, dim, descending: x.topk(x.shape[dim], dim, descending)[part]
     if name in ("nonzero", "argwhere") and x.shape:
         return _nonzero

@@ -24,7 +24,7 @@ from ...importers.pte.labels import CallId, encode_labels
 from ...importers.pte.translation import FOREIGN
 from .edge_forms import in_plain_order, respell
 from .gaps import REDUCTIONS, gaps_in, short_name
-from .partitioner import Partitioner, Refusal, lacks_cpu_kernel, site_of
+from .partitioner import Partitioner, Refusal, is_overstated, lacks_cpu_kernel, site_of
 from .proof import prove
 from .replay import export_graph, has_plain_form, kv_caches
 from .settings import Settings, check_names
@@ -35,9 +35,6 @@ _NO_KERNEL = "its runtime has no kernel for {}"
 _NAME = Path("export.pte")
 # These read each element before they write it, and no other, so they can work in place.
 _ELEMENTWISE = ("add", "sub", "mul", "div", "minimum", "where", "clamp", "tanh", "sigmoid", "relu")
-_SOFTMAXES = ("_softmax", "_log_softmax")
-_SUMS_IN_OWN_DTYPE = ("native_layer_norm", "linear", "addmm", "mm", "bmm")  # in a buffer
-_INFINITE_AT_ZERO = ("log10", "rsqrt")
 _LONGEST_SUM_OF_HALVES = 512
 _SMALLEST_BUFFER_LIMIT = 1 << 27
 
@@ -141,6 +138,8 @@ class Export:
             config = exir.ExecutorchBackendConfig(
                 passes=[InitializedMutableBufferPass(["state"])],  # or state starts undefined
                 sym_shape_eval_pass=ConstraintBasedSymShapeEvalPass(),
+                # Such a view would be declared larger than the memory that it shares.
+                remove_view_copy=not any(map(is_overstated, edge.exported_program().graph.nodes)),
             )
             lowered = edge.to_backend(partitioner.theirs).to_executorch(config)
         nodes, file = _origins(lowered, names), bytearray()
@@ -155,6 +154,11 @@ def _lacking_kernel(call: Call, body: Body) -> str:
     """What a call on the CPU needs, if the runtime does not have that."""
     if call.name == "aten.convolution.out" and len(body.values[call.arguments[0]].shape) > 4:
         return "a 3-D convolution"
+    if call.name == "dim_order_ops._to_dim_order_copy.out":
+        pair = [body.values[call.arguments[place]].dtype for place in (0, -1)]
+        others = [dtype for dtype in pair if not dtype.is_complex]
+        if len(others) == 1 and not others[0].is_floating_point:
+            return "a cast between integers and complex numbers"
     return call.name if lacks_cpu_kernel(call.name, exactly=True) else ""
 
 
@@ -234,17 +238,19 @@ def _needed_layout(node: torch.fx.Node) -> Layout:
 def _safer_layout(node: torch.fx.Node, half: bool) -> Layout:
     """Where one of an op's two shaders is wrong for some values, the storage of the other."""
     name = short_name(op_name(node))
-    if name not in (*_SOFTMAXES, *REDUCTIONS, *_SUMS_IN_OWN_DTYPE, *_INFINITE_AT_ZERO):
-        return Layout()
-    site = site_of(node, {})
-    if name in _SOFTMAXES:  # in a texture, it reads past short rows and leaves before a barrier
-        is_too_long = half and site[0].shape[site[1]] > _LONGEST_SUM_OF_HALVES
-        is_too_large = math.prod(site[0].shape) * 4 > _SMALLEST_BUFFER_LIMIT
-        return Layout() if is_too_long or is_too_large else Layout("buffer")
-    if name in _INFINITE_AT_ZERO:  # a convolution multiplies a texel's unused channels by 0
-        return Layout("buffer") if site.rank == 4 and site[0].shape[1] % 4 else Layout()
-    # In a buffer, a reduction stops at 65,504 in any dtype.
-    return Layout("texture") if name in REDUCTIONS or site.out.dtype == torch.float16 else Layout()
+    if name in REDUCTIONS:  # in a buffer, the result stops at 65,504 in any dtype
+        return Layout("texture")
+    if name == "native_layer_norm":  # in a buffer, the squares of halves overflow
+        return Layout("texture" if site_of(node, {}).out.dtype == torch.float16 else "auto")
+    if name in ("log10", "rsqrt"):  # a texel's unused channels become infinite, and then NaN
+        site = site_of(node, {})
+        return Layout("buffer" if site.rank == 4 and site[0].shape[1] % 4 else "auto")
+    if name in ("_softmax", "_log_softmax"):  # in a texture, many shapes come out wrong
+        x, dim, *_ = site_of(node, {}).arguments
+        is_too_long = half and x.shape[dim] > _LONGEST_SUM_OF_HALVES
+        is_too_large = math.prod(x.shape) * x.dtype.itemsize > _SMALLEST_BUFFER_LIMIT
+        return Layout("auto" if is_too_long or is_too_large else "buffer")
+    return Layout()
 
 
 def _has_ragged_rows(attention: torch.fx.Node) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from ...base.errors import LabError
 from ...graph.graph import Graph
@@ -30,6 +31,7 @@ _MODULE_LISTS = ("nn_module_blocklist", "nn_module_allowlist")
 # The delegate's passes fuse or drop these, so only the file shows whether one is left.
 _JUDGED_IN_THE_FILE = ("quantized_decomposed.", "torchao.")
 _WIDE = "its values may not fit the 32 bits to which ET-VK narrows them; use int32 or float32"
+_OVERSTATED = "its size's bound is loose, and at the largest inputs ET-VK keeps to the bound"
 
 
 class Refusal(NamedTuple):
@@ -74,6 +76,8 @@ class Partitioner:
                 return named
             if node in wide or (_has_dtype(node, torch.float64) and not _is_quantized(node)):
                 return _WIDE
+            if is_overstated(node) and not any(map(is_overstated, node.all_input_nodes)):
+                return _OVERSTATED
             # A getitem is no call. Refused, it would follow its source, and end the delegate there.
             is_call = op_name(node) != "getitem" and not _is_quantized(node)
             gap = gap_at(site_of(node, constants)) if is_call else None
@@ -202,6 +206,16 @@ def _largest(length: Any) -> int:
 
     bound = eval_upper_bound(length)
     return bound if isinstance(bound, int) else 2**31 - 1
+
+
+def is_overstated(node: Node) -> bool:
+    """Whether a length is bounded above its value at the largest inputs, as `S - S // 2` is."""
+    for length in getattr(node.meta.get("val"), "shape", ()):
+        if isinstance(length, torch.SymInt) and not has_free_unbacked_symbols(length):
+            size, ranges = length.node.expr, length.node.shape_env.var_to_range  # type: ignore[union-attr]
+            if size.xreplace({s: ranges[s].upper for s in size.free_symbols}) < _largest(length):
+                return True
+    return False
 
 
 def _has_dtype(node: Node, *dtypes: torch.dtype) -> bool:
