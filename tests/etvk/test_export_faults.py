@@ -1,5 +1,6 @@
 """What `to_pte` must not write wrongly, or so that ET-VK aborts, and what finds such files."""
 
+import importlib.metadata
 import random
 import sys
 
@@ -383,7 +384,9 @@ def test_masks_and_mixed_dtypes_have_forms_that_stay_on_vulkan(path):
     inputs = torch.randn(2, 3, 4), torch.tensor([1, 7, 1], dtype=torch.int32)
     graph = lab.trace(function, inputs, dynamic_shapes=({1: length}, {0: length}))
     gaps = gaps_of_the_verbatim_file(graph)
-    assert all(words in gaps for words in ("another name", "fewer dims", "two dtypes", "1e-5"))
+    assert all(words in gaps for words in ("another name", "fewer dims", "1e-5"))
+    # From 1.6 the exporter casts the parts of a cat itself.
+    assert ("two dtypes" in gaps) == importlib.metadata.version("executorch").startswith("1.5")
     assert_gives(reopened(graph, path, fallback="error"), function, inputs)
 
 
