@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..base.dtypes import HALVES
+from ..base.dtypes import HALF_MAX, HALVES
 from ..base.errors import LabError
 from ..graph.eager import run_node
 from ..graph.nodes import Node, Value
@@ -26,6 +26,7 @@ _NOISE_PAIRS = 3
 _THOROUGH_PAIRS, _THOROUGH_MARGIN = 8, 4
 # These read an element's bits, or use the limits of its dtype.
 _KNOWS_ITS_DTYPE = re.compile(r"view\w*\.dtype|nan_to_num|nextafter")
+_HAS_SOFTMAX = re.compile("softmax|sdpa|attention|attn")
 
 
 def reference(
@@ -171,6 +172,8 @@ def _rounding_slack(step: Step, numbers: Mapping[str, int], thorough: bool) -> T
     A few runs tell that for most elements. `thorough` gives a bound that holds for millions.
     """
     slack = {value: torch.zeros(x.shape).double() for value, x in step.expected.items()}
+    # A mask is exact. Noise in it would decide a fully masked row, and so excuse any result there.
+    has_masks = any(_HAS_SOFTMAX.search(member.node.op.name) for member in step.ancestry())
     for trial in range(2 * (_THOROUGH_PAIRS if thorough else _NOISE_PAIRS)):
         # Each noise is tried with both signs, so one of the two breaks a near-tie the other way.
         generator, sign = torch.Generator().manual_seed(trial // 2), (-1) ** trial
@@ -181,6 +184,8 @@ def _rounding_slack(step: Step, numbers: Mapping[str, int], thorough: bool) -> T
                 if tensor.is_floating_point() and tensor.numel():
                     size = _noise_size(member, value, tensor)
                     noise = sign * torch.randn(tensor.shape, generator=generator)
+                    if has_masks:
+                        noise[tensor <= -HALF_MAX] = 0
                     operands[value] = tensor + (noise * size).nan_to_num(0, 0, 0)
             try:
                 shaken |= reference(member.node, operands, dict(numbers))

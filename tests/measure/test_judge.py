@@ -4,11 +4,13 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from support import on_vulkan
 
 import etvk_lab as lab
 from etvk_lab.measure.comparison import END_TO_END, judge
+from etvk_lab.measure.node_check import NodeCheck, Observation
 from etvk_lab.ops.formulas import pointwise
 from etvk_lab.ops.registry import REGISTRY
 
@@ -179,3 +181,20 @@ def test_outputs_that_are_all_nan_are_not_a_match(last):
     assert (report.ok, report.first_bad, report.first_non_finite) == (False, None, "sqrt")
     for text in (repr(report), report._repr_html_()):
         assert "nothing could be compared" in text and "at sqrt" in text and "Matches" not in text
+
+
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo(torch.float32).min])
+def test_rounding_does_not_excuse_a_fully_masked_row(mask):
+    scores = torch.randn(3, 5)
+    scores[1] = mask
+    graph = lab.trace(lambda x: x.softmax(-1), scores)
+    (node,), (x,), (y,) = graph.nodes, graph.inputs, graph.outputs
+    right, wrong = scores.softmax(-1), scores.softmax(-1).index_fill(0, torch.tensor(1), 0)
+    for found in (right, wrong):
+        seen = Observation({}, {x: scores}, {(node.name, y): found}, {y: found})
+        assert NodeCheck(graph, seen).rows[node].ok == (found is right)
+
+    q, bias = torch.randn(1, 2, 3, 8), scores[:, :3].contiguous()
+    graph = lab.trace(lambda q, bias: F.scaled_dot_product_attention(q, q, q, bias), (q, bias))
+    assert on_vulkan(graph).check(q, bias).ok
+    assert not on_vulkan(graph, precision="fp16").check(q, bias).ok  # the row becomes -inf
