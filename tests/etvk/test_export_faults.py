@@ -436,6 +436,20 @@ def test_halves_are_added_up_in_fp32_and_a_mask_is_above_the_lowest_float(path):
     assert_gives(graph, function, inputs)
 
 
+def test_an_added_mask_is_above_the_lowest_float(path):
+    def function(x, mask):
+        return (mask + x).softmax(-1)
+
+    lowest = torch.finfo(torch.float32).min
+    inputs = torch.randn(2, 3), torch.tensor([lowest, lowest, -torch.inf])
+    graph = reopened(lab.trace(function, inputs), path)
+    (softmax,) = (node for node in graph.nodes if node.op.short_name.endswith("softmax"))
+    with lab.compile(graph) as program:
+        assert program.read(softmax.inputs[0].name, *inputs).amax() > -3.402823e38
+    assert set(graph.delegates.values()) == {0}
+    assert_gives(graph, function, inputs)
+
+
 def test_channels_last_never_reaches_a_delegate(path):
     def function(image):
         return F.pad(image.permute(0, 3, 1, 2), (1, 0, 0, 0), "replicate").sin()

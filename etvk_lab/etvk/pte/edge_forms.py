@@ -17,6 +17,7 @@ from .toolchain import op_name
 _POOLS = {"avg_pool2d": (1, 2, 3), "max_pool2d_with_indices": (1, 2, 3, 4)}
 _PAIRS = _POOLS | {"convolution": (3, 4, 5, 7)}
 _NEARLY_LOWEST = -3.4e38
+_NEARLY_ONE = 1 - 2**-21  # it takes the lowest float above ET-VK's first maximum, -3.402823e38
 
 
 def in_plain_order(edge: Any) -> Any:
@@ -145,6 +146,14 @@ def _softmax(node: Node, site: Site, aten: Any) -> None:
             is_own = fill.target == aten.full.default and len(fill.users) == 1
             if is_own and fill.args[1] == torch.finfo(torch.float32).min:
                 fill.update_arg(1, _NEARLY_LOWEST)
+    elif scores.target == aten.add.Tensor:
+        # The mask is the term that is broadcast, or else the second. A clamp would lose its -inf.
+        terms = site_of(scores, {})
+        if [each.dtype for each in terms.tensors if each.shape] == [torch.float32] * 3:
+            place = int(terms[0].shape == terms.out.shape)
+            mask = scores.args[place]
+            factor = _before(scores, aten.full_like.default, mask, _NEARLY_ONE)
+            scores.update_arg(place, _before(scores, aten.mul.Tensor, mask, factor))
 
 
 _FORMS = dict.fromkeys(REDUCTIONS, _reduction) | {
