@@ -23,7 +23,7 @@ class _Document(TypedDict):
 
 
 # What every Vulkan device offers, and so what holds where a profile is silent.
-_VULKAN_MINIMUM: Offer = {
+VULKAN_MINIMUM: Offer = {
     "maxStorageBufferRange": 2**27,
     "maxImageDimension3D": 256,
     "maxComputeWorkGroupCount": 65535,
@@ -44,7 +44,7 @@ _VULKAN_MINIMUM: Offer = {
 _SUBGROUP_BITS = {"VK_SUBGROUP_FEATURE_ARITHMETIC_BIT": 4, "VK_SUBGROUP_FEATURE_SHUFFLE_BIT": 16}
 
 # Android's baselines, with the figures of Khronos' Vulkan-Profiles at 9a121df3.
-_ANDROID_2022 = _VULKAN_MINIMUM | {"maxImageDimension3D": 512}
+_ANDROID_2022 = VULKAN_MINIMUM | {"maxImageDimension3D": 512}
 _ANDROID_15 = _ANDROID_2022 | {
     "maxPerStageDescriptorStorageBuffers": 12,
     "shaderFloat16": 1,
@@ -55,7 +55,7 @@ _ANDROID_15 = _ANDROID_2022 | {
 }
 BASELINES: dict[str, Offer] = {
     "android-2022": _ANDROID_2022,
-    "android-2025": _VULKAN_MINIMUM
+    "android-2025": VULKAN_MINIMUM
     | {
         "maxImageDimension3D": 2048,
         "maxComputeWorkGroupInvocations": 256,
@@ -143,11 +143,11 @@ def _base(path: Path, document: _Document, name: str) -> Offer:
 
 
 def _combine(choose: Callable[[Iterable[int]], int], offers: list[Offer]) -> Offer:
-    return {key: choose(offer[key] for offer in offers) for key in _VULKAN_MINIMUM}
+    return {key: choose(offer[key] for offer in offers) for key in VULKAN_MINIMUM}
 
 
 def _offer(block: dict[str, Any]) -> Offer:
-    offer = dict(_VULKAN_MINIMUM)
+    offer = dict(VULKAN_MINIMUM)
     for key, value in _members(block):
         if key in ("subgroupSupportedOperations", "supportedOperations"):
             key, value = "subgroupSupportedOperations", _has_subgroup_operations(value)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,17 +14,17 @@ from unittest import mock
 import torch
 
 from ...base.errors import LabError
-from ...base.options import Layout
 from ...graph.graph import Graph
 from ...importers.pte import Method
 from ...importers.pte.files import Body, Call, Reader, reading
 from ...importers.pte.labels import CallId, encode_labels
 from ...importers.pte.translation import FOREIGN
 from .edge_forms import in_plain_order, respell
-from .gaps import REDUCTIONS, gaps_in, short_name
-from .partitioner import Partitioner, Refusal, is_overstated, lacks_cpu_kernel, site_of
+from .gaps import gaps_in
+from .layouts import preferring_layouts
+from .partitioner import Partitioner, Refusal, is_overstated, lacks_cpu_kernel
 from .proof import prove
-from .replay import export_graph, has_plain_form, kv_caches
+from .replay import export_graph, has_plain_form
 from .settings import Settings, check_names
 from .toolchain import Fault, exporting, mark, op_name, origin_of, without_repeated_work
 
@@ -35,8 +33,6 @@ _NO_KERNEL = "its runtime has no kernel for {}"
 _NAME = Path("export.pte")
 # These read each element before they write it, and no other, so they can work in place.
 _ELEMENTWISE = ("add", "sub", "mul", "div", "minimum", "where", "clamp", "tanh", "sigmoid", "relu")
-_LONGEST_SUM_OF_HALVES = 512
-_SMALLEST_BUFFER_LIMIT = 1 << 27
 
 
 class Export:
@@ -127,7 +123,7 @@ class Export:
             return result
 
         partitioner.theirs.partition = partition
-        with without_repeated_work(), _preferring_layouts(graph, settings), _serializing(names):
+        with without_repeated_work(), preferring_layouts(graph, settings), _serializing(names):
             program = export_graph(graph, settings)
             whole = list(partitioner.theirs.ops_to_not_decompose(program)[0])  # to_edge extends it
             how = exir.EdgeCompileConfig(_check_ir_validity=False, preserve_ops=whole)
@@ -176,88 +172,6 @@ def _partitioner_options(graph: Graph, settings: Settings) -> dict[str, Any]:
     if graph.dims:
         chosen["require_dynamic_shapes"] = True  # older runtimes resize only if they see this
     return chosen | dict(settings.partitioner)
-
-
-@contextlib.contextmanager
-def _preferring_layouts(graph: Graph, settings: Settings) -> Iterator[None]:
-    """Give each op the layout that is wanted, if it accepts that one.
-
-    The partitioner has overrides for storage and packing, but the pass that tags tensors ignores
-    them. So the choice is narrowed here, just before that pass makes it.
-    """
-    from executorch.backends.vulkan import utils
-    from executorch.backends.vulkan._passes import TagMemoryMetaPass
-    from executorch.backends.vulkan.serialization.vulkan_graph_schema import VkMemoryLayout
-
-    constrain = TagMemoryMetaPass.constrain_op_repsets
-    wanted = {
-        node.name: settings.layout(graph, node.outputs[0].name)
-        for node in graph.nodes
-        if node.outputs
-    }
-    # A cache is stored as its attention's q is, and the exporter does not see that it is too long.
-    extent = settings.options.limits.max_texture_extent or math.inf
-    too_long = {cache for cache in kv_caches(graph) if cache.shape[1] > extent}
-    wanted |= {node.name: Layout("buffer") for node in graph.nodes if too_long & set(node.inputs)}
-
-    def wishes(layout: Layout) -> Iterator[Any]:
-        every = set(VkMemoryLayout)
-        if layout.storage != "auto":
-            both = (every, set()) if layout.storage == "buffer" else (set(), every)
-            yield utils.TensorRepSet(*both)
-        if layout.packing != "auto":
-            packed = {VkMemoryLayout[f"TENSOR_{layout.packing.upper()}_PACKED"]}
-            yield utils.TensorRepSet(packed, packed)
-
-    def prefer(self: Any, choices: Any) -> None:
-        node = choices.op_node
-        layout = wanted.get(origin_of(node)) or settings.layout(graph, "")
-        # The first wish wins.
-        layouts = [_needed_layout(node), layout, _safer_layout(node, settings.half)]
-        for wish in chain(*map(wishes, [layout] if settings.verbatim else layouts)):
-            choices.try_constrain_with_out_repset(wish)
-            for index, argument in enumerate(node.args):
-                if self.is_non_constant_tensor_node(argument):
-                    choices.try_constrain_with_arg_repset(index, wish)
-        constrain(self, choices)
-
-    with mock.patch.object(TagMemoryMetaPass, "constrain_op_repsets", prefer):
-        yield
-
-
-def _needed_layout(node: torch.fx.Node) -> Layout:
-    """What keeps an op out of a gap."""
-    name = short_name(op_name(node))
-    if name in ("argmax", "argmin"):
-        return Layout("buffer")
-    if name == "embedding":
-        return Layout(packing="width")
-    return Layout("texture") if "sdpa" in name and _has_ragged_rows(node) else Layout()
-
-
-def _safer_layout(node: torch.fx.Node, half: bool) -> Layout:
-    """Where one of an op's two shaders is wrong for some values, the storage of the other."""
-    name = short_name(op_name(node))
-    if name in REDUCTIONS:  # in a buffer, the result stops at 65,504 in any dtype
-        return Layout("texture")
-    if name == "native_layer_norm":  # in a buffer, the squares of halves overflow
-        return Layout("texture" if site_of(node, {}).out.dtype == torch.float16 else "auto")
-    if name in ("log10", "rsqrt"):  # a texel's unused channels become infinite, and then NaN
-        site = site_of(node, {})
-        return Layout("buffer" if site.rank == 4 and site[0].shape[1] % 4 else "auto")
-    if name in ("_softmax", "_log_softmax"):  # in a texture, many shapes come out wrong
-        x, dim, *_ = site_of(node, {}).arguments
-        is_too_long = half and x.shape[dim] > _LONGEST_SUM_OF_HALVES
-        is_too_large = math.prod(x.shape) * x.dtype.itemsize > _SMALLEST_BUFFER_LIMIT
-        return Layout("auto" if is_too_long or is_too_large else "buffer")
-    return Layout()
-
-
-def _has_ragged_rows(attention: torch.fx.Node) -> bool:
-    """ET-VK's attention is right in buffers only if their rows are whole texels."""
-    q, k = (operand.meta["val"] for operand in attention.args[:2])  # type: ignore[union-attr]
-    lengths = [q.shape[3]] if "cache" in op_name(attention) else [q.shape[3], k.shape[2]]
-    return any(not isinstance(length, int) or length % 4 for length in lengths)
 
 
 @contextlib.contextmanager
