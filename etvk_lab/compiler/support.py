@@ -9,7 +9,7 @@ import torch
 from ..base import dtypes, sizes
 from ..base.capabilities import Capabilities
 from ..graph.nodes import Node, Value, with_sizes
-from ..ops.registry import DtypeSets
+from ..ops.registry import DtypeSets, Op
 from ..ops.scalars import on_host
 
 MAX_RANK = 8
@@ -39,12 +39,12 @@ def _reasons(node: Node, device: Capabilities, half: bool) -> Iterator[str]:
             yield "its shader takes only fp16, which the device lacks"
         elif not half and any(value.dtype == torch.float32 for value in (*inputs, *outputs)):
             yield 'its shader takes only fp16; compile with precision="fp16"'
+    arguments = with_sizes(node.arguments)
     if not (node.op.formula or node.op.tuned):  # those take any number at the call
-        for name, argument in with_sizes(node.arguments).items():
-            is_float = "float" in str(node.op.signature.parameters[name].annotation)
-            if (is_float or name == "correction") and sizes.symbols_in(argument):
+        for name, argument in arguments.items():
+            if sizes.symbols_in(argument) and _is_float(node.op, name):
                 yield f"its {name} is {argument}, and the shader needs a constant"
-    if features.check and (reason := features.check(*node.op.gather(with_sizes(node.arguments)))):
+    if features.check and (reason := features.check(*node.op.gather(arguments))):
         yield reason
     places = [
         (f"{side} {position} ({value.name})", value)
@@ -61,6 +61,13 @@ def _reasons(node: Node, device: Capabilities, half: bool) -> Iterator[str]:
             yield f"{place} has the dynamic shape {shape}; allowed: static shapes"
         if any(sizes.largest(size) >= sizes.INT_MAX for size in value.shape):
             yield f"{place} has a length with no upper bound; give its scalar a max"
+
+
+def _is_float(op: Op, parameter: str) -> bool:
+    """A variance's correction is a float too, though its schema says only that it is a number."""
+    return parameter == "correction" or "float" in str(
+        op.signature.parameters[parameter].annotation
+    )
 
 
 def _dtype_reasons(
