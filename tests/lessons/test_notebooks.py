@@ -12,6 +12,7 @@ import pytest
 from nbformat.v4 import new_code_cell
 
 from etvk_lab.cli import main
+from etvk_lab.lessons.notebooks import student_copy
 from scripts.run_notebooks import NOTEBOOKS, ROOT, SOLUTION, WIDGET, execute
 
 BOLD = r"(?s)\*\*(.+?)\*\*"
@@ -96,6 +97,13 @@ def test_the_students_copy_has_all_the_work_and_no_answers(tmp_path):
         answers = [c for c in copy.cells if "answer" in c.metadata.get("tags", ())]
         assert all(cell.source.startswith("<details>") for cell in answers)
         assert answers or "Predict" not in before
+
+
+def test_every_link_in_the_students_copy_leads_to_another_notebook():
+    text = "".join(map(student_copy, NOTEBOOKS))
+    links = set(re.findall(r"\]\(([^)]+\.(?:md|ipynb))", text))
+    assert links == {path.name for path in NOTEBOOKS}
+    assert "`docs/glossary.md`" in text
 
 
 def test_the_glossary_has_each_bold_term_once():
