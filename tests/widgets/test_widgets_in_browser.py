@@ -246,3 +246,12 @@ def test_without_their_kernel_widgets_say_so_and_reopen_as_pictures(jupyterlab):
     # JupyterLab's own parts, such as its debugger, may have asked something of a kernel that ended.
     expected = ("not found", "Canceled future for")
     jupyterlab.problems[:] = [t for t in jupyterlab.problems if not any(e in t for e in expected)]
+
+
+def test_progress_does_not_undo_a_click_on_auto_run(open_workbench):
+    bench = open_workbench()
+    box = bench.root.get_by_label("Auto-run")
+    box.evaluate("(box) => { box.checked = false }")  # as after a click that Python has yet to hear
+    bench.label("Presets").select_option("One linear layer")
+    bench.measured()
+    assert not box.is_checked()

@@ -26,12 +26,15 @@ export function toolbar(bench) {
     type: "checkbox",
     onchange: () => bench.ask("automatic", { on: automatic.checked }),
   });
+  let wasAutomatic;
   bench.watch(["status"], (status) => {
     undo.disabled = !status.can_undo;
     redo.disabled = !status.can_redo;
     pinButton.disabled = !status.current;
     run.disabled = device.disabled = !status.runnable;
-    automatic.checked = status.automatic;
+    // Progress that was sent before Python heard of a click must not undo that click.
+    if (status.automatic !== wasAutomatic) automatic.checked = status.automatic;
+    wasAutomatic = status.automatic;
   });
   return h(".wb-toolbar.etvk-row", {},
     h("b.wb-title", {}, "Workbench"), presets,
