@@ -40,6 +40,8 @@ def statistics(pipeline: Pipeline) -> dict[str, float]:
         )
         for entry in entries:
             found[text(entry.name) + suffix] = getattr(entry.value, _VALUE_FIELDS[entry.format])
+    if "Local Memory Size" in found:  # NVIDIA's driver 580 adds 2 ** 36 to it
+        found["Local Memory Size"] %= 2**32
     return found
 
 

@@ -200,6 +200,13 @@ def test_a_folder_replaces_shaders_and_no_cache_hides_an_edit(tmp_path):
     assert_close(lab.compile(graph)(x), x.sigmoid())
 
 
+def test_an_edit_with_too_much_shared_memory_is_refused(tmp_path):
+    uses = "shared float wide[1 << 18];\nvoid main() {\n  wide[THREAD] = 1.0;"
+    replace_shader(tmp_path, "pointwise.glsl", "void main() {", uses)
+    with pytest.raises(lab.LabError, match="1,048,576 bytes of shared memory.*smaller tiles"):
+        lab.compile(sigmoid_graph(), shaders=tmp_path)(torch.randn(3, 5))
+
+
 def test_mistakes_in_a_folder_of_shaders_are_explained(tmp_path):
     graph, x = sigmoid_graph(), torch.randn(3, 5)
     with pytest.raises(lab.LabError, match="not a folder"):

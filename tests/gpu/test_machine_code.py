@@ -40,6 +40,7 @@ def fill_listing(entry, item):
 @pytest.fixture
 def talkative_driver(monkeypatch):
     numbers = [(b"<Spills>", 2, "u64", 1234), (b"Load", 3, "f64", 0.5), (b"Hash", 1, "i64", -1)]
+    numbers.append((b"Local Memory Size", 2, "u64", 2**36 + 48))  # as NVIDIA's driver gives 48
     queries = {
         "Properties": answer([16], lambda entry, size: setattr(entry, "subgroupSize", size)),
         "Statistics": answer(numbers, fill_statistic),
@@ -78,7 +79,8 @@ def test_statistics_and_assembly_are_as_the_driver_gives_them(talkative_driver):
         dispatches = program.dispatches
     table = dispatches.statistics()
     assert list(table["kernel"]) == list(dispatches["kernel"])
-    assert table.iloc[1, 2:].to_dict() == {"subgroup_size": 16, "<Spills>": 1234, "Load": 0.5}
+    expected = {"subgroup_size": 16, "<Spills>": 1234, "Load": 0.5, "Local Memory Size": 48}
+    assert table.iloc[1, 2:].to_dict() == expected
     assert dispatches.assembly(-1) == LISTINGS[1][1].decode()
     for index in (2, "softmax"):
         with pytest.raises(lab.LabError, match="no dispatch .*has 2"):
@@ -87,7 +89,7 @@ def test_statistics_and_assembly_are_as_the_driver_gives_them(talkative_driver):
 
 def test_a_tuning_shows_them(talkative_driver):
     report = tuning()
-    assert report.statistics == ["subgroup_size", "<Spills>", "Load"]
+    assert report.statistics == ["subgroup_size", "<Spills>", "Load", "Local Memory Size"]
     assert report.table["<Spills>"].isna().tolist() == [False, True]  # the second is wrong
     html = report._repr_html_()
     assert "&lt;Spills&gt;" in html and "1,234" in html and "offers no" not in html
