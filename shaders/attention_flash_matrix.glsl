@@ -1,16 +1,42 @@
 // out[b, s, head] = sum over key of softmax(scores)[key] * v[b, key, head / SHARING], in one pass.
 //
-// q: [B, S, H, D]; k: [B, L, KV_HEADS, D]; v: [B, L, KV_HEADS, DV]; out: [B, S, H, DV], all buffers
-// with aligned rows. The online softmax of attention_flash.glsl, on cooperative matrix 2: a
-// workgroup holds TILE_ROWS rows of one head. A value for each row is a matrix with equal columns.
-{% include "include/tensor_layouts.glsl" %}
+// q: [B, S, H, D]; k: [B, L, KV_HEADS, D]; v: [B, L, KV_HEADS, DV]; out: [B, S, H, DV], all halves.
+// The online softmax of attention_flash.glsl, on cooperative matrix 2, which can reduce a matrix's
+// rows where they lie. A workgroup stages the keys and values of one head in shared memory, and each
+// of its subgroups holds OWN_ROWS rows. A value for each row is a matrix with equal columns.
 {% include "include/score.glsl" %}
 
+#define MASKED {{ "true" if mask else "false" }}
 // Scores in units of ln 2 save each exponential a product. A mask's lowest float would overflow.
-#define UNIT {{ "1.0" if mask else "1.442695041" }}
-#define Scores Matrix(float, TILE_ROWS, TILE_KEYS, Accumulator)
-#define Sums Matrix(float, TILE_ROWS, VALUE_DEPTH, Accumulator)
-#define PITCH(offset) aligned(offset(0, 1, 0, 0) - offset(0, 0, 0, 0))
+#define UNIT (MASKED ? 1.0 : 1.442695041)
+#define OWN_ROWS (TILE_ROWS * SUBGROUP_SIZE / THREADS)
+#define Matrix(type, rows, columns, use) coopmat<type, gl_ScopeSubgroup, rows, columns, gl_MatrixUse##use>
+#define Scores Matrix(float, OWN_ROWS, TILE_KEYS, Accumulator)
+#define Sums Matrix(float, OWN_ROWS, DEPTH, Accumulator)
+#define PerRow Matrix(float, OWN_ROWS, 16, Accumulator)
+#define REDUCE_ROWS(result, matrix, combine) coopMatReduceNV(result, matrix, gl_CooperativeMatrixReduceRowNV, combine)
+
+#define WORDS (DEPTH / 8)  // of eight halves
+#define PITCH (WORDS + 1)  // the spare one spreads rows over the memory banks
+#define VALUES (TILE_KEYS * PITCH)
+#define LOADS(rows) (rows * WORDS / THREADS)
+
+shared uvec4 tile[2 * VALUES];  // first the queries, then keys and values, and last the results
+uvec4 next_keys[LOADS(TILE_KEYS)], next_values[LOADS(TILE_KEYS)];
+
+// What a thread copies in its i'th load: a row of the tile, and eight elements from d on.
+int row_of(int i) { return (THREAD + i * THREADS) / WORDS; }
+int d_of(int i) { return (THREAD + i * THREADS) % WORDS * 8; }
+int place_of(int i) { return row_of(i) * PITCH + d_of(i) / 8; }
+
+// Keys past the end repeat the last one, since a test here would hold up the loads.
+void fetch(int b, int key_head, int start, int end) {
+  [[unroll]] for (int i = 0; i < LOADS(TILE_KEYS); i++) {
+    int key = min(start + row_of(i), end - 1), d = d_of(i);
+    next_keys[i] = D == DEPTH || d < D ? k_load_halves(b, key, key_head, d) : uvec4(0);
+    next_values[i] = DV == DEPTH || d < DV ? v_load_halves(b, key, key_head, d) : uvec4(0);
+  }
+}
 
 float masked(const in uint row, const in uint column, const in float product, const in int s, const in int key) {
   return precise_multiply(score(GROUP.z, GROUP.x, s + int(row), key + int(column), product), UNIT);
@@ -21,80 +47,72 @@ float larger(const in float a, const in float b) { return max(a, b); }
 float added(const in float a, const in float b) { return a + b; }
 float either(const in float a, const in float b) { return a; }
 float larger_element(const in uint row, const in uint column, const in float a, const in float b) { return max(a, b); }
-float exponential(const in uint row, const in uint column, const in float x) { return {{ "exp" if mask else "exp2" }}(x); }
+float exponential(const in uint row, const in uint column, const in float x) { return MASKED ? exp(x) : exp2(x); }
 float divided(const in uint row, const in uint column, const in float sum, const in float total) {
   return total == 0.0 ? 0.0 : sum / total;
 }
 
-// Late rows see the most keys, so they start first.
-int first_row() { return ((S + TILE_ROWS - 1) / TILE_ROWS - 1 - GROUP.y) * TILE_ROWS; }
-
-{% if out.format.is_texture %}
-void store_texel(int row, int d, vec4 values) {
-  if (first_row() + row < S && d < DV) out_store4(GROUP.z, first_row() + row, GROUP.x, d, values);
-}
-{% set stored_rows, stored_columns = "TILE_ROWS", "VALUE_DEPTH" %}
-{% include "include/matrix_texels.glsl" %}
-
-{% endif %}
 void main() {
-  int head = GROUP.x, b = GROUP.z, s = first_row();
+  // Late rows see the most keys, so they start first.
+  int s = ((S + TILE_ROWS - 1) / TILE_ROWS - 1 - GROUP.y) * TILE_ROWS, head = GROUP.x, b = GROUP.z;
   if (s < 0 || head >= H || b >= B) return;
-  uint k_start = aligned(k_offset(b, 0, head / SHARING, 0)), v_start = aligned(v_offset(b, 0, head / SHARING, 0));
+  int own = int(gl_SubgroupID) * OWN_ROWS;
+  int first = first_visible_key(s) / TILE_KEYS * TILE_KEYS, end = visible_keys(s + TILE_ROWS);
 
-  Matrix(float16_t, TILE_ROWS, DEPTH, A) queries;
-  Clamped q_layout = CLAMPED(S, D, PITCH(q_offset));
-  coopMatLoadTensorNV(queries, q_data, aligned(q_offset(b, 0, head, 0)), sliceTensorLayoutNV(q_layout, s, TILE_ROWS, 0, DEPTH));
-  Scores peak = Scores(LOWEST), totals = Scores(0.0);
+  if (first < end) fetch(b, head / SHARING, first, end);
+  [[unroll]] for (int i = 0; i < LOADS(TILE_ROWS); i++) {
+    tile[place_of(i)] = s + row_of(i) < S && d_of(i) < D ? q_load_halves(b, s + row_of(i), head, d_of(i)) : uvec4(0);
+  }
+  barrier();
+  Matrix(float16_t, OWN_ROWS, DEPTH, A) queries;
+  coopMatLoad(queries, tile, own * PITCH, PITCH, gl_CooperativeMatrixLayoutRowMajor);
+  barrier();
+
+  PerRow peak = PerRow(LOWEST), totals = PerRow(0.0);
   Sums sums = Sums(0.0);
+  [[dont_unroll]] for (int key = first; key < end; key += TILE_KEYS) {
+    [[unroll]] for (int i = 0; i < LOADS(TILE_KEYS); i++) {
+      tile[place_of(i)] = next_keys[i];
+      tile[VALUES + place_of(i)] = key + row_of(i) < end ? next_values[i] : uvec4(0);
+    }
+    barrier();
+    if (key + TILE_KEYS < end) fetch(b, head / SHARING, key + TILE_KEYS, end);  // it arrives while this tile is summed
 
-  // Most tiles need neither masks nor bounds checks, so they have a loop of their own.
-  int key = first_visible_key(s) / TILE_KEYS * TILE_KEYS, end = visible_keys(s + TILE_ROWS);
-{% for plain in ([false] if mask or WINDOW else [true, false]) %}
-{% set LAYOUT = "UNCLAMPED" if plain and D == DEPTH and DV == VALUE_DEPTH else "CLAMPED" %}
-{% if plain %}
-  [[dont_unroll]] while (sees_all(s, TILE_ROWS, key, UNROLL * TILE_KEYS))
-  [[unroll]] for (int step = 0; step < UNROLL; step++, key += TILE_KEYS) {
-{% else %}
-  [[dont_unroll]] for (; key < end; key += TILE_KEYS) {
-{% endif %}
     Matrix(float16_t, DEPTH, TILE_KEYS, B) keys;
-    coopMatLoadTensorNV(keys, k_data, k_start, sliceTensorLayoutNV({{ LAYOUT }}(L, D, PITCH(k_offset)), key, TILE_KEYS, 0, DEPTH), TRANSPOSED);
+    coopMatLoad(keys, tile, 0, PITCH, gl_CooperativeMatrixLayoutColumnMajor);
     Scores scores = coopMatMulAdd(queries, keys, Scores(0.0));
-{% if plain %}
-    coopMatPerElementNV(scores, scores, scaled);
-{% elif WINDOW and not mask %}
-    if (sees_all(s, TILE_ROWS, key, TILE_KEYS)) coopMatPerElementNV(scores, scores, scaled);
-    else coopMatPerElementNV(scores, scores, masked, s, key);
-{% else %}
-    coopMatPerElementNV(scores, scores, masked, s, key);
-{% endif %}
+    if (!MASKED && sees_all(s + own, OWN_ROWS, key, TILE_KEYS)) coopMatPerElementNV(scores, scores, scaled);
+    else coopMatPerElementNV(scores, scores, masked, s + own, key);
 
-    Scores highest, shrink, weights, added_up;
-    coopMatReduceNV(highest, scores, gl_CooperativeMatrixReduceRowNV, larger);
+    PerRow highest, shrink, added_up;
+    REDUCE_ROWS(highest, scores, larger);
     coopMatPerElementNV(highest, highest, larger_element, peak);
     coopMatPerElementNV(shrink, peak - highest, exponential);
-    coopMatPerElementNV(weights, scores - highest, exponential);
     peak = highest;
-    coopMatReduceNV(added_up, weights, gl_CooperativeMatrixReduceRowNV, added);
+    Scores peaks, weights;
+    REDUCE_ROWS(peaks, peak, either);  // which only repeats the columns
+    coopMatPerElementNV(weights, scores - peaks, exponential);
+    REDUCE_ROWS(added_up, weights, added);
     totals = totals * shrink + added_up;
 
-    Matrix(float16_t, TILE_KEYS, VALUE_DEPTH, B) values;
-    coopMatLoadTensorNV(values, v_data, v_start, sliceTensorLayoutNV({{ LAYOUT }}(L, DV, PITCH(v_offset)), key, TILE_KEYS, 0, VALUE_DEPTH));
+    Matrix(float16_t, TILE_KEYS, DEPTH, B) values;
+    coopMatLoad(values, tile, VALUES, PITCH, gl_CooperativeMatrixLayoutRowMajor);
     Sums shrink_sums;
-    coopMatReduceNV(shrink_sums, shrink, gl_CooperativeMatrixReduceRowNV, either);
-    sums = coopMatMulAdd(Matrix(float16_t, TILE_ROWS, TILE_KEYS, A)(weights), values, sums * shrink_sums);
+    REDUCE_ROWS(shrink_sums, shrink, either);
+    sums = coopMatMulAdd(Matrix(float16_t, OWN_ROWS, TILE_KEYS, A)(weights), values, sums * shrink_sums);
+    barrier();
   }
-{% endfor %}
 
   Sums total;
-  coopMatReduceNV(total, totals, gl_CooperativeMatrixReduceRowNV, either);
+  REDUCE_ROWS(total, totals, either);
   coopMatPerElementNV(sums, sums, divided, total);
-{% if out.format.is_texture %}
-  store_texels(Texels(sums));
-{% else %}
-  Clamped out_layout = CLAMPED(S, DV, PITCH(out_offset));
-  coopMatStoreTensorNV(Matrix({{ "float16_t" if out.format.stored.itemsize == 2 else "float" }}, TILE_ROWS, VALUE_DEPTH, Accumulator)(sums),
-      out_data, aligned(out_offset(b, 0, head, 0)), sliceTensorLayoutNV(out_layout, s, TILE_ROWS, 0, VALUE_DEPTH));
-{% endif %}
+  // Which thread holds which element is the driver's secret, so results pass through shared memory.
+  coopMatStore(Matrix(float16_t, OWN_ROWS, DEPTH, Accumulator)(sums), tile, own * PITCH, PITCH, gl_CooperativeMatrixLayoutRowMajor);
+  barrier();
+  [[unroll]] for (int i = 0; i < LOADS(TILE_ROWS); i++) {
+    mat2x4 results = unpack_eight(tile[place_of(i)]);
+    [[unroll]] for (int j = 0; j < 2; j++) {
+      if (s + row_of(i) < S && d_of(i) + 4 * j < DV) out_store4(b, s + row_of(i), head, d_of(i) + 4 * j, results[j]);
+    }
+  }
 }

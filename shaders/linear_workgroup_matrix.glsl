@@ -16,12 +16,24 @@ float finish_element(const in uint row, const in uint column{% for part in range
 }
 
 {% if out.format.is_texture %}
-void store_texel(int row, int column, vec4 values) {
-  int m = FIRST_M + row, n = FIRST_N + column;
-  if (m >= GROUP.x * TILE_M && m < M && n >= GROUP.y * TILE_N && n < N) out_store4(GROUP.z, m, n, values);
+#define TEXEL_PITCH (TILE_N / 4 + 2)  // the two spare texels spread rows over the memory banks
+#define Texels Matrix(float16_t, TILE_M, TILE_N, Accumulator)
+shared f16vec4 texels[TILE_M * TEXEL_PITCH];
+
+// Which thread holds which element is the driver's secret, and a texel must be written whole, so
+// the tile passes through shared memory.
+void store_texels(Texels results) {
+  coopMatStore(results, texels, 0, TEXEL_PITCH, gl_CooperativeMatrixLayoutRowMajor);
+  barrier();
+  // A texture's neighbours in memory form a patch, so threads go down eight rows, then across.
+  const int across = TILE_N / 4;
+  [[unroll]] for (int pass = 0; pass < TILE_M * across; pass += THREADS) {
+    int at = pass + THREAD, row = at / (8 * across) * 8 + at % 8, texel = at / 8 % across;
+    int m = FIRST_M + row, n = FIRST_N + 4 * texel;
+    bool own = row < TILE_M && m >= GROUP.x * TILE_M && m < M && n >= GROUP.y * TILE_N && n < N;
+    if (own) out_store4(GROUP.z, m, n, vec4(texels[row * TEXEL_PITCH + texel]));
+  }
 }
-{% set stored_rows, stored_columns = "TILE_M", "TILE_N" %}
-{% include "include/matrix_texels.glsl" %}
 
 {% endif %}
 #define STEP(k, X_LAYOUT, W_LAYOUT) { \

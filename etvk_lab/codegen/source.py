@@ -23,7 +23,7 @@ _EXTENSIONS = {
     r"int64_t|i64vec": "EXT_shader_explicit_arithmetic_types_int64",
     r"subgroup[A-Z]|gl_Subgroup": "KHR_shader_subgroup_arithmetic KHR_shader_subgroup_shuffle",
     r"coopmat": "KHR_cooperative_matrix KHR_memory_scope_semantics",
-    r"gl_ScopeWorkgroup": "NV_cooperative_matrix2",
+    r"gl_ScopeWorkgroup|coopMatReduceNV": "NV_cooperative_matrix2",
     r"spirv_execution_mode|spirv_instruction": "EXT_spirv_intrinsics",
 }
 

@@ -118,7 +118,7 @@ def aligned_output(build: Builder, view: View, multiple: int) -> Iterator[View]:
 def matrix_output(
     build: Builder, view: View, rows: int, columns: int
 ) -> AbstractContextManager[View]:
-    """`aligned_output` for a kernel that stores tiles with include/matrix_texels.glsl."""
+    """`aligned_output` for workgroup matrices, whose tiles can reach a texture of halves."""
     form, needed = view.format, 2 * rows * (columns + 8) + _DRIVER_SHARED_BYTES
     in_texels = form.is_texture and lanes(form, view.shape, view.address) == "texel"
     if in_texels and form.stored == torch.float16 and needed <= build.device.max_shared_bytes:

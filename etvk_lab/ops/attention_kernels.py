@@ -12,13 +12,13 @@ from ..codegen.bodies import ShaderFile, shader_file
 from ..codegen.builder import Builder
 from ..codegen.dispatch import Report
 from ..codegen.views import View
-from .aligned_operands import as_matrices, fits_matrices, matrix_output
+from .aligned_operands import aligned
 from .attention_operands import FLASH_NOTE, Attention
 from .decoding_kernels import can_decode, decode
 from .staged_attention_kernels import attend_in_stages
 
 MAX_MATRIX_DEPTH = 128  # beyond it, the sums no longer fit in registers
-_FEW_WORKGROUPS = 96
+_MATRIX_THREADS, _MATRIX_SHARED_BYTES = 256, 36864  # the most that attention_flash_matrix needs
 _SHARED_SLACK = 2048  # bytes, for the clusters' reductions
 
 
@@ -26,13 +26,12 @@ def attend(build: Builder, out: View, attention: Attention) -> None:
     """Write [B, S, H, DV]."""
     if 0 in out.shape:
         return
-    views = (attention.q, attention.k, attention.v, out)
     if can_decode(build, attention):
         decode(build, out, attention)
     elif build.options.stages_attention or not (shape := _flash_shape(build, attention)):
         attend_in_stages(build, out, attention)
-    elif _suits_matrices(attention) and fits_matrices(build, *(view.shape for view in views)):
-        _on_workgroup_matrices(build, out, attention)
+    elif _suits_matrices(attention) and _suits_matrix2(build, out):
+        _on_matrix2(build, out, attention)
     elif _suits_matrices(attention) and (fragments := _fragment_shape(build, attention)):
         _on_fragments(build, out, attention, *fragments)
     else:
@@ -126,18 +125,30 @@ def _on_fragments(build: Builder, out: View, attention: Attention, rows: int, ke
     _launch(build, body, out, attention, groups, rows * cluster_size)
 
 
-def _on_workgroup_matrices(build: Builder, out: View, attention: Attention) -> None:
-    batches, length, heads, depth = out.shape
-    q, k, v = (as_matrices(build, view) for view in (attention.q, attention.k, attention.v))
-    # With few workgroups, latency sets the time. So there are more, and each takes fewer steps.
-    workgroups = batches * heads * sizes.divide_up(length, 64)
-    shallow = max(depth, attention.k.shape[3]) <= 64
-    rows, keys = (32, 128) if shallow and build.when(workgroups <= _FEW_WORKGROUPS) else (64, 64)
-    depths = _depths(attention, 16)
-    unroll = 2 if shallow and keys == 64 else 1  # larger steps have no registers left for it
-    body = shader_file(
-        "attention_flash_matrix", TILE_ROWS=rows, TILE_KEYS=keys, UNROLL=unroll, **depths
-    )
-    groups = [heads, sizes.divide_up(length, rows)]
-    with matrix_output(build, out, rows, depths["VALUE_DEPTH"]) as target:
-        _launch(build, body, target, replace(attention, q=q, k=k, v=v), groups, 128)
+def _suits_matrix2(build: Builder, out: View) -> bool:
+    device = build.device
+    fits = device.max_threads >= _MATRIX_THREADS and device.max_shared_bytes >= _MATRIX_SHARED_BYTES
+    return device.cooperative_matrix2 and fits and out.format.stored == torch.float16
+
+
+def _matrix2_shape(build: Builder, attention: Attention) -> tuple[int, int, int]:
+    """The rows, keys and depth of a tile. Each row has two threads."""
+    batches, length, heads, _ = attention.q.shape
+    depth = max(_depths(attention, 16).values())
+    # Twice the rows share each load of the keys, which pays once small tiles would crowd the cores.
+    # Causal tiles differ in length, so they can crowd more before the longest is held up.
+    room = build.device.cores * (1 if attention.position is None else 2)
+    crowded = build.when(batches * heads * sizes.divide_up(length, 64) > room)
+    if not crowded or build.when(length <= 64):
+        return 64, 64, depth
+    # Deep heads leave no registers for more keys, and their threads must still share a tile evenly.
+    return (128, 128, depth) if depth <= 64 else (128, 64, sizes.round_up(depth, 32))
+
+
+def _on_matrix2(build: Builder, out: View, attention: Attention) -> None:
+    rows, keys, depth = _matrix2_shape(build, attention)
+    # From a texture, a thread would have to wait for each load to pack it as halves.
+    q, k, v = (aligned(build, view, 8) for view in (attention.q, attention.k, attention.v))
+    body = shader_file("attention_flash_matrix", TILE_ROWS=rows, TILE_KEYS=keys, DEPTH=depth)
+    groups = [out.shape[2], sizes.divide_up(out.shape[1], rows)]
+    _launch(build, body, out, replace(attention, q=q, k=k, v=v), groups, 2 * rows)

@@ -54,9 +54,13 @@ class Tiling(NamedTuple):
 SQUARE_TILE = Tile(64, 64, 16, 128, 1.9, 2.4)
 """A plain tile that every device can run."""
 PLAIN_TILES = (Tile(128, 128, 8, 256, 6.5, 1.4), SQUARE_TILE, Tile(32, 64, 16, 64, 1.1, 3.0))
+# Sides of 96 and 192 can fill the cores once where powers of two would need a second wave.
 WORKGROUP_MATRIX_TILES = (
     Tile(128, 256, 64, 256, 1.85),
+    Tile(128, 192, 64, 256, 1.35),
+    Tile(96, 192, 64, 256, 1.15),
     Tile(128, 128, 64, 256, 1.0),
+    Tile(96, 64, 64, 128, 0.46),
     Tile(64, 64, 64, 128, 0.36, 1.4),
     Tile(64, 32, 64, 128, 0.2, 1.4),
     Tile(32, 32, 128, 128, 0.15, 1.4),

@@ -1,13 +1,19 @@
 """Attention with a KV cache, against ExecuTorch's own CPU kernels."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
+from shader_lint import DESKTOP, lint
 from support import STORAGES, assert_close, in_turns, on_vulkan, run_eagerly
 
 import etvk_lab as lab
+from etvk_lab.base.options import Options
+from etvk_lab.compiler.lowering import lower
+from etvk_lab.compiler.partition import partition
 from etvk_lab.gpu.device import created_objects, open_device
+from etvk_lab.ops import attention_kernels
 
 # ET-VK's own test shapes: (D, Hq, Hkv), and the lengths of successive calls.
 SEQUENCES = {
@@ -179,6 +185,46 @@ def test_flash_tiers_with_whole_and_ragged_tiles(depth, size, without):
     expected = in_pytorch(q, k, v)[0].half()
     for rows in (slice(0, 9), slice(9, length)):
         assert_close(program(q[:, rows], k[:, rows], v[:, rows], rows.start), expected[:, rows])
+
+
+def plain_attention(inputs, **how):
+    graph = lab.Graph()
+    values = [graph.input(f"x{i}", x.shape, x.dtype) for i, x in enumerate(inputs)]
+    graph.output(graph.op("scaled_dot_product_attention", *values, **how))
+    return graph
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mask", ["bool", "float"] + ["none", "causal"] * ON_GPU)
+@pytest.mark.parametrize("heads", [2] + [70] * ON_GPU)  # so many take the taller tiles
+@pytest.mark.parametrize("depths", [(10, 20)] + [(64, 64), (40, 8), (104, 72), (128, 128)] * ON_GPU)
+def test_flash_in_halves_with_masks_and_unequal_depths(depths, heads, mask):
+    torch.manual_seed(5)
+    rows, keys = 131, 267
+    shapes = (rows, depths[0]), (keys, depths[0]), (keys, depths[1])
+    inputs = [(3 * torch.randn(2, heads, *shape)).half() for shape in shapes]
+    if mask in ("bool", "float"):
+        given = torch.randn(2, 1, rows, keys).half()
+        given[..., 5, :200] = -torch.inf  # whole tiles have no key for this row
+        inputs.append(given > 0 if mask == "bool" else given)
+    exact = (x.double() if x.is_floating_point() else x for x in inputs)
+    how = {"is_causal": mask == "causal"}
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, **how).half()
+    for storage in STORAGES if ON_GPU else ["buffer"]:
+        with on_vulkan(plain_attention(inputs, **how), storage=storage) as program:
+            assert_close(program(*inputs), expected)
+
+
+@pytest.mark.parametrize("depth", [10, 48, 64, 80, 112, 128])
+@pytest.mark.parametrize(("heads", "rows"), [(2, 64), (70, 128)])
+def test_tiles_on_cooperative_matrix2_fit_and_are_shared_evenly(heads, rows, depth):
+    graph = plain_attention([torch.empty(1, heads, 131, depth, dtype=torch.float16)] * 3)
+    dispatch = lower(partition(graph, Options(), DESKTOP), {}, {}).dispatches[-1]
+    tile = {name: value for name, _, value in dispatch.body.constants}
+    assert dispatch.body.name == "attention_flash_matrix" and tile["TILE_ROWS"] == rows
+    for length in (rows, tile["TILE_KEYS"]):
+        assert length * tile["DEPTH"] % (8 * dispatch.threads[0]) == 0
+    lint(dispatch, replace(DESKTOP, max_shared_bytes=attention_kernels._MATRIX_SHARED_BYTES))
 
 
 @pytest.mark.slow

@@ -14,11 +14,12 @@ from support import on_vulkan
 import etvk_lab as lab
 from etvk_lab.base.options import Options
 from etvk_lab.compiler.lowering import lower
+from etvk_lab.gpu.device import open_device
 from etvk_lab.measure.hazards import hazards, outside
 from etvk_lab.runtime.planning import partition_for_device
 from etvk_lab.runtime.recorder import record_call
 
-# Workgroup matrices need NVIDIA's driver, which alone knows what their loads touch.
+# These need NVIDIA's driver, which alone knows what the loads of workgroup matrices touch.
 UNWATCHABLE = {"linear_workgroup_matrix", "attention_flash_matrix", "dequantize"}
 PHONE = lab.Limits(without={"subgroups"})
 WITHOUT_MATRIX2 = lab.Limits(without={"cooperative_matrix2"})
@@ -88,6 +89,17 @@ def test_workgroups_that_share_a_decoding_step(bindings):
     inputs = [*(torch.randn(value.shape) for value in (q, k, v)), 1500]
     names = check(g, inputs, attention="flash", limits=lab.Limits(max_buffer_bindings=bindings))
     assert "attention_decode" in names and (bindings is None or "attention_merge" in names)
+
+
+@pytest.mark.skipif(
+    not open_device().adapter.capabilities.cooperative_matrix2, reason="needs NVIDIA's driver"
+)
+@pytest.mark.parametrize("heads", [1, 140])
+def test_flash_attention_on_cooperative_matrix2(heads):
+    g = lab.Graph()
+    values = [g.input(name, (1, heads, 150, 24), torch.float16) for name in "qkv"]
+    g.output(g.op("scaled_dot_product_attention", *values))
+    assert check(g, [torch.randn(x.shape).half() for x in values]) == {"attention_flash_matrix"}
 
 
 @pytest.mark.large
