@@ -9,7 +9,7 @@ import torch
 from ..base import dtypes, sizes
 from ..base.options import Layout
 from ..base.sizes import Shape, Size
-from ..codegen.builder import Builder
+from ..codegen.builder import Builder, constant_data, is_constant
 from ..codegen.views import View
 from .attention import Mask, check_dropout
 from .attention_kernels import attend
@@ -50,6 +50,12 @@ def _heads_first_shape(
     return Spec((*rows, v.shape[-1]), q.dtype)
 
 
+def _changes_no_score(mask: View) -> bool:
+    """Transformers' encoders export such a constant when they are given no mask."""
+    neutral = mask.dtype == torch.bool  # true for a bool, and zero for a float
+    return is_constant(mask) and bool((constant_data(mask) == neutral).all())
+
+
 def _lower_heads_first(
     build: Builder,
     out: View,
@@ -70,6 +76,8 @@ def _lower_heads_first(
         inner = (1, *view.shape)[-3:]
         return view.broadcast(*batch, *inner).reshape(sizes.product(batch), *inner)
 
+    if mask and _changes_no_score(mask):
+        mask = None
     mask = mask and four_axes(mask.broadcast(*q.shape[:-1], k.shape[-2]))
     q, k, v = (four_axes(view).permute(0, 2, 1, 3) for view in (q, k, v))
     attention = Attention(q, k, v, mask, 0 if is_causal else None, scale)

@@ -15,7 +15,7 @@ from ..base.capabilities import Capabilities
 from ..base.sizes import Shape, Size
 from ..codegen.builder import Builder
 
-_START_US, _STORED_PER_US = 0.2, 4000  # a tile's first load, and the elements that it stores
+_STORED_PER_US = 4000  # elements of a tile
 _DISPATCH_US, _ADDED_PER_US = 2.8, 1.5e6  # the dispatch that adds partitions, and its elements
 _CPU_PARTITION = 512
 _ROW_BOUNDS = (32, 64, 128, 256, 512, 1024)
@@ -30,6 +30,9 @@ class Tile(NamedTuple):
     """For a busy core to sum 64 of K for one tile."""
     crowd: float = 1.0
     """The workgroups that make a core busy. Fewer take as long, since each waits for its loads."""
+
+    start: float = 0.2
+    """The microseconds until its sums begin. Long code takes more, as a core must fetch it too."""
 
     after: float = 0.0
     """The microseconds of a conversion that must follow it, unless K is split."""
@@ -60,7 +63,8 @@ WORKGROUP_MATRIX_TILES = (
     Tile(128, 192, 64, 256, 1.35),
     Tile(96, 192, 64, 256, 1.15),
     Tile(128, 128, 64, 256, 1.0),
-    Tile(96, 64, 64, 128, 0.46),
+    Tile(96, 64, 128, 128, 0.4, start=2.5),
+    Tile(96, 64, 64, 256, 0.46, start=1.1),
     Tile(64, 64, 64, 128, 0.36, 1.4),
     Tile(64, 32, 64, 128, 0.2, 1.4),
     Tile(32, 32, 128, 128, 0.15, 1.4),
@@ -102,7 +106,7 @@ def _most_rows(build: Builder, rows: Size) -> int:
 def _microseconds(tile: Tile, splits: int, shape: Shape, depth: int, cores: int) -> float:
     waves = sizes.divide_up(splits * sizes.product(tile.counts(shape)), cores)
     summing = sizes.round_up(depth // splits, tile.depth) / 64 * tile.microseconds
-    ends = _START_US + tile.rows * tile.columns / _STORED_PER_US
+    ends = tile.start + tile.rows * tile.columns / _STORED_PER_US
     adding = _DISPATCH_US + splits * sizes.product(shape) / _ADDED_PER_US
     return max(waves, tile.crowd) * summing + waves * ends + (adding if splits > 1 else tile.after)
 

@@ -12,14 +12,15 @@ bool sees_all(int s, int rows, int key, int keys) {
   return key >= first_visible_key(s + rows - 1) && key + keys <= visible_keys(s + 1);
 }
 
-// A product q . k, scaled and masked.
+// A product q . k, scaled and masked. A hidden key still loads from the mask, since with no branch
+// among them, all of a thread's loads can start at once.
 float score(int b, int head, int s, int key, float product) {
-  if (s >= S || key < first_visible_key(s) || key >= visible_keys(s + 1)) return -INFINITY;
-{% if not mask %}
-  return product * SCALE;
-{% elif mask.type == "float" %}
-  return product * SCALE + mask_load(b, head, s, key);
-{% else %}
-  return mask_load(b, head, s, key) != 0 ? product * SCALE : -INFINITY;
+  bool visible = s < S && key >= first_visible_key(s) && key < visible_keys(s + 1);
+  float scaled = product * SCALE;
+{% if mask and mask.type == "float" %}
+  scaled += mask_load(b, head, min(s, S - 1), min(key, L - 1));
+{% elif mask %}
+  if (mask_load(b, head, min(s, S - 1), min(key, L - 1)) == 0) visible = false;
 {% endif %}
+  return visible ? scaled : -INFINITY;
 }

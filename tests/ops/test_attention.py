@@ -215,6 +215,17 @@ def test_flash_in_halves_with_masks_and_unequal_depths(depths, heads, mask):
             assert_close(program(*inputs), expected)
 
 
+@pytest.mark.parametrize("changed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_constant_mask_is_read_only_if_it_changes_a_score(dtype, changed):
+    mask = torch.full((1, 7), dtype == torch.bool, dtype=dtype)
+    mask[0, 6] = (dtype == torch.bool) != changed
+    inputs = [torch.randn(1, 2, rows, 8) for rows in (5, 7, 7)]
+    program = on_vulkan(plain_attention(inputs, attn_mask=mask))
+    assert_close(program(*inputs), torch.nn.functional.scaled_dot_product_attention(*inputs, mask))
+    assert ("mask_load" in program.dispatches.source(0)) == changed
+
+
 @pytest.mark.parametrize("depth", [10, 48, 64, 80, 112, 128])
 @pytest.mark.parametrize(("heads", "rows"), [(2, 64), (70, 128)])
 def test_tiles_on_cooperative_matrix2_fit_and_are_shared_evenly(heads, rows, depth):

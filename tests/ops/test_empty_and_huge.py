@@ -23,6 +23,8 @@ from etvk_lab.ops.cases import Case, Example
 
 # On empty tensors, PyTorch's CPU kernels for these give other shapes than its own shape rules.
 SHAPES_DISAGREE = ("pixel_unshuffle", "scaled_dot_product_attention")
+# This one's kills the process in PyTorch 2.11, which divides by the number of heads.
+SHAPES_DISAGREE += ("sdpa",) * (torch.__version__ < "2.12")
 HUGE = 2**44  # no host has room for it, even one that promises more than it has
 
 
