@@ -109,10 +109,9 @@ void main() {
   // Which thread holds which element is the driver's secret, so results pass through shared memory.
   coopMatStore(Matrix(float16_t, OWN_ROWS, DEPTH, Accumulator)(sums), tile, own * PITCH, PITCH, gl_CooperativeMatrixLayoutRowMajor);
   barrier();
-  [[unroll]] for (int i = 0; i < LOADS(TILE_ROWS); i++) {
-    mat2x4 results = unpack_eight(tile[place_of(i)]);
-    [[unroll]] for (int j = 0; j < 2; j++) {
-      if (s + row_of(i) < S && d_of(i) + 4 * j < DV) out_store4(b, s + row_of(i), head, d_of(i) + 4 * j, results[j]);
-    }
+  [[unroll]] for (int i = 0; i < 2 * LOADS(TILE_ROWS); i++) {
+    int at = THREAD + i * THREADS, row = at / (2 * WORDS), d = at % (2 * WORDS) * 4;
+    uvec4 eight = tile[row * PITCH + d / 8];
+    if (s + row < S && d < DV) out_store4(b, s + row, head, d, unpack_halves(d % 8 == 0 ? eight.xy : eight.zw));
   }
 }
