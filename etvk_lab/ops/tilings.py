@@ -32,7 +32,7 @@ class Tile(NamedTuple):
     """The workgroups that make a core busy. Fewer take as long, since each waits for its loads."""
 
     start: float = 0.2
-    """The microseconds until its sums begin. Long code takes more, as a core must fetch it too."""
+    """The microseconds until its sums begin. In a network, some tiles start slowly."""
 
     after: float = 0.0
     """The microseconds of a conversion that must follow it, unless K is split."""

@@ -9,6 +9,7 @@ import etvk_lab as lab
 from etvk_lab.gpu.device import open_device
 from etvk_lab.ops import matmul_kernels, tilings
 from etvk_lab.ops.four_bit import dequantize_4bit, quantize_4bit
+from etvk_lab.runtime.matrix_units import product_times
 
 ON_GPU = open_device().adapter.kind != "CPU"
 # Each mask takes away the best tier that is left.
@@ -52,6 +53,8 @@ if DEVICE.cooperative_matrix2:
 def test_every_tile_at_ragged_edges(without, tile, monkeypatch):
     """Alone, with K split, and as a gate's two products."""
     torch.manual_seed(0)
+    if ON_GPU:
+        product_times(open_device())  # or the lab's own timed products would get this tile too
     rows, columns = tile.rows + 5, tile.columns + 12
     for depth, splits, parts in ((2 * tile.depth + 7, 1, 1), (6 * tile.depth, 3, 1), (72, 1, 2)):
         if parts * tile.columns > 256:
