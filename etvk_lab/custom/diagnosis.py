@@ -14,7 +14,7 @@ from ..base.errors import LabError
 from ..codegen import prelude
 from ..codegen.user_glsl import SOURCE_NUMBER, Body
 from ..gpu.shaderc import ShaderError, compile_glsl
-from ..gpu.spirv import shared_bytes
+from ..gpu.spirv import check_shared_bytes
 from .language import VARIABLE
 from .reference import common_shape
 
@@ -113,8 +113,4 @@ def check_workgroup(workgroup: Sequence[int], device: Capabilities) -> None:
 
 def validate(body: Body, device: Capabilities, source: str, vulkan: tuple[int, int]) -> None:
     """Raise if the whole shader does not compile, or needs too much shared memory."""
-    if (needed := shared_bytes(compiled(source, body, vulkan))) > device.max_shared_bytes:
-        raise LabError(
-            f"The shader declares {needed:,} bytes of shared memory, and the device's limit is "
-            f"{device.max_shared_bytes:,}. Use smaller tiles."
-        )
+    check_shared_bytes(compiled(source, body, vulkan), device.max_shared_bytes)

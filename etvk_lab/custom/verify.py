@@ -100,12 +100,12 @@ def _case(
     kernel: Kernel, executor: Executor, trial: Trial, values: str, case: str
 ) -> tuple[float, list[Finding]]:
     reference, split = kernel.reference, executor.partition
-    arguments, expected = trial.values[values], trial.expected(reference, values)
+    arguments = trial.values[values]
     half = bool(split.options.precision) and split.device.fp16
     if half:  # the op is judged on the inputs as the GPU gets them
         floats = [value.name for value in executor.graph.inputs if value.dtype == torch.float32]
         arguments = arguments | {name: arguments[name].half().float() for name in floats}
-        expected = reference.expected(arguments)
+    expected = reference.expected(arguments) if half else trial.expected(reference, values)
     try:
         runs = _runs(executor, kernel.inputs(arguments))
     except ShaderFault as error:

@@ -9,7 +9,7 @@ from .api import NULL, VulkanError, chain, check, ffi, lib, struct, vk
 from .cache import pipeline_cache
 from .device import Device, Owner
 from .shaderc import compile_glsl
-from .spirv import shared_bytes
+from .spirv import check_shared_bytes
 
 DESCRIPTORS = {
     "buffer": vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
@@ -100,12 +100,8 @@ class Pipeline(Owner):
             )
         vulkan = interface.vulkan or adapter.version
         spirv = compile_glsl(source, vulkan) if isinstance(source, str) else source
-        # NVIDIA's driver builds such a shader, and loses the device when it runs.
-        if (needed := shared_bytes(spirv)) > (most := adapter.limits.maxComputeSharedMemorySize):
-            raise VulkanError(
-                f"The shader declares {needed:,} bytes of shared memory, and {adapter.name} "
-                f"allows {most:,}. Use smaller tiles."
-            )
+        # NVIDIA's driver builds a shader that has too much, and loses the device when it runs.
+        check_shared_bytes(spirv, adapter.limits.maxComputeSharedMemorySize)
         if b"SPV_KHR_cooperative_matrix" in spirv and "cooperativeMatrix" not in adapter.features:
             raise VulkanError(f"The shader uses cooperative matrices, which {adapter.name} lacks.")
         self.sampler = _sampler(device) if "sampler" in bindings else None

@@ -246,6 +246,14 @@ def shared_bytes(spirv: bytes) -> int:
     return module.packed([module.types[pointer][1][1] for pointer in pointers])[1]
 
 
+def check_shared_bytes(spirv: bytes, most: int) -> None:
+    if (needed := shared_bytes(spirv)) > most:
+        raise LabError(
+            f"The shader declares {needed:,} bytes of shared memory, and the device's limit is "
+            f"{most:,}. Use smaller tiles."
+        )
+
+
 def reflect(spirv: bytes) -> Reflection:
     """The interface of a module that still has its names."""
     module = Module(spirv)

@@ -25,7 +25,7 @@ from etvk_lab.ops.cases import Case, Example
 SHAPES_DISAGREE = ("pixel_unshuffle", "scaled_dot_product_attention")
 # This one's kills the process in PyTorch 2.11, which divides by the number of heads.
 SHAPES_DISAGREE += ("sdpa",) * (torch.__version__ < "2.12")
-HUGE = 2**44  # no host has room for it, even one that promises more than it has
+HUGE = 2**44  # no host has room for it; one that grants any allocation kills the process
 
 
 def emptied(case):
