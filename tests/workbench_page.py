@@ -37,6 +37,17 @@ class Page:
         self.expect(self.root).to_have_attribute("data-state", "current")
         self.shows(".wb-tiles", "Matches")
 
+    def counted(self):
+        """The traffic comes after the verdict, and the graph is then drawn again."""
+        self.shows(".wb-tile.traffic", "no cache model")
+
+    def rectangle(self, part):
+        """Playwright finds an element and then measures it, so a redraw between gives None."""
+        for _ in range(100):
+            if found := part.bounding_box():
+                return found
+        pytest.fail(f"{part} is not shown.")
+
     def select(self, name):
         """Click a box, and wait until it is the one that Inspect shows."""
         self.box(name).click()

@@ -148,11 +148,14 @@ def test_a_sweep_draws_each_pin_and_all_fits_a_narrow_page(open_workbench, jupyt
         bench.toggle("Pad S", multiple)
         bench.measured()
     jupyterlab.command("application:toggle-left-area")
-    last = bench.row("peak memory").nth(3).bounding_box()
-    side = bench.root.locator(".wb-side").bounding_box()
+    last = bench.rectangle(bench.row("peak memory").nth(3))
+    side = bench.rectangle(bench.root.locator(".wb-side"))
     assert last["x"] + last["width"] <= side["x"] + side["width"]
-    tools, frame = (bench.root.locator(part).bounding_box() for part in (".wb-tools", ".wb-frame"))
-    assert bench.root.locator(".wb-toolbar").bounding_box()["height"] < 45
+    toolbar, tools, frame = (
+        bench.rectangle(bench.root.locator(part))
+        for part in (".wb-toolbar", ".wb-tools", ".wb-frame")
+    )
+    assert toolbar["height"] < 45
     assert tools["y"] + tools["height"] <= frame["y"]
     jupyterlab.command("application:toggle-left-area")
 

@@ -42,7 +42,7 @@ def test_flipping_storage_changes_the_plots(open_workbench):
     bench.press("Close")
 
     # The controls take two rows, and the whole width shows every bar without scrolling.
-    assert bench.root.locator(".wb-settings").bounding_box()["height"] < 70
+    assert bench.rectangle(bench.root.locator(".wb-settings"))["height"] < 70
     bench.toggle("Fusion", "off")
     bench.toggle("Attention", "flash")
     bench.shows(".wb-control.idle", "only for staged")
@@ -51,8 +51,8 @@ def test_flipping_storage_changes_the_plots(open_workbench):
     bench.measured()
     bench.press("Results", "tab")
     bench.root.locator(".wb-widen").click()
-    side, last = bench.root.locator(".wb-side").bounding_box(), bars.last.bounding_box()
-    assert bars.count() > 30 and side["width"] > 0.99 * bench.root.bounding_box()["width"]
+    side, last = bench.rectangle(bench.root.locator(".wb-side")), bench.rectangle(bars.last)
+    assert bars.count() > 30 and side["width"] > 0.99 * bench.rectangle(bench.root)["width"]
     assert last["y"] + last["height"] <= side["y"] + side["height"]
 
 
@@ -184,9 +184,11 @@ def test_folded_layers_open_and_clearing_the_cell_frees_the_program(open_workben
     bench.label("Find a node").press("Enter")
     bench.expect(bench.box("layer9.silu")).to_be_in_viewport()
     bench.expect(bench.label("Name")).to_have_value("layer9.silu")
-    width = bench.box("layer9.silu").bounding_box()["width"]
+    bench.counted()
+    width = bench.rectangle(bench.box("layer9.silu"))["width"]
     bench.press("Zoom in")
-    assert bench.box("layer9.silu").bounding_box()["width"] == pytest.approx(1.3 * width, rel=0.01)
+    zoomed = bench.rectangle(bench.box("layer9.silu"))["width"]
+    assert zoomed == pytest.approx(1.3 * width, rel=0.01)
 
     bench.page.evaluate("window.jupyterapp.commands.execute('notebook:clear-cell-output')")
     held = "w.wait(); print(w._experiment.worker.held)"
@@ -326,8 +328,8 @@ def test_clicks_and_keys_do_what_they_seem_to(open_workbench):
     bench.measured()
 
     def delete(part):
-        bench.shows(".wb-tile.traffic", "no cache model")  # the count draws the graph again
-        box = part.bounding_box()
+        bench.counted()
+        box = bench.rectangle(part)
         bench.page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
         bench.page.keyboard.press("Delete")
 
