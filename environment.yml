@@ -15,6 +15,7 @@ dependencies:
   - cloudpickle
   - jinja2
   - platformdirs
+  - psutil
   - tqdm
   - pandas
   - matplotlib-base
@@ -37,7 +38,6 @@ dependencies:
       - nbclient
       - playwright
       - distributed
-      - psutil
       - build
       - hatchling
       # A new release of either may object to code that has not changed.

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import math
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
+
+import psutil
 
 
 class LabError(Exception):
@@ -66,6 +69,15 @@ def host_memory(advice: str) -> Iterator[None]:
         if isinstance(error, RuntimeError) and not any(word in str(error) for word in words):
             raise
         raise LabError(f"The host ran out of memory. {advice}") from error
+
+
+def check_host_can_hold(shape: Iterable[int], element_bytes: int) -> None:
+    """For use within `host_memory`, before a tensor is made.
+
+    Some hosts grant any allocation, and kill the process as it fills what they do not have.
+    """
+    if (size := math.prod(shape) * element_bytes) > psutil.virtual_memory().total:
+        raise MemoryError(f"{size:,} bytes are more than the host has.")
 
 
 def suggest(wrong: object, choices: Iterable[object]) -> str:

@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from ..base import sizes
-from ..base.errors import ArgumentError, LabError, host_memory, suggest
+from ..base.errors import ArgumentError, LabError, check_host_can_hold, host_memory, suggest
 from ..base.options import Layout
 from ..base.sizes import INT_MAX, Bounded, Dim
 from ..ops.registry import Op, Spec, Unknown
@@ -115,7 +115,9 @@ class BaseGraph:
             )
         if initial is not None:
             with host_memory(f"Make the state {name!r} smaller."):
-                initial = as_tensor(initial, f"The initial value of {name!r}").to(dtype, copy=True)
+                initial = as_tensor(initial, f"The initial value of {name!r}")
+                check_host_can_hold(initial.shape, dtype.itemsize)
+                initial = initial.to(dtype, copy=True)
             if initial.shape != shape:
                 raise LabError(
                     f"The state {name!r} is {sizes.show_shape(shape)}, "

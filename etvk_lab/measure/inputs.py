@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..base import sizes
-from ..base.errors import LabError, host_memory, suggest
+from ..base.errors import LabError, check_host_can_hold, host_memory, suggest
 from ..graph.arguments import Input
 from ..graph.graph import Graph
 from ..graph.nodes import Value
@@ -89,9 +89,11 @@ def _draw(
         usual = min(max(0, low), high) if value.data is None else _example(value)
         return numbers.get(value.name, usual)
     shape, example = sizes.evaluate_shape(value.shape, numbers), value.data
+    floats = value.dtype.is_floating_point
+    # Random numbers are drawn as float32 or int64, and converted afterwards.
+    check_host_can_hold(shape, max(value.dtype.itemsize, 4 if floats else 8))
     if value.name in numbers and scalar is not None:
         return torch.full(shape, numbers[value.name], dtype=value.dtype)
-    floats = value.dtype.is_floating_point
     # Float zeros only stand for a shape, and would hide most faults.
     if example is not None and example.numel() and (not floats or example.any()):
         for axis, length in enumerate(shape):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..base.errors import LabError, host_memory
+from ..base.errors import LabError, check_host_can_hold, host_memory
 from ..base.sizes import Dim
 from ..graph.graph import Graph
 from ..graph.nodes import Value
@@ -133,6 +133,7 @@ def declare_end_tokens(graph: Graph, tokens: int | Collection[int] | None) -> No
 
 def rotary_angles(context: int, frequencies: torch.Tensor) -> torch.Tensor:
     """[context, D / 2]: the angle by which each position turns each pair."""
+    check_host_can_hold((context, len(frequencies)), torch.float32.itemsize)
     return torch.arange(context).float().outer(frequencies.float())
 
 
@@ -155,6 +156,7 @@ def llama_block(
     head_dim = dim // heads
 
     def weight(name: str, shape: tuple[int, ...]) -> Value:
+        check_host_can_hold(shape, torch.float32.itemsize)
         noise = torch.randn(shape, generator=generator)
         data = noise * shape[1] ** -0.5 if len(shape) == 2 else 1 + 0.1 * noise
         return graph.constant(name, data.to(dtype))

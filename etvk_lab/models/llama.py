@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from ..base import dtypes, sizes
-from ..base.errors import LabError, check_choice, host_memory
+from ..base.errors import LabError, check_choice, check_host_can_hold, host_memory
 from ..base.progress import progress_bar
 from ..base.sizes import Dim
 from ..graph.graph import Graph
@@ -242,6 +242,7 @@ def _unfused_weight(
 def _random_weight(name: str, shape: tuple[int, ...]) -> torch.Tensor:
     # Scaled so that every layer keeps activations near 1.
     mean, spread = (1.0, 0.1) if "norm" in name else (0.0, shape[-1] ** -0.5)
+    check_host_can_hold(shape, torch.float32.itemsize)
     data = torch.empty(shape)
     matrix = data.view(-1, shape[-1])
 

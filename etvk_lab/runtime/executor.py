@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from ..base import sizes
-from ..base.errors import LabError, host_memory
+from ..base.errors import LabError, check_host_can_hold, host_memory
 from ..base.options import Options
 from ..codegen.views import Tensor
 from ..compiler.lowering import Plan, Segment, fits_device
@@ -301,6 +301,7 @@ class Executor:
 
 def initial_state(state: Value) -> torch.Tensor:
     with host_memory(f"The state {state.name!r} is {state.type}; make it smaller."):
+        check_host_can_hold(state.shape, state.dtype.itemsize)
         if state.data is None:
             return torch.zeros(state.shape, dtype=state.dtype)
         return state.data.clone()

@@ -2,7 +2,9 @@
 
 import contextlib
 from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from support import (
@@ -25,7 +27,7 @@ from etvk_lab.ops.cases import Case, Example
 SHAPES_DISAGREE = ("pixel_unshuffle", "scaled_dot_product_attention")
 # This one's kills the process in PyTorch 2.11, which divides by the number of heads.
 SHAPES_DISAGREE += ("sdpa",) * (torch.__version__ < "2.12")
-HUGE = 2**44  # no host has room for it; one that grants any allocation kills the process
+HUGE = 2**44  # no host has room for it
 
 
 def emptied(case):
@@ -133,6 +135,31 @@ def test_what_the_host_cannot_hold_is_refused(kind, dtype):
         )
         g.output(g.op("neg", x))
         lab.compile(g).check()
+
+
+def negated(declare):
+    g = lab.Graph()
+    g.output(g.op("neg", declare(g)))
+    return g
+
+
+@pytest.mark.filterwarnings("ignore::etvk_lab.FallbackWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda size: negated(lambda g: g.state("x", (size,), initial=torch.ones(1).expand(size))),
+        lambda size: lab.compile(negated(lambda g: g.state("x", (size,), torch.float64))).check(),
+        lambda size: lab.compile(negated(lambda g: g.input("x", (size,)))).check(),
+        lambda size: lab.llama_block(hidden=size // 128),
+        lambda size: lab.llama_block(context=size // 16),
+    ],
+    ids=["initial", "state", "input", "weight", "rotary table"],
+)
+def test_a_host_that_would_grant_too_much_is_not_asked(make, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2**20))
+    make(2**16)
+    with pytest.raises(lab.LabError, match="ran out of memory"):
+        make(2**19)
 
 
 def test_staged_attention_over_a_million_rows_is_refused():
