@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import etvk_lab as lab
+from etvk_lab.gpu.device import open_device
 from etvk_lab.graph.eager import run_node
 from etvk_lab.ops.registry import REGISTRY
 from etvk_lab.ops.scalars import on_host
@@ -30,6 +31,11 @@ OP_FAMILIES = {
 
 def layout_id(layout):
     return "-".join(map(str, layout.values()))
+
+
+def on_a_gpu():
+    """False on lavapipe and other CPU drivers."""
+    return open_device().adapter.kind != "CPU"
 
 
 def on_vulkan(graph, **options):

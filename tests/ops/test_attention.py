@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from shader_lint import DESKTOP, lint
-from support import STORAGES, assert_close, in_turns, on_vulkan, run_eagerly
+from support import STORAGES, assert_close, in_turns, on_a_gpu, on_vulkan, run_eagerly
 
 import etvk_lab as lab
 from etvk_lab.base.options import Options
@@ -166,7 +166,7 @@ def test_batches_a_scale_and_large_scores(shape, form, attention):
 
 
 DEVICE = open_device().adapter.capabilities
-ON_GPU = open_device().adapter.kind != "CPU"
+ON_GPU = on_a_gpu()
 
 
 @pytest.mark.slow

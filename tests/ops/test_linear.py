@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import STORAGES, assert_close, on_vulkan
+from support import STORAGES, assert_close, on_a_gpu, on_vulkan
 from torch.nn import functional
 
 import etvk_lab as lab
@@ -11,7 +11,7 @@ from etvk_lab.ops import matmul_kernels, tilings
 from etvk_lab.ops.four_bit import dequantize_4bit, quantize_4bit
 from etvk_lab.runtime.matrix_units import product_times
 
-ON_GPU = open_device().adapter.kind != "CPU"
+ON_GPU = on_a_gpu()
 # Each mask takes away the best tier that is left.
 MASKS = [(), ("cooperative_matrix",), ("subgroups",)] + [("cooperative_matrix2",)] * ON_GPU
 # The last ones reach split K, and on a GPU, the largest tiles with ragged edges.

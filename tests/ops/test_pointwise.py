@@ -6,11 +6,10 @@ import zlib
 
 import pytest
 import torch
-from support import STORAGES, as_list, assert_close, on_vulkan
+from support import STORAGES, as_list, assert_close, on_a_gpu, on_vulkan
 
 import etvk_lab as lab
 from etvk_lab.base import dtypes
-from etvk_lab.gpu.device import open_device
 from etvk_lab.ops.cases import Example
 from etvk_lab.ops.registry import REGISTRY, from_torch
 
@@ -191,7 +190,7 @@ def test_both_gelus_are_right_in_their_tails(dtype):
 
 @pytest.mark.parametrize("dtype", sorted(dtypes.FLOATS, key=str), ids=dtypes.name)
 def test_a_nan_keeps_its_sign(dtype):
-    if dtype == torch.float16 and open_device().adapter.kind != "CPU":
+    if dtype == torch.float16 and on_a_gpu():
         pytest.skip("a GPU may drop it as it widens a half, as NVIDIA's do in PyTorch too")
     x = torch.tensor([math.nan, math.nan], dtype=dtype)
     x.view(torch.uint8)[-1] |= 0x80
