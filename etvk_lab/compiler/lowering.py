@@ -19,6 +19,9 @@ from ..codegen.host import can_gather
 from ..codegen.views import Role, Tensor, View, lanes
 from ..graph.nodes import Node, Value, map_arguments, with_sizes
 from ..ops.formulas import CHAIN
+from ..ops.norms import LAYER_NORM
+from ..ops.rearranging import ROLL
+from ..ops.rms_norm import RMS_NORM
 from ..ops.scalars import on_host
 from .images import images
 from .partition import Partition, pinned
@@ -298,18 +301,21 @@ class _Lowering:
             if not whole or final.format.is_texture or result.format.is_texture:
                 return False
         return bool(result.in_buffer().strided) or (
-            self._is_read_once(value) and can_gather(result)
+            self._is_read_once(value, result) and can_gather(result)
         )
 
-    def _is_read_once(self, value: Value) -> bool:
+    def _is_read_once(self, value: Value, view: View) -> bool:
         """Whether one node reads each element at most once, so that it can follow any address."""
         readers = self.readers.get(value, [])
         if len(readers) != 1 or value in self.graph.outputs:
             return False
         (node,) = readers
         op, shapes = node.op, [result.shape for result in node.outputs]
-        plain = op.view or op.formula or op is CHAIN or op.name == "aten.roll.default"
-        if not plain or len(shapes) != 1 or node in self.partition.unsupported:
+        plain = op.view or op.formula or op in (CHAIN, ROLL)
+        # A norm reads a row again, but finds it only once.
+        in_rows = lanes(view.format, view.shape, view.address) == "texel"
+        by_rows = in_rows and op in (LAYER_NORM, RMS_NORM)
+        if not (plain or by_rows) or len(shapes) != 1 or node in self.partition.unsupported:
             return False
         return bool(sizes.decided(sizes.product(shapes[0]) <= sizes.product(value.shape)))
 

@@ -25,6 +25,7 @@ from .rules import (
     plain_attention,
     residuals,
     static_int8,
+    views,
 )
 
 Apply = Callable[[Rewriter, Node], object]
@@ -58,7 +59,7 @@ def all_rules() -> list[Rule]:
         # item(select(input, dim, i)) -> select_as_symint(input, dim, i)
         _builtin(cleanup.select_as_symint),
         # view(x, x.shape) -> x
-        _builtin(exported.remove_views),
+        _builtin(views.remove_views),
         # embedding(table, int32(indices)) -> embedding(table, indices)
         _builtin(exported.remove_index_casts),
         # copy(target, source) -> source
@@ -96,9 +97,9 @@ def all_rules() -> list[Rule]:
         # rotary_attention(rms_norm(q), rms_norm(k), v) -> rotary_attention(q, k, v, norms)
         _builtin(attention.norms_into_rotary),
         # relu(view(linear(x))) -> relu(linear(view(x)))
-        _builtin(exported.view_before_linear),
-        # view(rms_norm(x)) -> rms_norm(view(x))
-        _builtin(exported.view_before_norm),
+        _builtin(views.view_before_linear),
+        # view(norm(x)) -> norm(view(x))
+        _builtin(views.view_before_norm),
         #
         # 4. Merge dispatches. Brackets enclose what runs as one shader.
         # silu(x) * y -> [silu(x) * y]

@@ -32,7 +32,8 @@ def beyond_half(original: Graph, rewritten: Graph) -> frozenset[Value]:
     for node in rewritten.nodes:
         if "fp16" not in node.op.features.precisions:
             wide.update(v for v in (*node.inputs, *node.outputs) if v.dtype == torch.float32)
-    for node in original.nodes:
+    # Rules add views, whose results the original lacks.
+    for node in (*original.nodes, *(node for node in rewritten.nodes if not node.parts)):
         carries = node.op.features.input_dtypes == dtypes.ALL
         if carries and (_makes_mask(node) or not wide.isdisjoint(node.inputs)):
             wide.update(value for value in node.outputs if value.dtype == torch.float32)

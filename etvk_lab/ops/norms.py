@@ -161,7 +161,7 @@ register(
         Case(tensor(2, 17001), [17001], None, weight(17001), 1e-5),
     ],
 )
-register(
+LAYER_NORM = register(
     "aten.layer_norm",
     features=FLOAT_ROWS,
     lower=_layer_norm,

@@ -15,7 +15,7 @@ from ..base.sizes import Size
 from ..codegen.builder import Builder
 from ..codegen.views import View
 from .cases import Case, tensor
-from .registry import ANY_TENSOR, Need, Operand, Spec, register
+from .registry import ANY_TENSOR, REGISTRY, Need, Operand, Spec, register
 from .shapes import axis_of
 from .views import copy_form
 
@@ -162,3 +162,4 @@ for _name, _lower, _shape, _cases in _OPS:
         lower=_lower,
         cases=_cases,
     )
+ROLL = REGISTRY["aten.roll.default"]

@@ -216,3 +216,4 @@ for _name, _view, _shape, _cases in _OPS:
         cases=_cases,
     )
 SELECT = REGISTRY["aten.select.int"]
+PERMUTE, TRANSPOSE = REGISTRY["aten.permute.default"], REGISTRY["aten.transpose.int"]

@@ -317,6 +317,11 @@ def test_random_ops_are_not_folded():
     assert not torch.equal(program(torch.zeros(9)), program(torch.zeros(9)))
 
 
+def test_a_generator_of_torchs_is_refused_by_name():
+    with pytest.raises(lab.LabError, match=r"cannot hold a torch\.Generator"):
+        lab.trace(lambda x: x + torch.rand(9, generator=torch.Generator()), torch.zeros(9))
+
+
 # Files
 
 

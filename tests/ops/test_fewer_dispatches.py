@@ -215,6 +215,61 @@ def test_windows_are_joined_and_shifted_back_by_the_sum_that_reads_them(storage)
     assert len(kernels(lab.trace(function, (x,)), function, [x], storage=storage)) == 1
 
 
+def in_windows(x):
+    """[2, 6, 10, C] as shifted windows of 3 x 5."""
+    grid = x.roll((-1, 2), (1, -2)).view(2, 2, 3, 2, 5, -1)
+    return grid.permute(0, 1, 3, 2, 4, 5).reshape(8, 15, -1)
+
+
+GAIN = random(12, seed=1)
+NORMS = {
+    "layer": lambda x: nn.functional.layer_norm(x, [12], GAIN),
+    "rms": lambda x: x * torch.rsqrt(x.square().mean(-1, True) + 1e-5) * GAIN,
+}
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_norm_reads_its_rows_in_the_order_of_the_windows(norm, storage):
+    def function(x):
+        return in_windows(NORMS[norm](x))
+
+    x = random(2, 6, 10, 12)
+    assert len(kernels(lab.trace(function, (x,)), function, [x], storage=storage)) == 1
+
+
+AFTER_A_NORM = {
+    "windows of odd rows": in_windows,
+    "a transposition": lambda y: y.transpose(0, -2).flatten(0, 1),
+    "a roll of the columns": lambda y: y.roll((1, 2), (1, -1)),
+    "a roll of all elements": lambda y: y.roll(3),
+    "columns that move": lambda y: y.permute(0, 1, 3, 2),
+    "columns that are swapped": lambda y: y.transpose(-1, 1),
+    "a second reader": lambda y: y.roll(1, 1) + y,
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_NORM)
+@pytest.mark.parametrize("last_dims", [1, 2])
+def test_only_whole_rows_move_ahead_of_a_norm(last_dims, name):
+    x = random(2, 6, 10, 7)
+    norm = seeded(lambda: nn.LayerNorm(x.shape[-last_dims:]))
+
+    def function(x):
+        return AFTER_A_NORM[name](norm(x))
+
+    kernels(lab.trace(function, (x,)), function, [x])
+
+
+def test_rows_that_move_ahead_of_a_norm_keep_values_beyond_fp16():
+    x, offsets = random(2, 6, 10, 7), 1e6 * random(7)
+
+    def function(x):
+        return in_windows(nn.functional.layer_norm(x + offsets, [7]))
+
+    kernels(lab.trace(function, (x,)), function, [x], precision="fp16")
+
+
 def test_a_long_run_of_rolls_is_cut_by_copies():
     def function(x):
         for turn in range(12):

@@ -61,6 +61,11 @@ def declare_inputs(
         if node in values or spec.kind.name == "TOKEN":
             continue
         data = tensors.get(spec.target)
+        if isinstance(data, torch.Generator) and node.users:
+            raise LabError(
+                "A graph cannot hold a torch.Generator. Draw the numbers outside the model, and "
+                "pass them as an input."
+            )
         if not isinstance(data, torch.Tensor) or data.is_meta or data.layout != torch.strided:
             if node.users:
                 raise LabError(
