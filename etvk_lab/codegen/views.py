@@ -192,6 +192,13 @@ class View(IndexMap):
         plain = not (self.format.is_texture or self.inside)
         return linear_terms(self.address[0], self.shape) if plain else None
 
+    @property
+    def has_whole_rows(self) -> bool:
+        """Whether each row is unbroken in a plain buffer, however the rows are ordered."""
+        *outer, column = indices(self.shape)
+        plain = self.in_buffer()
+        return sizes.expand(plain.address[0] - plain.at(*outer, 0)[0]) == column
+
     def moved_to(self, twin: Tensor) -> View:
         """This view of a texture, over another tensor of the texture's shape."""
         index = self.address[4 - len(twin.format.shape) :]

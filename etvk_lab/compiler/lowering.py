@@ -313,8 +313,7 @@ class _Lowering:
         op, shapes = node.op, [result.shape for result in node.outputs]
         plain = op.view or op.formula or op in (CHAIN, ROLL)
         # A norm reads a row again, but finds it only once.
-        in_rows = lanes(view.format, view.shape, view.address) == "texel"
-        by_rows = in_rows and op in (LAYER_NORM, RMS_NORM)
+        by_rows = op in (LAYER_NORM, RMS_NORM) and view.has_whole_rows
         if not (plain or by_rows) or len(shapes) != 1 or node in self.partition.unsupported:
             return False
         return bool(sizes.decided(sizes.product(shapes[0]) <= sizes.product(value.shape)))

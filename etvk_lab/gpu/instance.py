@@ -42,11 +42,17 @@ def enable_validation() -> None:
     _validate = True
     # Without this, a recent layer does not look at what shaders read and write.
     os.environ["VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "1"
+    # Otherwise ten reports that `_report` drops would silence the true ones of their kind.
+    os.environ["VK_LAYER_ENABLE_MESSAGE_LIMIT"] = "0"
 
 
 @ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT")
 def _report(severity: int, kind: int, data: Any, user: Any) -> int:
-    validation_messages.append(text(data.pMessage))
+    message = text(data.pMessage)
+    # The layer does not know the tensor loads and stores of cooperative matrix 2. It takes a buffer
+    # that only they reach for one whose layout changes, which no buffer's can.
+    if not ("writes to VkBuffer" in message and "but layout transition does" in message):
+        validation_messages.append(message)
     return 0
 
 

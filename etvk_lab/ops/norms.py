@@ -12,7 +12,7 @@ import torch
 from ..base import sizes
 from ..codegen import glsl
 from ..codegen.bodies import shader_file
-from ..codegen.builder import Builder, has_aligned_rows
+from ..codegen.builder import Builder
 from ..codegen.dispatch import Report
 from ..codegen.thread_order import packed_axis
 from ..codegen.views import View
@@ -48,7 +48,7 @@ def _normalize(
     x = arrange(x)
     rows, length = x.shape
     mean, scale = (view and view.reshape(rows) for view in statistics)
-    scattered = x.format.packing != "width" if x.format.is_texture else not has_aligned_rows(x, 1)
+    scattered = x.format.packing != "width" if x.format.is_texture else not x.has_whole_rows
     long = _LONG_SCATTERED_ROW if scattered else _LONG_ROW
     partitions, partial = 1, None
     if build.when(length > long) and build.when(rows <= _FEW_ROWS):

@@ -12,15 +12,20 @@ bool sees_all(int s, int rows, int key, int keys) {
   return key >= first_visible_key(s + rows - 1) && key + keys <= visible_keys(s + 1);
 }
 
-// A product q . k, scaled and masked. A hidden key still loads from the mask, since with no branch
-// among them, all of a thread's loads can start at once.
+// A product q . k, scaled and masked.
 float score(int b, int head, int s, int key, float product) {
+{% if not mask %}
+  if (s >= S || key < first_visible_key(s) || key >= visible_keys(s + 1)) return -INFINITY;
+  return product * SCALE;
+{% else %}
+  // A hidden key still loads from the mask. With no branch among them, all of a thread's loads can start at once.
   bool visible = s < S && key >= first_visible_key(s) && key < visible_keys(s + 1);
   float scaled = product * SCALE;
-{% if mask and mask.type == "float" %}
+{% if mask.type == "float" %}
   scaled += mask_load(b, head, min(s, S - 1), min(key, L - 1));
-{% elif mask %}
+{% else %}
   if (mask_load(b, head, min(s, S - 1), min(key, L - 1)) == 0) visible = false;
 {% endif %}
   return visible ? scaled : -INFINITY;
+{% endif %}
 }
