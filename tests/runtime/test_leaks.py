@@ -8,7 +8,8 @@ import torch
 from support import on_vulkan
 
 import etvk_lab as lab
-from etvk_lab.gpu.device import live_objects
+from etvk_lab.gpu.cache import pipeline_cache
+from etvk_lab.gpu.device import live_objects, open_device
 
 
 @pytest.fixture
@@ -61,6 +62,7 @@ def test_a_thousand_rounds_stay_flat():
 
     for index in range(100):
         round_(index)
+    pipeline_cache(open_device()).save()  # or its timer would read the whole cache meanwhile
     gc.collect()
     objects, resident = live_objects.copy(), psutil.Process().memory_info().rss
     for index in range(1000):
