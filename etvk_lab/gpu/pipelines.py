@@ -150,14 +150,31 @@ class Pipeline(Owner):
                 images=images * adapter.has_robust_images,
             )
             chain(info, behaviour)
-        cache, handle = pipeline_cache(device), ffi.new("VkPipeline*")
+        cache = pipeline_cache(device)
         if interface.captures:
             info.flags |= _CAPTURE
-        cached = NULL if interface.captures else cache.handle  # cached code has lost its text
-        code = lib.vkCreateComputePipelines(device.handle, cached, 1, info, NULL, handle)
-        check(code, "build the shader")
-        self.handle = self._own("Pipeline", handle[0])
+        self._info = info
+        self._cache = NULL if interface.captures else cache.handle  # cached code has lost its text
+        if interface.captures or adapter.kind == "CPU":
+            self.handle = self._own("Pipeline", self._build())
+        else:
+            lib.vkDestroyPipeline(device.handle, self._build(), NULL)  # the cache keeps its code
         cache.save_soon()
+
+    @functools.cached_property
+    def handle(self) -> Any:
+        """On a GPU, built again from the cache at its first use.
+
+        Threads finish their shaders in any order. A network whose code reached an H200 in that
+        order ran up to 3% slower than with the order of its dispatches.
+        """
+        return self._own("Pipeline", self._build())
+
+    def _build(self) -> Any:
+        device, handle = self.device.handle, ffi.new("VkPipeline*")
+        code = lib.vkCreateComputePipelines(device, self._cache, 1, self._info, NULL, handle)
+        check(code, "build the shader")
+        return handle[0]
 
 
 # Recorded commands hold their pipelines, so dropping one from here never pulls it from under them.

@@ -8,7 +8,7 @@ import torch
 from support import STORAGES, assert_close, on_vulkan, product_graph, replace_calls
 
 import etvk_lab as lab
-from etvk_lab.gpu import commands, memory
+from etvk_lab.gpu import commands, memory, pipelines
 from etvk_lab.gpu.api import lib, struct, vk
 from etvk_lab.gpu.device import open_device
 from etvk_lab.measure import profile, roofline
@@ -19,6 +19,19 @@ def assert_right(program):
     x, w = program.example_inputs()
     assert program.check(x, w).ok
     assert_close(program(x, w), (x.float() @ w.float().T).softmax(-1).to(x.dtype), 2e-2)
+
+
+def test_a_gpu_gets_its_pipelines_in_the_order_of_their_first_use(monkeypatch):
+    on_vulkan(product_graph()).close()  # which may first time the device
+    monkeypatch.setattr(open_device().adapter, "kind", "discrete GPU")
+    pipelines.pipeline.cache_clear()
+    program = on_vulkan(product_graph())
+    built, build = [], pipelines.Pipeline._build
+    monkeypatch.setattr(pipelines.Pipeline, "_build", lambda own: built.append(own) or build(own))
+    program(*program.example_inputs())
+    used = program._executor.specialization({})
+    assert built == [used.pipeline(dispatch) for dispatch in used.dispatches]
+    assert_right(program)
 
 
 # Submissions
