@@ -7,7 +7,6 @@ import functools
 import hashlib
 import json
 import math
-import time
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,6 +28,7 @@ from .specialization import Specialization
 
 _SIDE = 1024  # enough to fill a laptop's GPU, in a tenth of a second on a slow one
 _ROUNDS = 5
+_LEAST_SECONDS = 1e-6  # a coarse clock may not tick at all
 
 
 class ProductTimes(NamedTuple):
@@ -47,7 +47,7 @@ def emulates_matrices(device: Device, capabilities: Capabilities) -> bool:
     if not capabilities.cooperative_matrix or capabilities.cooperative_matrix2:
         return False
     # A CPU driver is there to run a GPU's kernels, whichever would be the faster on it.
-    if device.adapter.kind == "CPU":
+    if device.adapter.kind == "CPU" or not device.timestamp_bits:
         return False
     times = product_times(device)
     return times.matrices > times.tiles
@@ -55,7 +55,7 @@ def emulates_matrices(device: Device, capabilities: Capabilities) -> bool:
 
 def with_cores(device: Device, capabilities: Capabilities) -> Capabilities:
     """Where the driver gives no count, as many of an H100's cores as would be about as fast."""
-    if device.adapter.cores:
+    if device.adapter.cores or not device.timestamp_bits:
         return capabilities
     tile = PLAIN_TILES[0]
     one_core = tile.microseconds * 1e-6 * _SIDE**3 / (tile.rows * tile.columns * 64)
@@ -77,11 +77,10 @@ def product_times(device: Device) -> ProductTimes:
     path = cache_folder() / f"matrices-{digest}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
         return ProductTimes(*map(float, json.loads(path.read_bytes())))
-    recordings = [*(_recording(device, plan) for plan in plans), Commands(device).finish()]
+    recordings = [_recording(device, plan) for plan in plans]
     # They take turns, so that rising clocks favour neither.
     rounds = [[_seconds(commands) for commands in recordings] for _ in range(_ROUNDS)]
-    *seconds, empty = map(min, zip(*rounds, strict=True))
-    times = ProductTimes(*(max(each - empty, each / 10) for each in seconds))
+    times = ProductTimes(*map(min, zip(*rounds, strict=True)))
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:
@@ -98,13 +97,15 @@ def _recording(device: Device, plan: Plan) -> Commands:
     halves[:] = np.random.default_rng(0).random(len(halves), np.float32)
     (segment,) = plan.segments
     specialization.record(segment, {}).run()
-    commands = Commands(device)
+    commands = Commands(device, timestamps=2)
+    commands.timestamp()
     for phase in specialization.schedule.phases[segment]:
         specialization.record_phase(commands, phase, {})
+    commands.timestamp()
     return commands.finish()
 
 
 def _seconds(commands: Commands) -> float:
-    start = time.perf_counter()
+    """By the GPU's clock. The host's would count the wait behind other programs' work."""
     commands.run()
-    return time.perf_counter() - start
+    return max(commands.intervals()[0] * 1e-6, _LEAST_SECONDS)

@@ -207,19 +207,19 @@ def gpu_with_matrices(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("emulated", [False, True])
 def test_matrices_are_used_if_they_are_faster(monkeypatch, tmp_path, gpu_with_matrices, emulated):
-    timings, seconds = [], matrix_units._seconds
+    timings, intervals = [], commands.Commands.intervals
 
     def timed(recording):
-        assert seconds(recording) > 0
+        assert intervals(recording)[0] > 0
         timings.append(recording)
-        return 2.0 if (recording is timings[0]) == emulated else 1.0
+        return [200.0 if (recording is timings[0]) == emulated else 100.0]
 
     def uses_matrices():
         program = on_vulkan(product_graph(dtype=torch.float16))
         assert_right(program)
         return "coopmat" in program.dispatches.source(0)
 
-    monkeypatch.setattr(matrix_units, "_seconds", timed)
+    monkeypatch.setattr(commands.Commands, "intervals", timed)
     on_vulkan(product_graph())
     assert not timings  # fp32 never uses them
     assert uses_matrices() != emulated
@@ -230,6 +230,14 @@ def test_matrices_are_used_if_they_are_faster(monkeypatch, tmp_path, gpu_with_ma
     stored.write_bytes(b"\xff[")
     matrix_units.product_times.cache_clear()
     assert uses_matrices() != emulated and timings
+
+
+def test_a_gpu_without_timestamps_is_taken_at_its_word(monkeypatch, gpu_with_matrices):
+    monkeypatch.setattr(open_device(), "timestamp_bits", 0)
+    monkeypatch.setattr(open_device().adapter, "cores", None)
+    program = on_vulkan(product_graph(dtype=torch.float16))
+    assert "coopmat" in program.dispatches.source(0)
+    assert_right(program)
 
 
 @pytest.mark.parametrize(("seconds", "cores", "splits"), [(3e-3, 2, False), (5e-5, 128, True)])
