@@ -12,15 +12,15 @@ from ...base.sizes import Size
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value
 from ...ops.registry import REGISTRY, Op
-from ...ops.views import VIEW
+from ...ops.rms_norm import RMS_NORM
+from ...ops.views import PERMUTE, VIEW
 from ..patterns import Pattern, Term, outline, replace_match, terms
 from ..rewriter import Rewriter
 
-_RMS_NORM, _ROTARY, _ROTARY_HF = (
-    REGISTRY[f"et_vk.{name}.default"]
-    for name in ("rms_norm", "apply_rotary_emb", "apply_rotary_emb_hf")
+_ROTARY, _ROTARY_HF = (
+    REGISTRY[f"et_vk.{name}.default"] for name in ("apply_rotary_emb", "apply_rotary_emb_hf")
 )
-_PERMUTE, _ATEN_RMS_NORM = REGISTRY["aten.permute.default"], REGISTRY["aten.rms_norm.default"]
+_ATEN_RMS_NORM = REGISTRY["aten.rms_norm.default"]
 _SWAPPED = [0, 2, 1, 3]  # between [B, S, H, D] and [B, H, S, D]
 _EPSILON = 1e-5
 
@@ -34,7 +34,7 @@ def _shaped(graph: Graph, value: Value, shape: Sequence[Size]) -> Value:
 
 
 def _first(graph: Rewriter, patterns: Sequence[Pattern], node: Node) -> Node | None:
-    if node.op in (_RMS_NORM, _ATEN_RMS_NORM, _ROTARY, _ROTARY_HF):
+    if node.op in (RMS_NORM, _ATEN_RMS_NORM, _ROTARY, _ROTARY_HF):
         return None
     return next(filter(None, (replace_match(graph, pattern, node) for pattern in patterns)), None)
 
@@ -42,7 +42,7 @@ def _first(graph: Rewriter, patterns: Sequence[Pattern], node: Node) -> Node | N
 def _build_norm(graph: Graph, x: Value, eps: float, weight: Value | None = None) -> Any:
     if not x.shape or (weight and sizes.product(weight.shape) != x.shape[-1]):
         return None
-    return graph.op(_RMS_NORM, x, weight and _shaped(graph, weight, x.shape[-1:]), eps)
+    return graph.op(RMS_NORM, x, weight and _shaped(graph, weight, x.shape[-1:]), eps)
 
 
 _NORMS = [
@@ -84,9 +84,9 @@ def _rope(op: Op, rotate: Callable[..., Term], width: int) -> Pattern:
         if (table := next(fitting, None)) is None:
             return None
         pair = [_shaped(graph, x, _heads(x, False) or ()) for x in (q, k)]
-        pair = [graph.op(_PERMUTE, x, _SWAPPED) if swap_in else x for x in pair]
+        pair = [graph.op(PERMUTE, x, _SWAPPED) if swap_in else x for x in pair]
         rotated = graph.op(op, *pair, _shaped(graph, cos, table), _shaped(graph, sin, table))
-        return [graph.op(_PERMUTE, x, _SWAPPED) if swap_out else x for x in rotated]
+        return [graph.op(PERMUTE, x, _SWAPPED) if swap_out else x for x in rotated]
 
     tables = [_argument(name, 3, width) for name in ("cos", "sin")]
     outputs = [outline(rotate(_argument(name, 1, 3, 2, 8), *tables)) for name in ("q", "k")]

@@ -11,10 +11,11 @@ from ...graph.eager import run_node
 from ...graph.nodes import Node, Value
 from ...ops.attention_kernels import MAX_MATRIX_DEPTH
 from ...ops.registry import REGISTRY
+from ...ops.views import TRANSPOSE
 from ..patterns.expressing import is_copy
 from ..rewriter import Rewriter
 
-_SDPA, _TRANSPOSE = REGISTRY["et_vk.sdpa.default"], REGISTRY["aten.transpose.int"]
+_SDPA = REGISTRY["et_vk.sdpa.default"]
 _PRODUCTS = ("aten.matmul.default", "aten.bmm.default")
 _RESHAPES = ("aten.view.default", "aten._unsafe_view.default", "aten.reshape.default")
 _MAX_MASK_ELEMENTS = 1 << 22
@@ -101,7 +102,7 @@ def decomposed_attention(graph: Rewriter, node: Node) -> Node | None:
         q, parts = scaling.inputs[0], [scaling, *parts]
     scale = math.prod(_factor(part) or 1.0 for part in parts)
     k = Value(f"{product.name}.k", (*keys.shape[:-2], *keys.shape[:-3:-1]), keys.dtype, "node")
-    graph.fuse([product], _TRANSPOSE, [keys, -1, -2], [k], name=k.name).parts = ()
+    graph.fuse([product], TRANSPOSE, [keys, -1, -2], [k], name=k.name).parts = ()
     others = [part for part in parts if part is not product]
     name = "+".join(part.name for part in parts)
     fused = graph.fuse(others, _SDPA, [q, k, v, mask, scale], node.outputs, name=name)

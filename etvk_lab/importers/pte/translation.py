@@ -17,6 +17,7 @@ from ...base.errors import LabError
 from ...graph.graph import Graph
 from ...graph.nodes import Value, leaves, with_sizes
 from ...ops.registry import REGISTRY, Op, Spec, torch_op
+from ...ops.views import PERMUTE, VIEW
 from . import calls
 from .assembly import Assembly
 from .calls import Target
@@ -224,7 +225,7 @@ class _Method(_Scope):
             # A static view is no call: it only shares its source's place in the memory plan.
             if source.shape == stored.shape:
                 return source
-            return self.assembly.add(REGISTRY["aten.view.default"], [source, list(stored.shape)])
+            return self.assembly.add(VIEW, [source, list(stored.shape)])
         if stored.place is None and stored.data is not None:
             return self.assembly.constant(stored, name)
         if stored.place is None and not stored.name:  # an empty tensor stands for a missing one
@@ -330,8 +331,7 @@ class _Method(_Scope):
             return index
         source, permuted = self.get(index, "constant"), len(self.declared)
         self.declared.append(None)
-        permute = REGISTRY["aten.permute.default"]
-        self.known[permuted] = self.assembly.add(permute, [source, list(stored.order)])
+        self.known[permuted] = self.assembly.add(PERMUTE, [source, list(stored.order)])
         return permuted
 
     def _in_place(self, name: str, given: list[int], result: int) -> None:
