@@ -13,6 +13,7 @@ from .rewriter import Rewriter
 from .rules import (
     attention,
     batch_norm,
+    borders,
     chains,
     cleanup,
     concatenation,
@@ -22,8 +23,8 @@ from .rules import (
     four_bit,
     in_place,
     linears,
+    norms,
     plain_attention,
-    residuals,
     static_int8,
     views,
 )
@@ -72,6 +73,8 @@ def all_rules() -> list[Rule]:
         *CUSTOM_RULES.values(),
         # x * rsqrt(mean(x * x) + eps) * weight -> rms_norm(x, weight, eps)
         _builtin(decomposed.decomposed_rms_norm, backwards=True),
+        # aten.rms_norm(x, [width]) -> rms_norm(x)
+        _builtin(norms.norms_of_rows),
         # stack(a * cos - b * sin, a * sin + b * cos) -> apply_rotary_emb(q, k, cos, sin)
         _builtin(decomposed.decomposed_rope, backwards=True),
         # x * cos + rotate_half(x) * sin -> apply_rotary_emb_hf(q, k, cos, sin)
@@ -92,6 +95,8 @@ def all_rules() -> list[Rule]:
         _builtin(static_int8.int8_selections),
         # batch_norm(conv(x, weight, bias)) -> conv(x, scaled weight, shifted bias)
         _builtin(batch_norm.fold_batch_norm),
+        # conv(pad(x)) -> conv(x, padding)
+        _builtin(borders.pad_into_convolution),
         # sdpa_with_kv_cache(rotary(q, k), v) -> rotary_attention(q, k, v)
         _builtin(attention.rotary_into_cache),
         # rotary_attention(rms_norm(q), rms_norm(k), v) -> rotary_attention(q, k, v, norms)
@@ -111,7 +116,7 @@ def all_rules() -> list[Rule]:
         # relu(conv(x, w)) -> [relu(conv(x, w))]
         _builtin(epilogues.product_epilogue),
         # rms_norm(x) + residual -> [rms_norm(x) + residual]
-        _builtin(residuals.residual_into_norm),
+        _builtin(norms.residual_into_norm),
         # linear(x, wq), linear(x, wk) -> slices of linear(x, cat(wq, wk))
         _builtin(linears.sibling_linears),
         # linear(rms_norm(x), w) -> [linear(rms_norm(x), w)]

@@ -20,7 +20,7 @@ from .aligned_operands import aligned, in_rows
 from .cases import Case, tensor, weight
 from .epilogues import NO_EPILOGUE, Epilogue
 from .matmul import contract, row_sums
-from .registry import Need, OpFeatures, Spec, register
+from .registry import Need, Op, OpFeatures, Spec, register
 from .windows import Window, per_axis
 
 
@@ -261,10 +261,41 @@ def conv_with_clamp(
     return y if low is None and high is None else y.clamp(low, high)
 
 
+def _padded_convolution(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Any,
+    padding: list[int],
+    after: list[int],
+    dilation: Any,
+    groups: int,
+    output_min: float | None,
+    output_max: float | None,
+) -> torch.Tensor:
+    widths = [width for pair in zip(padding[::-1], after[::-1], strict=True) for width in pair]
+    x = torch.nn.functional.pad(input, widths)
+    bounds = (output_min, output_max)
+    return conv_with_clamp(x, weight, bias, stride, 0, dilation, False, 0, groups, *bounds)
+
+
+_FEATURES = OpFeatures(supports_highdim=True, supports_prepacking=True)
+
+PADDED_CONVOLUTION = Op(
+    "fused.convolution.default",
+    _padded_convolution,
+    _FEATURES,
+    lower_convolution,
+    parse=lambda after, **call: Convolution(**call),
+    takes_epilogue=True,
+)
+"""With `padding` zeros before each axis, and `after` behind it. The kernels need only the first:
+they compute the places that the output has, and read zeros wherever the input ends."""
+
 _X = tensor(2, 6, 7, 9)
 
 _SHARED: dict[str, Any] = {
-    "features": OpFeatures(supports_highdim=True, supports_prepacking=True),
+    "features": _FEATURES,
     "shape": convolution_shape,
     "lower": lower_convolution,
     "takes_epilogue": True,

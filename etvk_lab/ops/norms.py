@@ -150,7 +150,7 @@ _X = tensor(2, 6, 5, 7)
 _AFFINE = (weight(6), weight(6))
 _RUNNING = (weight(6), weight(6, low=0.1))
 
-register(
+NATIVE_LAYER_NORM = register(
     "aten.native_layer_norm",
     features=FLOAT_ROWS,
     lower=_layer_norm,

@@ -77,7 +77,7 @@ def _pad(
     build.copy(out, x.remap(out.shape, source))
 
 
-register(
+PAD = register(
     "aten.pad",
     features=ANY_TENSOR,
     shape=_pad_shape,
@@ -90,7 +90,7 @@ register(
 )
 
 
-register(
+CONSTANT_PAD = register(
     "aten.constant_pad_nd",
     features=ANY_TENSOR,
     shape=lambda need, x, widths, value: _pad_shape(need, x, widths, "constant"),

@@ -65,17 +65,22 @@ RMS_NORM_WITH_RESIDUAL = Op(
 )
 
 
+def aten_epsilon(eps: float | None) -> float:
+    """PyTorch's default is that of the fp32 in which it sums, for halves too."""
+    return torch.finfo(torch.float32).eps if eps is None else eps
+
+
 def _lower_aten_rms_norm(
     build: Builder, out: View, x: View, shape: list[int], weight: View | None, eps: float | None
 ) -> None:
     matrix = (sizes.product(x.shape[: -len(shape)]), sizes.product(shape))
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    eps = aten_epsilon(eps)
     lower_rms_norm(
         build, out.reshape(*matrix), x.reshape(*matrix), weight and weight.reshape(matrix[1]), eps
     )
 
 
-register(
+ATEN_RMS_NORM = register(
     "aten.rms_norm",
     features=FLOAT_ROWS,
     lower=_lower_aten_rms_norm,

@@ -76,6 +76,29 @@ def test_rms_norm_spellings(spelling, dtype):
     assert after.nodes[-1].arguments["weight"] is not None
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half])
+@pytest.mark.parametrize("eps", [None, 1e-3])
+def test_pytorchs_rms_norm_merges_with_its_neighbours(eps, dtype):
+    def block(x, gain, w):
+        y = torch.nn.functional.linear(torch.rms_norm(x, [24], gain, eps), w)
+        return x + torch.rms_norm(y, [24], None, eps)
+
+    x, gain, w = random((1, 24), (24,), (24, 24), dtype=dtype)
+    x = x * 3e-4  # so that eps counts
+    graph = lab.trace(lambda x: block(x, gain, w), (x,))
+    with on_vulkan(graph) as program:
+        assert_close(program(x), block(x, gain, w))
+        assert len(program.dispatches) == 2
+
+
+def test_a_norm_of_two_dims_or_with_statistics_in_use_keeps_its_op():
+    def function(x):
+        y, mean, _ = torch.native_layer_norm(x, [7], None, None, 1e-5)
+        return torch.rms_norm(y, [3, 7]) + mean
+
+    assert_refuses(lab.trace(function, random((2, 3, 7))), "norms_of_rows")
+
+
 def norm_nodes(g, x, eps=1e-3, axis=-1, between=lambda: None):
     mean = g.op("mean", g.op("mul", x, x), [axis], True, name="mean")
     between()

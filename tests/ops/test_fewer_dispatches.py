@@ -63,6 +63,55 @@ def test_a_convolution_makes_no_padded_copy(name):
         assert "convolution_input" not in " ".join(kernels(graph, model, inputs, **options))
 
 
+PADDED = {
+    "even": ((1, 1, 2, 2), lambda: nn.Conv2d(8, 9, 3), (2, 7, 9)),
+    "only after": ((0, 1, 0, 1), lambda: nn.Conv2d(8, 8, 3, 2), (1, 8, 10)),
+    "beside its own": ((3, 0), lambda: nn.Conv2d(16, 6, (3, 2), 1, (1, 2), 2, 2), (2, 5, 8)),
+    "depthwise": ((0, 2, 1, 3), lambda: nn.Conv2d(6, 12, 3, 2, groups=6), (1, 7, 9)),
+    "odd channels": ((0, 4, 2, 0), lambda: nn.Conv2d(3, 5, 2, 2), (2, 5, 9)),
+    "causal": ((6, 0, 0, 0), lambda: nn.Conv1d(24, 7, 4, dilation=2), (2, 7)),
+    "3-D": ((1, 0, 0, 2, 0, 1), lambda: nn.Conv3d(8, 3, 2), (1, 3, 2, 7)),
+}
+
+
+@pytest.mark.parametrize("name", PADDED)
+def test_a_pad_and_a_batch_norm_take_no_dispatch_beside_their_convolution(name):
+    widths, build, (batch, *space) = PADDED[name]
+    convolution = seeded(build)
+    kind = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[len(space) - 1]
+    norm = seeded(lambda: kind(convolution.out_channels))
+    model = nn.Sequential(nn.Tanh(), nn.ConstantPad1d(0, 0.0), convolution, norm, nn.SiLU())
+    model[1].padding = widths
+    graph, inputs = traced(model, (batch, convolution.in_channels, *space), len(space) + 1)
+    assert len(lab.rewrite(graph).after.nodes) == 2
+    for options in ({"storage": "texture"}, {"precision": "fp16"}):
+        kernels(graph, model, inputs, **options)
+
+
+OTHER_PADS = {
+    "of ones": (lambda x: nn.functional.pad(x, (1, 2), value=1.0), nn.Conv1d, 8, 3),
+    "reflected": (lambda x: nn.functional.pad(x, (1, 2), "reflect"), nn.Conv1d, 8, 3),
+    "that crops": (lambda x: nn.functional.pad(x, (-1, 2)), nn.Conv1d, 8, 3),
+    "of the channels": (lambda x: nn.functional.pad(x, (1, 2, 0, 8)), nn.Conv1d, 16, 3),
+    "of nothing": (lambda x: nn.functional.pad(x[..., :0], (2, 2)), nn.Conv1d, 8, 3),
+    "before one tap": (lambda x: nn.functional.pad(x, (0, 2)), nn.Conv1d, 8, 1),
+    "before a transposed": (lambda x: nn.functional.pad(x, (1, 2)), nn.ConvTranspose1d, 8, 3),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_PADS)
+def test_other_pads_stay_before_their_convolution(name):
+    pad, kind, channels, taps = OTHER_PADS[name]
+    convolution, x = seeded(lambda: kind(channels, 5, taps)), random(2, 8, 11)
+
+    def function(x):
+        return convolution(pad(x))
+
+    graph = lab.trace(function, (x,))
+    assert "pad_into_convolution" not in lab.rewrite(graph).applied
+    kernels(graph, function, [x])
+
+
 @pytest.mark.parametrize("build", [nn.Conv1d, nn.ConvTranspose1d])
 def test_an_infinite_input_reaches_only_its_own_outputs(build):
     model, x = seeded(lambda: build(8, 4, 3, 2, 1)), random(1, 8, 11)
@@ -225,6 +274,8 @@ GAIN = random(12, seed=1)
 NORMS = {
     "layer": lambda x: nn.functional.layer_norm(x, [12], GAIN),
     "rms": lambda x: x * torch.rsqrt(x.square().mean(-1, True) + 1e-5) * GAIN,
+    "PyTorch's rms": lambda x: nn.functional.rms_norm(x, [12], GAIN),
+    "native": lambda x: torch.native_layer_norm(x, [12], GAIN, None, 1e-5)[0],
 }
 
 

@@ -5,17 +5,16 @@ from __future__ import annotations
 from ...graph.nodes import Node
 from ...graph.scalars import input_element
 from ...ops.concatenation import CAT
+from ...ops.padding import CONSTANT_PAD, PAD
 from ...ops.scalars import ITEM, SELECT_AS_SYMINT
 from ...ops.views import SELECT
 from ..patterns.expressing import is_copy
 from ..rewriter import Rewriter
 
-_PADS = ("aten.pad.default", "aten.constant_pad_nd.default")
-
 
 def remove_copies(graph: Rewriter, node: Node) -> bool:
     """A copy that changes neither dtype nor shape is dropped, as is a border of no width."""
-    adds_nothing = node.op.name in _PADS and all(width == 0 for width in node.arguments["pad"])
+    adds_nothing = node.op in (PAD, CONSTANT_PAD) and all(n == 0 for n in node.arguments["pad"])
     joins_nothing = node.op is CAT and len(node.inputs) == 1
     if not (is_copy(node) or adds_nothing or joins_nothing) or not graph.can_move(node):
         return False

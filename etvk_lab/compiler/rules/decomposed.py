@@ -12,7 +12,7 @@ from ...base.sizes import Size
 from ...graph.graph import Graph
 from ...graph.nodes import Node, Value
 from ...ops.registry import REGISTRY, Op
-from ...ops.rms_norm import RMS_NORM
+from ...ops.rms_norm import ATEN_RMS_NORM, RMS_NORM
 from ...ops.views import PERMUTE, VIEW
 from ..patterns import Pattern, Term, outline, replace_match, terms
 from ..rewriter import Rewriter
@@ -20,7 +20,6 @@ from ..rewriter import Rewriter
 _ROTARY, _ROTARY_HF = (
     REGISTRY[f"et_vk.{name}.default"] for name in ("apply_rotary_emb", "apply_rotary_emb_hf")
 )
-_ATEN_RMS_NORM = REGISTRY["aten.rms_norm.default"]
 _SWAPPED = [0, 2, 1, 3]  # between [B, S, H, D] and [B, H, S, D]
 _EPSILON = 1e-5
 
@@ -34,7 +33,7 @@ def _shaped(graph: Graph, value: Value, shape: Sequence[Size]) -> Value:
 
 
 def _first(graph: Rewriter, patterns: Sequence[Pattern], node: Node) -> Node | None:
-    if node.op in (RMS_NORM, _ATEN_RMS_NORM, _ROTARY, _ROTARY_HF):
+    if node.op in (RMS_NORM, ATEN_RMS_NORM, _ROTARY, _ROTARY_HF):
         return None
     return next(filter(None, (replace_match(graph, pattern, node) for pattern in patterns)), None)
 
