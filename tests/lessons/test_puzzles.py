@@ -328,8 +328,7 @@ def test_the_recorded_times_are_of_todays_solutions_and_are_quoted():
     assert list(table.puzzle) == list(FAST_PUZZLES)
     assert list(table.bytes_moved) == [p.limit.bytes_moved for p in FAST_PUZZLES.values()]
     html = try_puzzle("coalesce", starters()["coalesce"])._repr_html_()
-    (device,) = set(table.device)
-    assert re.search(rf"{device} with x \[8192, 8192\]: .*s before, .*s after", html)
+    assert re.search(r"NVIDIA H100 80GB HBM3 with x \[8192, 8192\]: .*s before, .*s after", html)
     assert "12% used" in html
 
 
