@@ -80,8 +80,7 @@ def test_a_pad_and_a_batch_norm_take_no_dispatch_beside_their_convolution(name):
     convolution = seeded(build)
     kind = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[len(space) - 1]
     norm = seeded(lambda: kind(convolution.out_channels))
-    model = nn.Sequential(nn.Tanh(), nn.ConstantPad1d(0, 0.0), convolution, norm, nn.SiLU())
-    model[1].padding = widths
+    model = nn.Sequential(nn.Tanh(), nn.ConstantPad1d(widths, 0.0), convolution, norm, nn.SiLU())
     graph, inputs = traced(model, (batch, convolution.in_channels, *space), len(space) + 1)
     assert len(lab.rewrite(graph).after.nodes) == 2
     for options in ({"storage": "texture"}, {"precision": "fp16"}):

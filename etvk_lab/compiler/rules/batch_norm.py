@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...graph.nodes import Node, Value
-from ...ops.convolution import Convolution
+from ...ops.convolution import lower_convolution
 from ...ops.norms import BATCH_NORMS
 from ..rewriter import Rewriter
 
@@ -22,11 +22,11 @@ def fold_batch_norm(graph: Rewriter, node: Node) -> Node | None:
         return None
     given, (result, *statistics) = node.arguments, node.outputs
     convolution = graph.absorbable(given["input"], node)
-    if convolution is None or not convolution.op.takes_epilogue or not given.get("running_mean"):
+    if convolution is None or convolution.op.lower is not lower_convolution:
         return None
-    call = convolution.op.gather(convolution.arguments)[0]
-    if not isinstance(call, Convolution):
+    if not given.get("running_mean"):
         return None
+    (call,) = convolution.op.gather(convolution.arguments)
     parameters = (*node.inputs[1:], *filter(None, (call.weight, call.bias)))
     if (
         any(value.kind != "constant" or value.name in graph.keep for value in parameters)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...base import sizes
 from ...graph.nodes import Node
-from ...ops.convolution import PADDED_CONVOLUTION, Convolution
+from ...ops.convolution import PADDED_CONVOLUTION, lower_convolution
 from ...ops.padding import CONSTANT_PAD, PAD
 from ..rewriter import Rewriter
 
@@ -25,9 +25,11 @@ def _zero_border(node: Node, rank: int) -> list[int] | None:
 
 def pad_into_convolution(graph: Rewriter, node: Node) -> Node | None:
     """A border of zeros before a convolution, even or not, becomes that convolution's padding."""
-    call = node.op.gather(node.arguments)[0] if node.op.takes_epilogue else None
-    if not isinstance(call, Convolution) or not graph.supported(node) or not graph.can_move(node):
+    if node.op.lower is not lower_convolution:
         return None
+    if not graph.supported(node) or not graph.can_move(node):
+        return None
+    (call,) = node.op.gather(node.arguments)
     window, pad = call.window, graph.absorbable(call.input, node)
     rank = len(window.size)
     if pad is None or node.inputs.count(call.input) != 1 or len(call.input.shape) != rank + 2:
